@@ -10,6 +10,7 @@ from tests.bot.support import (
     is_running,
     kill_and_wait,
     numbers_in,
+    open_host,
     python,
     seconds,
     sh,
@@ -120,3 +121,24 @@ async def test_keepers_are_reused_and_leak_no_descriptors(host):
     before = await keeper_and_descriptors()
     await host.run(["no-such-program"])
     assert await keeper_and_descriptors() == before
+
+
+async def test_a_keeper_has_its_own_session_though_posix_spawn_cannot_give_it_one(
+    tmp_path, monkeypatch
+):
+    """That is how conda-forge builds Python."""
+
+    def spawn(*arguments, setsid=False, real=os.posix_spawn, **options):
+        if setsid:
+            raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(os, "posix_spawn", spawn)
+    async with open_host(tmp_path) as host:
+        keeper = int((await host.run(sh("echo $PPID"))).stdout)
+        assert os.getsid(keeper) == keeper
+
+
+async def test_a_keeper_ignores_the_signals_of_its_command(host):
+    ran = await host.run(sh("for name in QUIT USR1 ALRM TERM; do kill -$name $PPID; done"))
+    assert ran.result.state == Attempt.SUCCEEDED

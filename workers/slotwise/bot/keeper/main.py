@@ -9,7 +9,7 @@ from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.identity import Identity, acting_as
 from slotwise.bot.keeper.link import BotGoneError, Link
 from slotwise.bot.keeper.marks import set_mark
-from slotwise.bot.keeper.start import Launch, Setup, StartError
+from slotwise.bot.keeper.start import CATCHABLE_SIGNALS, Launch, Setup, StartError
 from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, Tree, prctl
 from slotwise.bot.keeper.watch import Watch
 
@@ -80,9 +80,11 @@ def _notice_child_exits() -> int:
 
 
 def main() -> None:
-    # What a signal means is for the bot to say, even when a supervisor sends it to everyone.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    os.setsid()
+    # What a signal means is for the bot to say, whether a supervisor or a command sends it.
+    for number in CATCHABLE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.closerange(wire.SOCKET_FD + 1, max(map(int, os.listdir("/dev/fd"))) + 1)
     os.chdir("/")
     prctl(PR_SET_CHILD_SUBREAPER, 1)

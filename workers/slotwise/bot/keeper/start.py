@@ -11,8 +11,9 @@ from slotwise.bot.keeper.cgroup import MemoryCgroup
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.common.errors import quoted
 
+CATCHABLE_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
+
 _MAX_PATH_SHOWN = 300
-_ALL_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 _HOST_TROUBLE = frozenset(
     {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.ESTALE}
 )
@@ -146,7 +147,7 @@ class Launch:
                 env,
                 file_actions=actions,
                 setpgroup=0,
-                setsigdef=_ALL_SIGNALS,
+                setsigdef=CATCHABLE_SIGNALS,
             )
         except OSError as error:
             raise _start_error("run", order.command[0], error) from None

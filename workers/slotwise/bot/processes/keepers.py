@@ -161,8 +161,9 @@ class Keepers:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setsid=True,
-            setsigmask=(),
+            # The keeper starts its own session, which not every build of Python can do here.
+            # Until it has, a Ctrl-C that is meant for the bot must not reach it.
+            setsigmask=signal.valid_signals(),
         )
 
 
