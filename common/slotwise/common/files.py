@@ -14,6 +14,7 @@ MAX_FILE_BYTES = 2**30
 MAX_TASK_BYTES = 2 * 2**30
 """For a task's inputs, and again for what it collects. So is `MAX_TASK_FILES`."""
 MAX_TASK_FILES = 10_000
+MAX_STAMPED_FILES = 16
 MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
 """No bot could write a longer one, and each that tried would take the fault for its own."""

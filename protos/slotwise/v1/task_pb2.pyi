@@ -155,6 +155,8 @@ class Task(_message.Message):
     STDERR_FILE_FIELD_NUMBER: _builtins.int
     LSF_ENVIRONMENT_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    SUBMIT_DIR_STAMP_FIELD_NUMBER: _builtins.int
+    MERGE_STREAMS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -194,6 +196,8 @@ class Task(_message.Message):
     """Give the command LSF's `LSB_` variables."""
     exclusive: _builtins.bool
     """Share no host with another task."""
+    merge_streams: _builtins.bool
+    """Give the command one pipe for both streams, which keeps their order. All is then STDOUT."""
     id: _builtins.str
     """The fields from here on are output only.
 
@@ -246,6 +250,10 @@ class Task(_message.Message):
     @_builtins.property
     def stderr_file(self) -> Global___StreamFile: ...
     @_builtins.property
+    def submit_dir_stamp(self) -> Global___DirectoryStamp:
+        """Lets a bot tell whether its `submit_dir` is the one that the submitter saw."""
+
+    @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
@@ -297,6 +305,8 @@ class Task(_message.Message):
         stderr_file: Global___StreamFile | None = ...,
         lsf_environment: _builtins.bool = ...,
         exclusive: _builtins.bool = ...,
+        submit_dir_stamp: Global___DirectoryStamp | None = ...,
+        merge_streams: _builtins.bool = ...,
         id: _builtins.str = ...,
         state: Global___Task.State.ValueType = ...,
         user: _builtins.str = ...,
@@ -313,9 +323,9 @@ class Task(_message.Message):
         cancel_requested: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "task_to_run", b"task_to_run", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "lsf_environment", b"lsf_environment", "mem_limit_mib", b"mem_limit_mib", "message", b"message", "name", b"name", "namespace", b"namespace", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "lsf_environment", b"lsf_environment", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -432,12 +442,15 @@ class File(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     EXECUTABLE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative, with no `..`."""
     sha256: _builtins.str
     """Of the content, in lower-case hex."""
     size_bytes: _builtins.int
     executable: _builtins.bool
+    rank: _builtins.int
+    """Of a collected file: the member of the gang that collected it. Output only."""
     def __init__(
         self,
         *,
@@ -445,14 +458,67 @@ class File(_message.Message):
         sha256: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         executable: _builtins.bool = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["executable", b"executable", "path", b"path", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executable", b"executable", "path", b"path", "rank", b"rank", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___File: _TypeAlias = File  # noqa: Y015
+
+@_typing.final
+class DirectoryStamp(_message.Message):
+    """What a directory looked like when a task was submitted from it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Entry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: _builtins.int
+        SIZE_BYTES_FIELD_NUMBER: _builtins.int
+        MODIFY_SECONDS_FIELD_NUMBER: _builtins.int
+        path: _builtins.str
+        size_bytes: _builtins.int
+        modify_seconds: _builtins.int
+        """When it was last modified, in seconds since 1970."""
+        def __init__(
+            self,
+            *,
+            path: _builtins.str = ...,
+            size_bytes: _builtins.int = ...,
+            modify_seconds: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["modify_seconds", b"modify_seconds", "path", b"path", "size_bytes", b"size_bytes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INODE_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    inode: _builtins.int
+    """The same on every host that shares the directory."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___DirectoryStamp.Entry]:
+        """Up to 16 files in it that the command names."""
+
+    def __init__(
+        self,
+        *,
+        inode: _builtins.int = ...,
+        files: _abc.Iterable[Global___DirectoryStamp.Entry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "inode", b"inode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectoryStamp: _TypeAlias = DirectoryStamp  # noqa: Y015
 
 @_typing.final
 class StreamFile(_message.Message):
@@ -565,6 +631,8 @@ class Attempt(_message.Message):
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     COLLECTED_FIELD_NUMBER: _builtins.int
     QUEUE_TIME_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
+    FAILED_RANK_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: Global___Attempt.State.ValueType
@@ -574,11 +642,13 @@ class Attempt(_message.Message):
     """128 plus the signal's number if one killed it. Unset if the command never ran."""
     message: _builtins.str
     scratch_dir: _builtins.str
-    """Set when the command ran in a scratch directory."""
+    """Set when the command ran in a scratch directory on the first host."""
     peak_memory_bytes: _builtins.int
     killed_by_mem_limit: _builtins.bool
     output_truncated: _builtins.bool
     """The command wrote more than the limit, and the rest was dropped."""
+    failed_rank: _builtins.int
+    """Of a command that ran on several hosts: the member whose failure ended the attempt."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -594,6 +664,12 @@ class Attempt(_message.Message):
     @_builtins.property
     def queue_time(self) -> _timestamp_pb2.Timestamp:
         """When the try that led to it joined the queue."""
+
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its owner should know even if it succeeded, such as a glob that matched nothing. Shown
+        only to the task's owner and to admins.
+        """
 
     def __init__(
         self,
@@ -614,14 +690,21 @@ class Attempt(_message.Message):
         output_truncated: _builtins.bool = ...,
         collected: _abc.Iterable[Global___File] | None = ...,
         queue_time: _timestamp_pb2.Timestamp | None = ...,
+        notices: _abc.Iterable[_builtins.str] | None = ...,
+        failed_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "queue_time", b"queue_time", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__failed_rank: _TypeAlias = _typing.Literal["failed_rank"]  # noqa: Y015
+    _WhichOneofArgType__failed_rank: _TypeAlias = _typing.Literal["_failed_rank", b"_failed_rank"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__failed_rank) -> _WhichOneofReturnType__failed_rank | None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 

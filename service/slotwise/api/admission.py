@@ -44,7 +44,7 @@ class Admission:
             check_text(request_id)
         except InputError as error:
             raise invalid("request_id", str(error)) from None
-        return NewTask(task, digest(f"{caller.name}\0{request_id}".encode()), digest(encoded))
+        return NewTask(task, digest(f"{caller.name}\0{request_id}".encode()), _fingerprint(sent))
 
     async def _check_dependencies(self, task: Task, caller: Caller) -> None:
         ids = {parse_task_id(after.id): after.id for after in task.after if after.id}
@@ -116,3 +116,11 @@ def link_names(batch: Sequence[NewTask]) -> None:
     except graphlib.CycleError as error:
         cycle = " -> ".join(quoted(batch[position].task.name) for position in error.args[1])
         raise invalid("requests", f"the dependencies form a cycle: {cycle}") from None
+
+
+def _fingerprint(sent: Task) -> str:
+    """A digest of what was asked for. A repeat is the same request though files have changed."""
+    asked = Task()
+    asked.CopyFrom(sent)
+    asked.ClearField("submit_dir_stamp")
+    return digest(asked.SerializeToString(deterministic=True))

@@ -42,10 +42,15 @@ def page_size(asked: int) -> int:
     return min(asked or 100, 1000)
 
 
-def hide_hashes(task: Task, caller: Caller) -> Task:
-    """From all but its owner and admins: the hash of a short file gives its content away."""
-    if task.collect and not caller.owns(task.user):
+def hide_details(task: Task, caller: Caller) -> Task:
+    """Hides from all but its owner and admins what would tell of the task's files.
+
+    The hash of a short file gives its content away, and notices name paths and programs.
+    """
+    if not caller.owns(task.user):
+        task.ClearField("submit_dir_stamp")
         for attempt in task.attempts:
+            attempt.ClearField("notices")
             for file in attempt.collected:
                 file.sha256 = ""
     return task
@@ -56,7 +61,7 @@ def as_many_as_fit(views: Iterable[View], caller: Caller) -> list[Task]:
     tasks: list[Task] = []
     size_bytes = 0
     for view in views:
-        task = hide_hashes(view.to_task(), caller)
+        task = hide_details(view.to_task(), caller)
         size_bytes += task.ByteSize()
         if tasks and size_bytes > _REPLY_BYTES:
             break

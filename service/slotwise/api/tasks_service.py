@@ -13,7 +13,7 @@ from slotwise.api.intake import Intake
 from slotwise.api.reader import (
     Reader,
     as_many_as_fit,
-    hide_hashes,
+    hide_details,
     key_of,
     page_position,
     page_size,
@@ -237,7 +237,7 @@ class TasksService:
 
 
 def _shown(view: View, call: Call) -> Task:
-    return hide_hashes(view.to_task(private=call.caller.owns(view.spec.task.user)), call.caller)
+    return hide_details(view.to_task(private=call.caller.owns(view.spec.task.user)), call.caller)
 
 
 def _news(views: list[View], progress: dict[int, object]) -> list[View]:

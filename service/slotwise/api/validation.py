@@ -16,7 +16,7 @@ from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
 from slotwise.scheduler.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.scheduler.request.model import MAX_SLOTS
 from slotwise.server.errors import invalid, reading
-from slotwise.v1.task_pb2 import Dependency, File, Slice, StreamFile, Task
+from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task
 
 MAX_TASK_BYTES = 4 * 2**20
 MAX_SLICES = 8
@@ -161,6 +161,12 @@ def _globs(globs: Sequence[str]) -> None:
         files.relative_path(glob)
 
 
+def _stamp(stamp: DirectoryStamp) -> None:
+    check_count(stamp.files, files.MAX_STAMPED_FILES)
+    for file in stamp.files:
+        files.relative_path(file.path)
+
+
 def _stream_file(file: StreamFile) -> None:
     _path(file.path)
 
@@ -170,6 +176,7 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "env": _environment,
     "cwd": _path,
     "submit_dir": _path,
+    "submit_dir_stamp": _stamp,
     "name": check_text,
     "tags": _tags,
     "pool": check_text,

@@ -11,6 +11,9 @@ from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 
 _MAX_AVOIDED_BOTS = 16
+_MAX_NOTICES = 100
+_MORE_NOTICES = f"there were more notices than the limit of {_MAX_NOTICES}"
+_OWN_FAILURES = (Attempt.FAILED, Attempt.TIMED_OUT, Attempt.SETUP_FAILED)
 
 # When members of a gang disagree, the cause outranks its effects. Among equals the first stands.
 _WEIGHT = {
@@ -38,7 +41,7 @@ def append_output(
     assert row.claims
     for chunk in chunks:
         change.record_output(row, member.rank, chunk)
-    if scratch_dir and not row.claims.attempt.scratch_dir:
+    if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
         change.save(row)
     return member
@@ -53,9 +56,10 @@ def report_result(
     row = change.rows[key]
     assert row.claims
     member.outcome = result.state
-    merge_result(row.claims.attempt, result)
+    runs_on_each_host = row.claims.size > 1 and change.spec(row).task.launch == Task.ALL
+    merge_result(row.claims.attempt, result, member.rank if runs_on_each_host else None)
     change.save(row)
-    if row.claims.size > 1 and change.spec(row).task.launch == Task.ALL:
+    if runs_on_each_host:
         if all(other.outcome for other in row.claims.members):
             if row.claims.attempt.state == Attempt.SETUP_FAILED:
                 # The other members may have started the command, so it is not free to run again.
@@ -65,10 +69,18 @@ def report_result(
         end_attempt(change, row)
 
 
-def merge_result(attempt: Attempt, result: Attempt) -> None:
+def merge_result(attempt: Attempt, result: Attempt, rank: int | None = None) -> None:
+    """Adds one host's result to the attempt. `rank` is given if the command ran on several."""
+    source = "" if rank is None else _name_of_member(attempt, rank)
     if _WEIGHT[result.state] > _WEIGHT[attempt.state]:
         attempt.state = result.state
         attempt.message = storable(result.message)
+        attempt.ClearField("failed_rank")
+        if rank is not None and result.state in _OWN_FAILURES:
+            attempt.failed_rank = rank
+            attempt.message = storable(
+                ": ".join(filter(None, (f"{source} failed", result.message)))
+            )
         attempt.ClearField("exit_code")
         if result.HasField("exit_code"):
             attempt.exit_code = result.exit_code
@@ -80,7 +92,18 @@ def merge_result(attempt: Attempt, result: Attempt) -> None:
     attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
     attempt.killed_by_mem_limit |= result.killed_by_mem_limit
     attempt.output_truncated |= result.output_truncated
-    attempt.collected.extend(result.collected)
+    for file in result.collected:
+        attempt.collected.append(file)
+        attempt.collected[-1].rank = rank or 0
+    for notice in result.notices[: _MAX_NOTICES + 1]:
+        if len(attempt.notices) < _MAX_NOTICES:
+            attempt.notices.append(storable(f"{source}: {notice}" if source else notice))
+        elif len(attempt.notices) == _MAX_NOTICES:
+            attempt.notices.append(_MORE_NOTICES)
+
+
+def _name_of_member(attempt: Attempt, rank: int) -> str:
+    return f"rank {rank} on {attempt.allocation.hosts[rank].host}"
 
 
 def end_attempt(change: Change, row: ToRun) -> None:
