@@ -12,7 +12,7 @@ from slotwise.db.database import OUTAGE_ERRORS, Database
 
 log = structlog.get_logger()
 
-SCHEMA_REVISION = "0001"
+SCHEMA_REVISION = "0002"
 """The newest migration. Revisions are numbered, so that any two can be compared."""
 
 _MIGRATION_LOCK = 0x736C6F7477697365

@@ -113,6 +113,8 @@ attempt = Table(
     Column("ended_at", Timestamp, nullable=False),
     # A `slotwise.v1.Attempt`.
     Column("detail", LargeBinary, nullable=False),
+    # A `slotwise.v1.Claims` of the members whose result the farm gave up on. It may yet come.
+    Column("unreported", LargeBinary),
     Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
 
