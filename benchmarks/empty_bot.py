@@ -13,7 +13,7 @@ from slotwise.bot.job import Job
 from slotwise.bot.session import Bot
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
-from slotwise.common.process import allow_many_connections, run_role
+from slotwise.common.process import raise_open_file_limit, run_role
 from slotwise.v1.task_pb2 import Attempt
 
 MARK = "marked"
@@ -45,5 +45,5 @@ async def serve(stop: asyncio.Event) -> None:
 
 
 if __name__ == "__main__":
-    allow_many_connections()
+    raise_open_file_limit()
     run_role("bot", serve)

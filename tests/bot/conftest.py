@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from slotwise.bot.processes import runner
 from tests.bot.support import open_host
 
 
@@ -11,6 +12,12 @@ from tests.bot.support import open_host
 async def host(tmp_path):
     async with open_host(tmp_path / "work") as opened:
         yield opened
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """What a command leaves running is ended sooner than usual."""
+    monkeypatch.setattr(runner, "_STRAGGLER_SECONDS", 0.25)
 
 
 @pytest.fixture

@@ -73,6 +73,26 @@ async def test_a_command_that_cannot_start_fails_with_the_reason(host, command, 
     assert (await host.run(["true"])).result.state == Attempt.SUCCEEDED
 
 
+@pytest.mark.parametrize("program", ["./tool", "tool"])
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (b"#! /no/python3 -u\n", "the interpreter '/no/python3', which this host lacks"),
+        (b"#!/etc/passwd\n", "the interpreter '/etc/passwd', which cannot be run"),
+        (b"#!/bin/sh\r\n", "'/bin/sh' with a carriage return"),
+        (b"echo hi\n", "it has no #! line"),
+    ],
+)
+async def test_a_script_that_cannot_start_names_its_interpreter(
+    host, tmp_path, program, text, reason
+):
+    (tmp_path / "tool").write_bytes(text)
+    (tmp_path / "tool").chmod(0o755)
+    ran = await host.run([program], cwd=str(tmp_path), env={"PATH": f"/no/such:{tmp_path}"})
+    assert ran.result.state == Attempt.FAILED
+    assert reason in ran.result.message
+
+
 async def test_the_program_is_found_on_the_tasks_own_path(host, tmp_path):
     (tmp_path / "tool").write_text("#!/bin/sh\necho mine\n")
     (tmp_path / "tool").chmod(0o755)
@@ -172,8 +192,14 @@ async def test_both_streams_can_go_to_one_file(host, tmp_path):
         sh("echo out; echo err >&2"), stdout_file=file, stderr_file=file, **options
     )
     await host.run(["echo", "more"], stdout_file=StreamFile(path=file.path, append=True), **options)
-    assert sorted((tmp_path / "12.7.log").read_text().split()) == ["err", "more", "out"]
-    assert ran.stdout == b"out\n"
+    assert (tmp_path / "12.7.log").read_text() == "out\nerr\nmore\n"
+    assert (ran.stdout, ran.stderr) == (b"out\nerr\n", b"")
+
+
+async def test_streams_that_are_both_thrown_away_are_stored_apart(host):
+    null = StreamFile(path="/dev/null")
+    ran = await host.run(sh("echo out; echo err >&2"), stdout_file=null, stderr_file=null)
+    assert (ran.stdout, ran.stderr) == (b"out\n", b"err\n")
 
 
 async def test_a_late_rank_does_not_erase_the_output_of_another(host, tmp_path):

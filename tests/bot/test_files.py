@@ -73,7 +73,7 @@ def results(tmp_path, monkeypatch):
 def test_globs_find_regular_files_inside_the_directory(results, patterns, expected):
     collection = Collection(patterns)
     assert collection.files == [(path, HASH, 4, False) for path in expected]
-    assert not collection.incomplete
+    assert not collection.errors
 
 
 @pytest.mark.parametrize(
@@ -82,5 +82,4 @@ def test_globs_find_regular_files_inside_the_directory(results, patterns, expect
 def test_going_over_a_limit_is_reported(results, monkeypatch, limit):
     monkeypatch.setattr(files, *limit)
     collection = Collection(["out"])
-    assert collection.incomplete
-    assert any("limit" in note for note in collection.notes)
+    assert any("limit" in error for error in collection.errors)

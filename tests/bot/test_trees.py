@@ -5,6 +5,7 @@ import os
 import pytest
 
 from slotwise.bot.job import Stop
+from slotwise.bot.processes import runner
 from slotwise.v1.task_pb2 import Attempt
 from tests.bot.support import (
     is_running,
@@ -29,14 +30,14 @@ WAIT_FOR_CHILD = "until [ -s pids ]; do sleep 0.01; done"
 
 
 @pytest.mark.parametrize("escape", ESCAPES)
-async def test_a_child_that_outlives_the_command_is_ended(host, tmp_path, escape):
+async def test_a_child_that_outlives_the_command_is_ended(host, impatient, tmp_path, escape):
     script = f"{ESCAPES[escape]} {WAIT_FOR_CHILD}"
     ran = await host.run(sh(script), cwd=str(tmp_path), grace=seconds(0.1))
     assert ran.result.state == Attempt.SUCCEEDED
     assert not is_running(*numbers_in(tmp_path / "pids"))
 
 
-async def test_another_tasks_orphan_is_left_alone(host, tmp_path):
+async def test_another_tasks_orphan_is_left_alone(host, impatient, tmp_path):
     job, done = host.start(sh(f"{ESCAPES['hides']} sleep 600"), cwd=str(tmp_path))
     (orphan,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
     await host.run(sh("(setsid sleep 600 &)"))
@@ -79,7 +80,7 @@ async def test_a_time_limit_ends_even_a_suspended_command(host):
     assert "200ms" in result.message
 
 
-async def test_a_chain_of_forks_does_not_outrun_the_kill(host, tmp_path):
+async def test_a_chain_of_forks_does_not_outrun_the_kill(host, impatient, tmp_path):
     (tmp_path / "hop").write_text("trap '' TERM; echo >> hops; sleep 0.01; setsid sh hop &\n")
     ran = await host.run(["sh", "hop"], cwd=str(tmp_path), grace=seconds(0.1))
     hops = (tmp_path / "hops").read_text()
@@ -142,3 +143,57 @@ async def test_a_keeper_has_its_own_session_though_posix_spawn_cannot_give_it_on
 async def test_a_keeper_ignores_the_signals_of_its_command(host):
     ran = await host.run(sh("for name in QUIT USR1 ALRM TERM; do kill -$name $PPID; done"))
     assert ran.result.state == Attempt.SUCCEEDED
+
+
+async def test_a_process_substitution_may_finish_after_the_command(host, tmp_path):
+    ran = await host.run(["bash", "-c", "seq 100 > >(sleep 2; cat > copy)"], cwd=str(tmp_path))
+    assert (ran.result.state, ran.result.notices) == (Attempt.SUCCEEDED, [])
+    assert numbers_in(tmp_path / "copy") == list(range(1, 101))
+
+
+LEAVES_SLEEP = 'sleep 600 & until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done; echo $$ > pids'
+
+
+async def test_what_is_ended_after_the_command_is_named(host, impatient, tmp_path):
+    result = (await host.run(sh(LEAVES_SLEEP), cwd=str(tmp_path))).result
+    assert result.state == Attempt.SUCCEEDED
+    assert result.notices == ["the bot ended what the command left running: 'sleep'"]
+
+
+async def test_a_stop_does_not_wait_for_what_the_command_left(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_STRAGGLER_SECONDS", 600)
+    job, done = host.start(sh(LEAVES_SLEEP), cwd=str(tmp_path))
+    (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
+    await eventually(lambda: not is_running(pid))
+    job.request_stop(CANCEL)
+    result = (await done).result
+    assert result.state == Attempt.SUCCEEDED
+    assert "'sleep'" in result.notices[0]
+
+
+async def test_a_command_that_suspends_its_keeper_still_times_out(host):
+    ran = await host.run(sh("kill -STOP $PPID; sleep 600"), time_limit=seconds(0.2))
+    assert ran.result.state == Attempt.TIMED_OUT
+
+
+async def test_a_command_that_suspends_its_keeper_can_be_cancelled(host, tmp_path):
+    job, done = host.start(sh(f"kill -STOP $PPID; {SLEEPER}"), cwd=str(tmp_path))
+    (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
+    job.request_stop(CANCEL)
+    assert (await done).result.state == Attempt.CANCELLED
+    assert not is_running(pid)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("while kill -STOP $PPID; do sleep 0.01; done", "suspended again and again"),
+        ("kill -KILL $PPID", "was killed"),
+    ],
+)
+async def test_a_command_does_not_escape_by_disabling_its_keeper(host, tmp_path, script, cause):
+    ran = await host.run(sh(f"echo $$ > pids; {script}; sleep 600"), cwd=str(tmp_path))
+    assert ran.result.state == Attempt.BOT_DIED
+    assert cause in ran.result.message
+    assert not is_running(*numbers_in(tmp_path / "pids"))
+    assert (await host.run(["true"])).result.state == Attempt.SUCCEEDED

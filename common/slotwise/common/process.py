@@ -37,8 +37,8 @@ def configure_logging(role: str) -> None:
     structlog.contextvars.bind_contextvars(role=role)
 
 
-def allow_many_connections() -> None:
-    """Each bot holds one, and the usual soft limit on open files is 1,024."""
+def raise_open_file_limit() -> None:
+    """The usual soft limit of 1,024 is too few for a server's bots, or a large bot's commands."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 

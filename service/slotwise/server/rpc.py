@@ -21,7 +21,7 @@ from prometheus_client import Counter
 
 from slotwise.common.channels import KEEPALIVE_MS, SHARED_OPTIONS, is_loopback
 from slotwise.common.errors import InputError
-from slotwise.common.process import allow_many_connections
+from slotwise.common.process import raise_open_file_limit
 from slotwise.db.database import OUTAGE_ERRORS
 from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
 from slotwise.server.settings import ListenSettings
@@ -128,7 +128,7 @@ class RpcServer:
         reflection.enable_server_reflection(
             [*self._service_names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
-        allow_many_connections()
+        raise_open_file_limit()
         port = self._bind()
         await self._server.start()
         await self.set_serving(True)

@@ -17,8 +17,10 @@ class Collection:
     def __init__(self, patterns: list[str]) -> None:
         """Searches below the current directory."""
         self.files: list[tuple[str, str, int, bool]] = []
-        self.notes: list[str] = []
-        self.incomplete = False
+        self.errors: list[str] = []
+        """Why a file that matched could not be kept."""
+        self.notices: list[str] = []
+        """What was passed over."""
         self._real_paths: list[str] = []
         self._total_bytes = 0
         try:
@@ -26,7 +28,7 @@ class Collection:
             for path in self._matches(patterns):
                 self._add(path)
         except (InputError, OSError, RecursionError) as error:
-            self._note(f"stopped collecting: {error}", lost=True)
+            _note(self.errors, f"stopped collecting: {error}")
 
     def read(self, index: int, offset: int, size: int) -> bytes | str:
         try:
@@ -46,7 +48,7 @@ class Collection:
                     seen.add(path)
                     yield path
             if not matched:
-                self._note(f"no file matches {quoted(pattern)}")
+                _note(self.notices, f"--collect {quoted(pattern)} matched nothing")
 
     def _expand(
         self, path: str, parts: tuple[str, ...], tried: set[tuple[str, int]]
@@ -60,7 +62,7 @@ class Collection:
                 yield path
             return
         if os.path.islink(path) and (parts[:1] in ((), ("**",)) or not self._resolve(path)):
-            self._note(f"did not follow the link {quoted(path)}")
+            _note(self.notices, f"did not collect through the link {quoted(path)}")
             return
         if parts[:1] == ("**",):
             yield from self._expand(path, parts[1:], tried)
@@ -73,7 +75,7 @@ class Collection:
         try:
             return sorted(os.listdir(path or "."))
         except OSError as error:
-            self._note(describe("search", path, error))
+            _note(self.notices, describe("search", path, error))
             return []
 
     def _resolve(self, path: str) -> str | None:
@@ -82,18 +84,18 @@ class Collection:
 
     def _add(self, path: str) -> None:
         if not (real_path := self._resolve(path)) or not os.path.exists(real_path):
-            self._note(f"did not follow the link {quoted(path)}")
+            _note(self.notices, f"did not collect through the link {quoted(path)}")
         elif not os.path.isfile(real_path):
-            self._note(f"{quoted(path)} is not a regular file")
+            _note(self.notices, f"did not collect {quoted(path)}, which is not a regular file")
         elif len(self.files) == files.MAX_TASK_FILES:
             raise InputError(f"more than the limit of {files.MAX_TASK_FILES:,} files match")
         else:
             try:
                 self._keep(files.relative_path(path), real_path)
             except InputError as error:
-                self._note(str(error), lost=True)
+                _note(self.errors, str(error))
             except OSError as error:
-                self._note(describe("collect", path, error), lost=True)
+                _note(self.errors, describe("collect", path, error))
 
     def _keep(self, path: str, real_path: str) -> None:
         with open(real_path, "rb", opener=_open_plainly) as file:
@@ -111,10 +113,12 @@ class Collection:
         self.files.append((path, sha256, size_bytes, bool(status.st_mode & stat.S_IXUSR)))
         self._real_paths.append(real_path)
 
-    def _note(self, text: str, *, lost: bool = False) -> None:
-        if len(self.notes) < _MAX_NOTES or (lost and not self.incomplete):
-            self.notes.append(text)
-        self.incomplete |= lost
+
+def _note(notes: list[str], text: str) -> None:
+    if len(notes) < _MAX_NOTES:
+        notes.append(text)
+    elif len(notes) == _MAX_NOTES:
+        notes.append("more was left uncollected than is listed here")
 
 
 def _fits(name: str, part: str) -> bool:

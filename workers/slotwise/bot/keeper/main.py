@@ -1,6 +1,7 @@
 """A keeper's life: one order after another, until the bot is gone."""
 
 import os
+import resource
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ class Keeper:
         self._link = Link()
         self._setup = Setup(*self._link.wait_for_message()[1:])
         set_mark(self._setup.mark)
+        _limit_open_files(self._setup.max_open_files)
         self._child_exits = _notice_child_exits()
         self._collection: Collection | None = None
         self._identity: Identity | None = None
@@ -43,21 +45,23 @@ class Keeper:
         except StartError as error:
             if launch.cgroup:
                 launch.cgroup.close()
-            return wire.Outcome(error.ending, [str(error)], left_scratch=launch.close())
+            return wire.Outcome(
+                error.ending, [str(error)], launch.notices, left_scratch=launch.close()
+            )
         watch = Watch(order, launch, tree, self._link, self._child_exits)
         watch.run()
         killed_by_kernel = launch.cgroup and launch.cgroup.close() and watch.ending == wire.EXITED
         found = self._collect(order.collect, launch.identity) if order.collect else None
         return wire.Outcome(
             wire.OUT_OF_MEMORY if killed_by_kernel else watch.ending,
-            watch.file_errors + (found.notes if found else []),
+            watch.file_errors + (found.errors if found else []),
+            launch.notices + watch.notices + (found.notices if found else []),
             tree.exit_code,
             tree.cpu_seconds,
             tree.peak_memory_bytes,
             launch.in_scratch,
             launch.close(),
             tuple(found.files) if found else (),
-            bool(watch.file_errors or (found and found.incomplete)),
         )
 
     def _collect(self, patterns: list[str], identity: Identity | None) -> "Collection":
@@ -67,6 +71,13 @@ class Keeper:
         with acting_as(identity):
             self._collection, self._identity = Collection(patterns), identity
         return self._collection
+
+
+def _limit_open_files(count: int) -> None:
+    """Undoes the bot's raising of its own limit, as `select` fails on high descriptors."""
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (count, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
 
 
 def _notice_child_exits() -> int:

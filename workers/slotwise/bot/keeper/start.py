@@ -3,12 +3,15 @@
 import errno
 import os
 import signal
+import stat
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.cgroup import MemoryCgroup
+from slotwise.bot.keeper.diagnosis import why_not_run
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
+from slotwise.bot.keeper.stamps import compare_directory
 from slotwise.common.errors import quoted
 
 CATCHABLE_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
@@ -25,6 +28,7 @@ class Setup(NamedTuple):
     env: dict[str, str]
     mark: int
     cgroup: str | None
+    max_open_files: int
 
 
 class StartError(Exception):
@@ -51,6 +55,7 @@ class Launch:
         self.identity: Identity | None = None
         self.cgroup: MemoryCgroup | None = None
         self.in_scratch = False
+        self.notices: list[str] = []
         self.pipes: dict[int, int] = {}
         """For the reading end of each pipe, its stream."""
         # With these held open, a command's exit wakes the keeper once, not also for each pipe.
@@ -96,10 +101,15 @@ class Launch:
                     if order.makes_cwd:
                         os.makedirs(order.cwd, exist_ok=True)
                     os.chdir(order.cwd)
+                    if order.cwd_stamp:
+                        name = quoted(order.cwd, _MAX_PATH_SHOWN)
+                        self.notices += compare_directory(name, order.cwd_stamp)
                 return order.cwd
             except OSError as error:
                 if order.cwd_is_required:
                     raise _start_error("enter the directory", order.cwd, error) from None
+                cause = describe("enter", order.cwd, error)
+                self.notices.append(f"it ran in a scratch directory, as the bot {cause}")
         try:
             self._make_scratch_dir()
             with acting_as(self.identity):
@@ -129,27 +139,46 @@ class Launch:
             except OSError as error:
                 raise _start_error("open the output file", path, error) from None
 
+    def _has_one_stream(self) -> bool:
+        """Only one pipe keeps the order of writes, so streams that share a file share a pipe."""
+        if self._order.merges_streams:
+            return True
+        if self.files.keys() != {wire.STDOUT, wire.STDERR}:
+            return False
+        first, second = map(os.fstat, self.files.values())
+        # Sending both to /dev/null is no reason to mix them in the stored output.
+        return os.path.samestat(first, second) and not stat.S_ISCHR(first.st_mode)
+
+    def _open_pipe(self, stream: int) -> int:
+        reader, writer = os.pipe()
+        self.pipes[reader] = stream
+        self._writing_ends.append(writer)
+        return writer
+
     def _spawn(self, directory: str) -> int:
         order, user = self._order, self.identity
         env = {**self._setup.env, **(user.env if user else {}), **order.env, "PWD": directory}
         # The search for the program goes by this process's PATH, not the child's.
-        os.putenv("PATH", env.get("PATH", os.defpath))
-        actions = []
+        search_path = env.get("PATH", os.defpath)
+        os.putenv("PATH", search_path)
+        stdout = self._open_pipe(wire.STDOUT)
+        stderr = stdout if self._has_one_stream() else self._open_pipe(wire.STDERR)
         try:
-            for stream in (wire.STDOUT, wire.STDERR):
-                reader, writer = os.pipe()
-                self.pipes[reader] = stream
-                self._writing_ends.append(writer)
-                actions.append((os.POSIX_SPAWN_DUP2, writer, stream))
             return os.posix_spawnp(
                 order.command[0],
                 order.command,
                 env,
-                file_actions=actions,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, stdout, wire.STDOUT),
+                    (os.POSIX_SPAWN_DUP2, stderr, wire.STDERR),
+                ],
                 setpgroup=0,
                 setsigdef=CATCHABLE_SIGNALS,
             )
         except OSError as error:
+            if cause := why_not_run(order.command[0], search_path, error):
+                message = f"cannot run {quoted(order.command[0], _MAX_PATH_SHOWN)}: {cause}"
+                raise StartError(wire.NOT_STARTED, message) from None
             raise _start_error("run", order.command[0], error) from None
         except ValueError as error:
             raise StartError(wire.NOT_STARTED, f"cannot run the command: {error}") from None

@@ -55,6 +55,11 @@ class Tree:
                 if not by_group or os.getpgid(pid) != self._leader:
                     _signal(pid, number)
 
+    def names(self) -> list[str]:
+        """The program that each process runs. Arguments are left out, as they may hold secrets."""
+        names = (_read(f"/proc/{pid}/comm").rstrip(b"\n") for pid in self._pids())
+        return [os.fsdecode(name) for name in names if name]
+
     def uses_more_memory_than(self, limit_bytes: float) -> bool:
         """Also notes the peak. Shared pages count once, which is slow, so only when it matters."""
         resident = {pid: _resident_bytes(pid) for pid in self._pids()}

@@ -11,6 +11,7 @@ from slotwise.bot.keeper.identity import acting_as
 from slotwise.bot.keeper.link import Link
 from slotwise.bot.keeper.start import Launch, describe
 from slotwise.bot.keeper.tree import Tree
+from slotwise.common.errors import quoted
 
 _NEVER = float("inf")
 _READ_BYTES = 2**16
@@ -21,8 +22,7 @@ _SAMPLE_SECONDS = 0.1
 _MAX_SAMPLE_SECONDS = 2.0
 _SAMPLING_SHARE = 0.05
 _KILL_AGAIN_SECONDS = 0.05
-# What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
-_STRAGGLER_SECONDS = 0.25
+_MAX_NAMES_SHOWN = 10
 
 
 class Watch:
@@ -43,6 +43,7 @@ class Watch:
         self._samples = 0
         self.ending = wire.EXITED
         self.file_errors: list[str] = []
+        self.notices: list[str] = []
 
     def run(self) -> None:
         try:
@@ -88,7 +89,9 @@ class Watch:
             os.read(self._child_exits, _MAX_SIGNALS_READ)
         self._tree.reap()
         if self._tree.exit_code is not None and not self._terminated:
-            self._terminate_at = min(self._terminate_at, time.monotonic() + _STRAGGLER_SECONDS)
+            self._terminate_at = min(
+                self._terminate_at, time.monotonic() + self._order.straggler_seconds
+            )
 
     def _obey(self) -> None:
         for _stop, max_grace_seconds in self._link.messages():
@@ -111,9 +114,19 @@ class Watch:
             self._terminated, self._terminate_at = True, _NEVER
             if self._tree.exit_code is None:
                 self.ending = ending
+            else:
+                self._name_stragglers()
             self._tree.signal(signal.SIGKILL if ending == wire.OUT_OF_MEMORY else signal.SIGTERM)
             self._tree.signal(signal.SIGCONT)
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+
+    def _name_stragglers(self) -> None:
+        names = sorted(set(self._tree.names()))
+        listed = ", ".join(map(quoted, names[:_MAX_NAMES_SHOWN]))
+        if len(names) > _MAX_NAMES_SHOWN:
+            listed += f" and {len(names) - _MAX_NAMES_SHOWN:,} more"
+        notice = "the bot ended what the command left running"
+        self.notices.append(f"{notice}: {listed}" if listed else notice)
 
     def _sample(self, now: float) -> None:
         if not self._samples and self._launch.in_scratch:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 SOCKET_FD = 3
 
 # From the bot.
-HELLO = 0  # the environment that commands start from, the keeper's mark, the cgroup for caps
+HELLO = 0  # a Setup
 RUN = 1  # an Order
 STOP = 2  # the longest grace period, in seconds
 READ = 3  # the index of a collected file, an offset, a size
@@ -30,6 +30,10 @@ NOT_STARTED = "not started"
 SETUP_FAILED = "setup failed"
 
 
+Stamp = tuple[int, list[tuple[str, int, int]]]
+"""A directory as its submitter saw it: its inode, and some files' paths, sizes and times."""
+
+
 class Order(NamedTuple):
     command: list[str]
     env: dict[str, str]
@@ -46,12 +50,18 @@ class Order(NamedTuple):
     grace_seconds: float
     mem_limit_bytes: int
     collect: list[str]
+    straggler_seconds: float
+    """How long the processes that a command leaves behind may go on."""
     makes_cwd: bool = False
+    merges_streams: bool = False
+    cwd_stamp: Stamp | None = None
 
 
 class Outcome(NamedTuple):
     ending: str
-    notes: list[str]
+    errors: list[str]
+    notices: list[str]
+    """What the task's owner should hear of, though it fails nothing."""
     exit_code: int | None = None
     cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
@@ -59,8 +69,6 @@ class Outcome(NamedTuple):
     left_scratch: bool = False
     collected: tuple[tuple[str, str, int, bool], ...] = ()
     """Each file's path, hash, size, and whether it is executable."""
-    lost_files: bool = False
-    """A file that the task asked for could not be written or kept."""
 
 
 def frame(*message: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Starting keepers, talking to them, and cleaning up after one that was killed."""
+"""Starting keepers, talking to them, and dealing with one that was killed or suspended."""
 
 import asyncio
 import os
@@ -18,6 +18,8 @@ from slotwise.bot.output import Output
 log = structlog.get_logger()
 
 _KILL_AGAIN_SECONDS = 0.02
+_CHECK_SECONDS = 0.5
+_MAX_SUSPENSIONS_IN_A_ROW = 6
 
 # With no `site`, a keeper starts in half the time, and nothing in the environment can steer it.
 _PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
@@ -25,7 +27,7 @@ _PROGRAM = "import sys; sys.path += sys.argv[1:]; from slotwise.bot.keeper.main 
 
 
 class KeeperDiedError(Exception):
-    pass
+    """The message is fit for the attempt that it watched."""
 
 
 class Keeper(asyncio.Protocol):
@@ -35,13 +37,15 @@ class Keeper(asyncio.Protocol):
         self.pid = pid
         self.mark = mark
         self.alive = True
+        self._fate = "was killed"
+        self._suspensions = 0
         self._transport: asyncio.Transport
         self._received = bytearray()
         self._reply: asyncio.Future[Any] | None = None
         self._running: tuple[Output, str] | None = None
 
-    async def greet(self, env: dict[str, str], cgroup: str | None) -> None:
-        await self._ask(wire.HELLO, env, self.mark, cgroup)
+    async def greet(self, env: dict[str, str], cgroup: str | None, max_open_files: int) -> None:
+        await self._ask(wire.HELLO, env, self.mark, cgroup, max_open_files)
 
     async def run(self, order: wire.Order, output: Output) -> wire.Outcome:
         self._running = output, order.scratch_dir
@@ -63,9 +67,23 @@ class Keeper(asyncio.Protocol):
         self.alive = False
         self._transport.abort()
 
+    def wake_if_suspended(self) -> None:
+        """SIGSTOP can't be ignored, and a suspended keeper would enforce nothing."""
+        if not (self.alive and _is_suspended(self.pid)):
+            self._suspensions = 0
+        elif self._suspensions < _MAX_SUSPENSIONS_IN_A_ROW:
+            self._suspensions += 1
+            os.kill(self.pid, signal.SIGCONT)
+        else:
+            self._fate = "was suspended again and again, so the bot ended both"
+            self.close()
+
+    def _death(self) -> KeeperDiedError:
+        return KeeperDiedError(f"the process that watched the command {self._fate}")
+
     def _ask(self, *message: object) -> asyncio.Future[Any]:
         if not self.alive:
-            raise KeeperDiedError
+            raise self._death()
         self._reply = asyncio.get_running_loop().create_future()
         self.tell(*message)
         return self._reply
@@ -94,18 +112,23 @@ class Keeper(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.alive = False
         if self._reply and not self._reply.done():
-            self._reply.set_exception(KeeperDiedError())
+            self._reply.set_exception(self._death())
 
 
 class Keepers:
     """Started when needed and then reused, so there are as many as commands ever ran at once."""
 
-    def __init__(self, env: dict[str, str], marks: range, cgroup: str | None) -> None:
+    def __init__(
+        self, env: dict[str, str], marks: range, cgroup: str | None, max_open_files: int
+    ) -> None:
         self._env = env
         self._marks = marks
         self._cgroup = cgroup
+        self._max_open_files = max_open_files
         self._started = 0
+        self._all: set[Keeper] = set()
         self._idle: list[Keeper] = []
+        self._checker = asyncio.create_task(self._wake_suspended_forever())
 
     async def acquire(self) -> Keeper:
         while self._idle:
@@ -128,8 +151,9 @@ class Keepers:
                 ours.close()
                 raise
         await asyncio.get_running_loop().create_connection(lambda: keeper, sock=ours)
+        self._all.add(keeper)
         try:
-            await keeper.greet(self._env, self._cgroup)
+            await keeper.greet(self._env, self._cgroup, self._max_open_files)
         except KeeperDiedError:
             await self.retire(keeper)
             raise OSError("a process to watch the command did not start; see the log") from None
@@ -137,6 +161,7 @@ class Keepers:
 
     async def retire(self, keeper: Keeper) -> None:
         """Returns once the keeper and all that it started are gone."""
+        self._all.discard(keeper)
         keeper.close()
         os.kill(keeper.pid, signal.SIGKILL)
         await kill_all(range(keeper.mark, keeper.mark + 1))
@@ -144,11 +169,23 @@ class Keepers:
             await asyncio.sleep(_KILL_AGAIN_SECONDS)
 
     def close(self) -> None:
+        self._checker.cancel()
+        self.end_idle()
+
+    def end_idle(self) -> None:
+        """Frees the descriptors and the memory that idle keepers hold."""
+        self._all.difference_update(self._idle)
         for keeper in self._idle:
             keeper.close()
             os.kill(keeper.pid, signal.SIGKILL)
         while self._idle:
             os.waitpid(self._idle.pop().pid, 0)
+
+    async def _wake_suspended_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            for keeper in self._all:
+                keeper.wake_if_suspended()
 
     def _spawn(self, descriptor: int) -> int:
         roots = [os.path.dirname(path) for path in slotwise.__path__]
@@ -165,6 +202,15 @@ class Keepers:
             # Until it has, a Ctrl-C that is meant for the bot must not reach it.
             setsigmask=signal.valid_signals(),
         )
+
+
+def _is_suspended(child: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        return os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
 
 
 async def kill_all(marks: range) -> None:

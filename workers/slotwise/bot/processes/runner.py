@@ -14,6 +14,7 @@ from slotwise.bot.host import visible_gpus
 from slotwise.bot.job import Job, Stop
 from slotwise.bot.keeper import wire
 from slotwise.bot.processes.cgroups import claim_cgroup
+from slotwise.bot.processes.descriptors import Descriptors
 from slotwise.bot.processes.environment import (
     inherited_environment,
     split_task_id,
@@ -25,11 +26,12 @@ from slotwise.bot.processes.workdir import WorkDir, remove_tree
 from slotwise.bot.settings import SUBMITTER, BotSettings
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import format_duration, format_mebibytes
-from slotwise.v1.task_pb2 import Attempt, File
+from slotwise.v1.task_pb2 import Attempt, File, Task
 
 _DEFAULT_GRACE_SECONDS = 30.0
 _MAX_UPLOAD_AFTER_STOP_SECONDS = 30.0
-_KEEPER_KILLED = Stop(Attempt.BOT_DIED, "the process that watched the command was killed")
+# What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
+_STRAGGLER_SECONDS = 10.0
 _SIGNALLED = {128 + number: f"ended by {number.name}" for number in signal.Signals}
 
 
@@ -41,15 +43,21 @@ class ProcessRunner:
         work_dir: WorkDir,
         keepers: Keepers,
         transfers: Transfers,
+        descriptors: Descriptors,
     ) -> None:
         self.work_dir = work_dir
         self._bot_name = settings.name
         self._user = user
         self._keepers = keepers
         self._transfers = transfers
+        self._descriptors = descriptors
         self._visible_gpus = visible_gpus()
 
     async def run(self, job: Job) -> Attempt:
+        async with self._descriptors.turn(job):
+            return job.stop.result() if job.stop else await self._set_up_and_run(job)
+
+    async def _set_up_and_run(self, job: Job) -> Attempt:
         order = self._order(job)
         try:
             if job.task.inputs:
@@ -66,6 +74,7 @@ class ProcessRunner:
         return job.stop.result() if job.stop else result
 
     async def trouble(self) -> str | None:
+        self._keepers.end_idle()
         try:
             await self.work_dir.sweep()
             self.work_dir.try_writing()
@@ -89,10 +98,10 @@ class ProcessRunner:
             if outcome.collected and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED):
                 async with _until_soon_after_stop(job):
                     await self._store_files(job, keeper, outcome, result)
-        except (KeeperDiedError, TimeoutError):
+        except (KeeperDiedError, TimeoutError) as error:
             await self._keepers.retire(keeper)
             self.work_dir.keep(order.scratch_dir)
-            return (job.stop or _KEEPER_KILLED).result()
+            return (job.stop or Stop(Attempt.BOT_DIED, str(error))).result()
         finally:
             job.on_stop = None
         if outcome.left_scratch:
@@ -139,8 +148,17 @@ class ProcessRunner:
             grace_seconds=task.grace.ToNanoseconds() / 1e9 if has_grace else _DEFAULT_GRACE_SECONDS,
             mem_limit_bytes=task.mem_limit_mib * 2**20,
             collect=list(task.collect),
+            straggler_seconds=_STRAGGLER_SECONDS,
             makes_cwd=cwd != task.cwd,
+            merges_streams=task.merge_streams,
+            cwd_stamp=None if cwd else _stamp(task),
         )
+
+
+def _stamp(task: Task) -> wire.Stamp | None:
+    stamp = task.submit_dir_stamp
+    files = [(file.path, file.size_bytes, file.modify_seconds) for file in stamp.files]
+    return (stamp.inode, files) if stamp.inode else None
 
 
 def _with_ids(path: str, task_id: str) -> str:
@@ -181,7 +199,7 @@ def _stream_files(job: Job) -> dict[int, tuple[str, bool]]:
 def _result(job: Job, order: wire.Order, outcome: wire.Outcome) -> Attempt:
     ending = outcome.ending
     if ending == wire.EXITED:
-        failed = outcome.exit_code or outcome.lost_files
+        failed = outcome.exit_code or outcome.errors
         result = Attempt(state=Attempt.FAILED if failed else Attempt.SUCCEEDED)
         result.message = _SIGNALLED.get(outcome.exit_code or 0, "")
     elif ending == wire.STOPPED and job.stop:
@@ -196,15 +214,30 @@ def _result(job: Job, order: wire.Order, outcome: wire.Outcome) -> Attempt:
         result = Attempt(
             state=Attempt.FAILED if ending == wire.NOT_STARTED else Attempt.SETUP_FAILED
         )
-    if outcome.notes:
-        result.message = "; ".join(filter(None, (result.message, *outcome.notes)))
+    if outcome.errors:
+        result.message = "; ".join(filter(None, (result.message, *outcome.errors)))
+    result.notices.extend(outcome.notices)
     if outcome.exit_code is not None:
         result.exit_code = outcome.exit_code
         result.peak_memory_bytes = outcome.peak_memory_bytes
         result.cpu_time.FromNanoseconds(round(outcome.cpu_seconds * 1e9))
     if outcome.used_scratch:
         result.scratch_dir = order.scratch_dir
+    if outcome.left_scratch:
+        result.notices.extend(_left_in_scratch(job, order))
     return result
+
+
+def _left_in_scratch(job: Job, order: wire.Order) -> list[str]:
+    """Notices of files that the submitter will look for somewhere else."""
+    hosts = job.placement.allocation.hosts
+    place = f"on {hosts[job.placement.rank].host if hosts else 'the bot'}, in {order.scratch_dir}"
+    paths = sorted({path for path, _ in order.stream_files.values() if not os.path.isabs(path)})
+    notices = [f"{quoted(path)} is {place}" for path in paths]
+    # The attempt itself names only the first host's scratch directory.
+    if job.placement.rank and not (notices or job.task.inputs):
+        notices.append(f"its files are {place}")
+    return notices
 
 
 def _task_user(wanted: str | None) -> str | None:
@@ -233,8 +266,11 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
             work_dir.check_only_root_can_move()
         marks = await work_dir.lock()
         await kill_all(marks)
-        keepers = Keepers(inherited_environment(settings.token), marks, claim_cgroup())
+        descriptors = Descriptors()
+        env = inherited_environment(settings.token)
+        keepers = Keepers(env, marks, claim_cgroup(), descriptors.original_limit)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
         keepers.release(await keepers.start())
-        yield ProcessRunner(settings, user, work_dir, keepers, Transfers(api, settings.token))
+        transfers = Transfers(api, settings.token, descriptors.downloads)
+        yield ProcessRunner(settings, user, work_dir, keepers, transfers, descriptors)

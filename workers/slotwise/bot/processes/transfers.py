@@ -29,7 +29,8 @@ class TransferError(Exception):
 class Transfers:
     """Both directions wait out any outage, and raise `TransferError` for what won't pass."""
 
-    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
+    def __init__(self, channel: grpc.aio.Channel, token: str, downloads: asyncio.Semaphore) -> None:
+        self._downloads = downloads
         self._stub = FilesStub(channel)
         self._metadata = bearer(token)
 
@@ -41,7 +42,9 @@ class Transfers:
         async def download_some() -> None:
             for file in waiting:
                 try:
-                    await persist("DownloadFile", partial(self._download, job, file, Path(folder)))
+                    async with self._downloads:
+                        download = partial(self._download, job, file, Path(folder))
+                        await persist("DownloadFile", download)
                 except (grpc.aio.AioRpcError, InputError, OSError) as error:
                     raise _failure("fetch the input", file, error) from None
 
