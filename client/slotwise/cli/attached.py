@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from slotwise.cli.describe import detail, outcome
+from slotwise.cli.describe import detail, outcome, some_of
+from slotwise.cli.notices import say_notices
 from slotwise.cli.output import say
 from slotwise.cli.streams import copy_output, ids_with_output
 from slotwise.client import Client, SlotwiseError, Task, has_ended, succeeded, task_filter
-from slotwise.client.tasks import is_array
+from slotwise.client.tasks import by_folder, is_array
 
 _PATIENCE_SECONDS = 3
 
@@ -23,6 +24,7 @@ def attend(client: Client, store: Callable[[], list[Task]]) -> int | None:
                 for task_id in ids_with_output(client, task, follow=True):
                     _show_every_attempt(client, task_id)
         ended = client.wait_all([task.id for task in tasks])
+    say_notices(client, ended)
     for task in ended:
         _report(task, is_alone=len(ended) == 1)
     failed = next((task for task in ended if not succeeded(task)), None)
@@ -95,16 +97,20 @@ def _explaining_a_long_wait(client: Client, task_id: str) -> Iterator[None]:
         timer.cancel()
 
 
+def say_where_it_ran(task: Task) -> None:
+    """Only if that was a scratch directory."""
+    if task.attempts and (last := task.attempts[-1]).scratch_dir:
+        say(f"Task {task.id} ran on {last.bot}, in the scratch directory {last.scratch_dir}")
+
+
 def _report(task: Task, *, is_alone: bool) -> None:
     """Says only what the command's own output and exit code do not."""
     if task.attempts and is_alone:
-        last = task.attempts[-1]
-        if last.scratch_dir:
-            say(f"Task {task.id} ran on {last.bot}, in the scratch directory {last.scratch_dir}")
-        if last.output_truncated:
-            say(f"Task {task.id} wrote more than the limit, and the rest was dropped.")
-        if last.collected:
-            say(f"`slotwise fetch {task.id}` downloads the files that it collected.")
+        say_where_it_ran(task)
+        if collected := task.attempts[-1].collected:
+            folders = some_of(sorted(filter(None, by_folder(collected))))
+            where = f", into the folders {folders}" if folders else ""
+            say(f"`slotwise fetch {task.id}` downloads the files that it collected{where}.")
     speaks_for_itself = is_alone and task.state == Task.FAILED and task.exit_code
     if not succeeded(task) and (task.message or not speaks_for_itself):
         say(outcome(task))

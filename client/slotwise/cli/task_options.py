@@ -105,6 +105,8 @@ class TaskOptions:
     output: Annotated[str, _option(
         _WORLD, "--output", "PATH", "Also write stdout here; %J is the id, %I the index.")] = ""
     error: Annotated[str, _option(_WORLD, "--error", "PATH", "Also write stderr here.")] = ""
+    merge_streams: Annotated[bool, _option(
+        _WORLD, "--merge-streams", None, "Send stderr to stdout, in the order written.")] = False
 # fmt: on
 
 

@@ -79,6 +79,7 @@ class _Task(_Slice):
     collect: Strings = []
     output: str = ""
     error: str = ""
+    merge_streams: bool = False
 
 
 class _Graph(_Keys):

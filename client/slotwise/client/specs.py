@@ -10,6 +10,7 @@ from datetime import timedelta
 from google.protobuf.duration_pb2 import Duration
 
 from slotwise.client.connection import default_pool
+from slotwise.client.stamps import stamp_directory
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.common.units import parse_duration, parse_mebibytes
 from slotwise.v1.task_pb2 import Dependency, Slice, Task
@@ -81,6 +82,7 @@ class TaskSpec(_Command):
     collect: Strings = ()
     output: PathLike = ""
     error: PathLike = ""
+    merge_streams: bool = False
 
 
 def to_message(spec: TaskSpec) -> Task:
@@ -236,9 +238,14 @@ def _add_dependencies(task: Task, spec: TaskSpec) -> None:
 def _add_paths(task: Task, spec: TaskSpec) -> None:
     if spec.cwd:
         task.cwd = os.path.normpath(os.path.join(task.submit_dir, spec.cwd))
+    elif not spec.inputs:
+        stamp_directory(task.submit_dir_stamp, spec.command)
     if spec.collect:
         task.collect.extend(strings(spec.collect))
     if spec.output:
         task.stdout_file.path = os.fspath(spec.output)
     if spec.error:
         task.stderr_file.path = os.fspath(spec.error)
+    if spec.merge_streams and spec.error:
+        raise FieldError("with merged streams, there is no stderr to write to a file", "error")
+    task.merge_streams = spec.merge_streams

@@ -11,6 +11,7 @@ from slotwise.client.calls import Calls
 from slotwise.client.inputs import InputFinder
 from slotwise.client.retries import Backoff
 from slotwise.client.specs import PathLike
+from slotwise.client.tasks import by_folder
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import (
     CHUNK_BYTES,
@@ -60,22 +61,25 @@ async def download_files(
     calls: Calls, task_id: str, files: Sequence[File], folder: Path, overwrite: bool
 ) -> list[Path]:
     stub = FilesStub(calls.channel)
+    places = [(folder / name, file) for name, some in by_folder(files).items() for file in some]
 
-    async def download(file: File) -> None:
+    async def download(place: tuple[Path, File]) -> None:
+        top, file = place
+        top.mkdir(parents=True, exist_ok=True)
         request = pb.DownloadFileRequest(sha256=file.sha256, task_id=task_id)
-        with write_under(folder, file.path, file.sha256, executable=file.executable) as target:
+        with write_under(top, file.path, file.sha256, executable=file.executable) as target:
             async for chunk in stub.DownloadFile(request, metadata=calls.metadata):
                 target.write(chunk.data)
 
-    if needed := await asyncio.to_thread(_not_yet_there, files, folder, overwrite):
-        folder.mkdir(parents=True, exist_ok=True)
-        await _transfer_each(calls, download, needed)
-    return [folder / file.path for file in files]
+    await _transfer_each(
+        calls, download, await asyncio.to_thread(_not_yet_there, places, overwrite)
+    )
+    return [top / file.path for top, file in places]
 
 
-def _not_yet_there(files: Sequence[File], folder: Path, overwrite: bool) -> list[File]:
+def _not_yet_there(places: list[tuple[Path, File]], overwrite: bool) -> list[tuple[Path, File]]:
     needed = []
-    for file in files:
+    for folder, file in places:
         path = folder / relative_path(file.path)
         if path.is_file():
             with path.open("rb") as existing:
@@ -85,7 +89,7 @@ def _not_yet_there(files: Sequence[File], folder: Path, overwrite: bool) -> list
             raise InputError(
                 f"{quoted(path, 200)} exists and differs; fetch to another folder, or --overwrite"
             )
-        needed.append(file)
+        needed.append((folder, file))
     return needed
 
 

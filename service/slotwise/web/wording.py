@@ -9,6 +9,7 @@ from urllib.parse import quote
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from slotwise.common.notices import notices_of
 from slotwise.common.units import MEMORY_RESOURCES, format_duration, format_mebibytes
 from slotwise.v1.pools_pb2 import Bot
 from slotwise.v1.task_pb2 import Attempt, Task
@@ -77,6 +78,7 @@ def task_path(task_id: str) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "shell": shlex.join,
+    "notices": notices_of,
     "tone": lambda name: _TONES.get(name, ""),
     **{
         function.__name__: function

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.connect import connect
+from slotwise.cli.notices import say_notices
 from slotwise.cli.options import AttemptOption, IdArgument
 from slotwise.cli.output import JsonOption, print_json_list, say
 from slotwise.client import has_ended, task_filter
@@ -26,7 +27,10 @@ def fetch(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Download what a task collected. An array's elements go in folders named by their index."""
+    """Download what a task collected.
+
+    An array's elements go in folders named by their index, and a gang's ranks in rank0, rank1...
+    """
     task_id = canonical_id(task_id)
     paths: list[Path] = []
     with connect() as client:
@@ -40,10 +44,11 @@ def fetch(
                     paths += client.fetch(element, own, attempt=attempt or 0, overwrite=overwrite)
         else:
             paths = client.fetch(task, folder, attempt=attempt or 0, overwrite=overwrite)
+        say_notices(client, [task], attempt)
     if not paths and not has_ended(task):
         raise InputError(f"task {task_id} is {state_name(task)}; `slotwise wait {task_id}` first")
     if not paths:
-        raise InputError(f"no file of task {task_id} matched {', '.join(task.collect)}")
+        raise InputError(f"task {task_id} collected no file for {', '.join(task.collect)}")
     if as_json:
         print_json_list(map(str, paths))
     else:

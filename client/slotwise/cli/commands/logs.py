@@ -11,6 +11,7 @@ from slotwise.cli.options import AttemptOption, IdArgument
 from slotwise.cli.output import say
 from slotwise.cli.streams import copy_output, ids_with_output
 from slotwise.client.following import canonical_id
+from slotwise.common.notices import TRUNCATED
 
 
 def logs(
@@ -28,8 +29,10 @@ def logs(
         for one in ids_with_output(client, task, follow=follow, attempt=attempt or 1):
             pieces = client.stream_output(one, attempt=attempt or 0, follow=follow)
             copy_output(piece for piece in pieces if rank in (None, piece.rank))
+        if follow:
+            task = client.get(task_id, outlast_outages=True)
     if not (follow or task.attempts or task.array) and sys.stderr.isatty():
         say(f"There is no output. {outcome(task)}")
     shown = [one for one in task.attempts if attempt in (None, one.number)]
     if shown and shown[-1].output_truncated:
-        say(f"Task {task.id} wrote more than the limit, and the rest was dropped.")
+        say(f"Task {task.id}: {TRUNCATED}")

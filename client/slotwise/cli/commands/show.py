@@ -11,7 +11,8 @@ from slotwise.cli.options import IdArgument
 from slotwise.cli.output import JsonOption, format_time, print_fields, print_json
 from slotwise.client import Task
 from slotwise.client.following import canonical_id
-from slotwise.client.tasks import state_name
+from slotwise.client.tasks import by_folder, state_name
+from slotwise.common.notices import notices_of
 from slotwise.common.units import format_amount, format_duration, format_mebibytes
 from slotwise.v1.task_pb2 import Attempt, File, Slice
 
@@ -67,6 +68,7 @@ def _request(task: Task) -> Fields:
     yield "Environment", describe.some_of(sorted(task.env))
     yield "Inputs", _files(task.inputs)
     yield "Collects", ", ".join(task.collect)
+    yield "Streams", "merged" if task.merge_streams else None
     yield "Stdout file", task.stdout_file.path
     yield "Stderr file", task.stderr_file.path
 
@@ -108,8 +110,10 @@ def _attempt(attempt: Attempt) -> Fields:
         killed = " (killed by its memory limit)" if attempt.killed_by_mem_limit else ""
         yield "Peak memory", format_mebibytes(-(-attempt.peak_memory_bytes // 2**20)) + killed
     yield "Scratch directory", attempt.scratch_dir
-    yield "Output", "cut off at the limit" if attempt.output_truncated else None
-    yield "Collected", _files(attempt.collected)
+    for folder, files in by_folder(attempt.collected).items():
+        yield f"Collected in {folder}" if folder else "Collected", _files(files)
+    for notice in notices_of(attempt):
+        yield "Notice", notice
 
 
 def _duration(duration: Duration) -> str:

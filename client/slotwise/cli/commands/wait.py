@@ -8,6 +8,7 @@ import typer
 
 from slotwise.cli.connect import connect
 from slotwise.cli.describe import outcome, task_json
+from slotwise.cli.notices import say_notices
 from slotwise.cli.options import IdsArgument, read_ids
 from slotwise.cli.output import JsonOption, print_json_list, say
 from slotwise.client import Task, has_ended, succeeded
@@ -36,7 +37,8 @@ def wait(
         except TimeoutError:
             say(f"Not every task had ended after {timeout}.")
             raise typer.Exit(TIMED_OUT) from None
-    tasks = [latest[task_id] for task_id in ids]
+        tasks = [latest[task_id] for task_id in ids]
+        say_notices(client, latest.values())
     if as_json:
         print_json_list(map(task_json, tasks))
     failed = [task for task in tasks if not succeeded(task)]

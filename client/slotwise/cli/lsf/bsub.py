@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from slotwise.cli.attached import cancelled_if_interrupted, exit_code
+from slotwise.cli.attached import cancelled_if_interrupted, exit_code, say_where_it_ran
 from slotwise.cli.connect import connect
 from slotwise.cli.describe import outcome, shortened
 from slotwise.cli.lsf import scripts
@@ -16,6 +16,7 @@ from slotwise.cli.lsf.conditions import dependencies, parse_conditions
 from slotwise.cli.lsf.environment import job_environment, point_out_unset_variables
 from slotwise.cli.lsf.jobs import HOST_TAG, PROJECT_TAG
 from slotwise.cli.lsf.options import Options, Syntax, last
+from slotwise.cli.notices import say_notices
 from slotwise.cli.output import say
 from slotwise.cli.textfiles import read_text
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec, succeeded
@@ -228,6 +229,8 @@ def _submit_and_wait(client: Client, store: Callable[[], list[Task]]) -> int:
         say("<<Waiting for dispatch ...>>")
         ended = client.wait(stored.id)
     say("<<Job is finished>>")
+    say_notices(client, [ended])
+    say_where_it_ran(ended)
     if succeeded(ended):
         return 0
     if ended.state != Task.FAILED or ended.message:
