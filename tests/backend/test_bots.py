@@ -220,21 +220,21 @@ async def test_a_bot_stops_counting_as_online_and_is_then_forgotten(launch):
     assert (await backend.state("accepted"), await backend.count("bot")) == ("PENDING", 0)
 
 
-async def lose_a_licence_holder(backend):
-    await backend.apply(ONE_LICENCE)
+async def lose_a_holder(backend, farm=ONE_LICENCE, demand=LICENCE):
+    await backend.apply(farm)
     lost = await backend.join("lost")
-    await backend.create("first", demand=LICENCE)
+    await backend.create("first", demand=demand)
     await lost.report("first")
     other = await backend.join("other")
     other.keep_alive()
-    await backend.create("second", demand=LICENCE)
+    await backend.create("second", demand=demand)
     assert (await backend.ended("first")).status.code == code_pb2.ABORTED
     return lost, other
 
 
 async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_back(launch):
     backend = await launch(session_timeout=1)
-    lost, other = await lose_a_licence_holder(backend)
+    lost, other = await lose_a_holder(backend)
     assert await backend.reason("second") == "SHARED_RESOURCE"
     await other.fall_silent()
     await backend.restart()
@@ -247,7 +247,7 @@ async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_ba
 
 async def test_a_lost_bots_licences_are_freed_after_the_stated_time(launch):
     backend = await launch(session_timeout=1, licence_hold=0.2)
-    _, other = await lose_a_licence_holder(backend)
+    _, other = await lose_a_holder(backend)
     await other.wait_for("second")
 
 
@@ -332,3 +332,53 @@ async def test_a_client_made_from_buildgrids_stubs_completes_a_lease(backend):
     ended = await backend.get("r")
     assert (ended.status.code, ended.assigned_bot_id) == (code_pb2.OK, "foreign")
     assert ended.result.value == b"did r"
+
+
+CAPS = {
+    "LIMIT": ("limits: {one: {max: {tasks: 1}}}", {}),
+    "LIMIT on slots": ("limits: {one: {per: user, max: {slots: 1}}}", {}),
+    "LIMIT on hosts": ("limits: {one: {hosts: [lost, other], max: {tasks: 1}}}", {}),
+    "QUOTA": ("queues: {default: {quota: {slots: 1}}}", {}),
+    "ARRAY_THROTTLE": ("", {"array_id": "7", "array_throttle": 1}),
+}
+
+
+@pytest.mark.parametrize("cap", CAPS)
+async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(launch, cap):
+    backend = await launch(session_timeout=1)
+    lost, other = await lose_a_holder(backend, *CAPS[cap])
+    assert await backend.reason("second") == cap.split()[0]
+    await other.fall_silent()
+    await backend.restart()
+    assert await other.check_in() == {}
+    await lost.open()
+    assert "second" in await other.check_in()
+
+
+async def test_a_lost_bots_task_under_no_cap_is_forgotten_at_once(launch):
+    backend = await launch(session_timeout=1)
+    await lose_a_holder(backend, "", {})
+    assert await backend.look(lambda state: list(state.reservations)) == ["second"]
+
+
+async def test_a_plain_bot_that_answers_a_cancel_with_cancelled_frees_its_slot(backend):
+    bot = await backend.join()
+    await backend.create_many([reservation("first"), reservation("second")])
+    await bot.take("first")
+    assert await backend.cancel("first") == "CANCELLING"
+    await bot.revocation("first")
+    bot.held["first"].state = bots_pb2.CANCELLED
+    assert [lease.id for lease in (await bot.update()).leases] == ["second"]
+    assert await backend.state("first") == "CANCELLED"
+    # If that reply is lost the bot says it again, and must not be told to cancel once more.
+    assert list(await bot.check_in()) == ["second"]
+
+
+async def test_a_bot_that_holds_its_updates_keeps_the_slot_while_it_stops_a_command(backend):
+    bot = await backend.join()
+    await backend.create_many([reservation("first"), reservation("second")])
+    await bot.take("first")
+    await backend.cancel("first")
+    bot.held["first"].state = bots_pb2.CANCELLED
+    assert [lease.id for lease in (await bot.update(hold=True, timeout=2)).leases] == ["first"]
+    assert await backend.state("second") == "PENDING"

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psycopg
 import pytest
@@ -14,7 +15,9 @@ from psycopg.conninfo import conninfo_to_dict
 from slotwise.backend.leadership import Candidate, DeposedError, Term
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
+from slotwise.db.notifications import Listener
 from slotwise.remoteworkers import bots_pb2
+from slotwise.server.roll_call import Presence
 from tests.backend.harness import Client, Running, code_of, free_address, reservation, seconds
 from tests.support.waiting import eventually
 
@@ -252,3 +255,44 @@ async def test_pools_share_a_database_and_nothing_else(launch):
     await default.join()
     assert not (await other.pools("ListBots", pool="other")).bots
     assert await code_of(other.create("r")) == "INVALID_ARGUMENT"
+
+
+def wait_in_a_tick(url, condition):
+    """Blocks the leader's loop until the condition holds of its row."""
+    deadline = time.monotonic() + 30
+    with psycopg.connect(url, autocommit=True) as connection:
+        ((start,),) = connection.execute("SELECT now()")
+        while not connection.execute(f"SELECT {condition} FROM leader", [start]).fetchone()[0]:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+async def test_a_long_tick_costs_neither_the_term_nor_a_bot(launch, empty_url):
+    backend = await launch(leader_timeout=1, session_timeout=2)
+    bot = await busy_bot(backend)
+    leader = backend.backend.office.leader
+    await leader.change(lambda _: wait_in_a_tick(empty_url, "expires_at > %s + interval '4s'"))
+    await assert_nothing_was_lost(bot, backend)
+    assert backend.backend.office.leader is leader
+
+
+async def test_a_leader_whose_loop_hangs_lets_its_term_run_out(launch, empty_url):
+    backend = await launch(leader_timeout=0.2)
+    wait_in_a_tick(empty_url, "greatest(expires_at, %s) < now() - interval '1s'")
+    await eventually(lambda: backend.database.rows("SELECT 1 FROM leader WHERE epoch > 1"))
+
+
+async def test_a_new_leader_calls_a_bot_lost_only_while_an_api_could_have_directed_it(launch):
+    backend = await launch(session_timeout=1)
+    await busy_bot(backend)
+    await backend.restart()
+    await backend.join("clock", poll=False)
+    await eventually(lambda: backend.look(lambda state: not state.bots["clock"].session))
+    assert await backend.look(lambda state: state.bots["b1"].session)
+    listener = Listener(backend.database.url)
+    jobs = Presence(backend.database, listener), listener
+    api = [asyncio.create_task(job.run()) for job in jobs]
+    assert (await backend.ended("running")).status.code == code_pb2.ABORTED
+    for task in api:
+        task.cancel()
+    await asyncio.wait(api)

@@ -8,7 +8,6 @@ from tests.faults import workload
 from tests.faults.faults import SESSION_SECONDS
 
 _EXITED = (Attempt.SUCCEEDED, Attempt.FAILED)
-_LOST = (Attempt.BOT_DIED, Attempt.EVICTED)
 
 
 @dataclass
@@ -112,11 +111,10 @@ def peaks(evidence):
 
 def _uses(evidence, run):
     yield f"slots of {run.host}", run.slots, evidence.slots
-    order, attempt = evidence.orders.get(run.task_id), evidence.attempt(run)
+    order = evidence.orders.get(run.task_id)
     if order and order.licensed:
         yield "licences", 1, workload.LICENCES
-    # Of what a lost bot was running, only the licences stay held.
-    if not (order and attempt) or attempt.state in _LOST:
+    if not order:
         return
     if order.options.get("queue") == "limited":
         yield "the limit", 1, workload.LIMITED_TASKS

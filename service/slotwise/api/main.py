@@ -10,6 +10,7 @@ from slotwise.api.settings import ApiSettings
 from slotwise.db.database import Database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.server.metrics import serve_metrics
+from slotwise.server.roll_call import Presence
 from slotwise.server.rpc import RpcServer
 
 
@@ -19,7 +20,8 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
     server = RpcServer(settings, services.authenticator)
     services.add_to(server)
     port = await server.start()
-    background = [asyncio.create_task(job.run()) for job in (services.listener, services.watcher)]
+    jobs = (Presence(services.database, services.listener), services.listener, services.watcher)
+    background = [asyncio.create_task(job.run()) for job in jobs]
     if settings.metrics_listen:
         background.append(asyncio.create_task(StateMetrics(services.database).run()))
     try:

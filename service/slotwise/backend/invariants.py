@@ -93,9 +93,9 @@ def _held_room_will_be_freed(pool: _Pool) -> Iterator[str]:
     for reservation, run in pool.placed:
         if not run.holding:
             yield f"{reservation.job.id} is stored as running, and has no lease"
-    for name, lease in pool.leases(Holding.LICENCES):
+    for name, lease in pool.leases(Holding.CAPS):
         if not lease.run.hold_until_ms:
-            yield f"{name} holds licences for the lost bot {lease.host} with no end"
+            yield f"{name} is held for the lost bot {lease.host} with no end"
 
 
 def _ends_are_final(pool: _Pool) -> Iterator[str]:

@@ -1,7 +1,11 @@
 """Leading a pool: an expiring row, whose epoch every write checks."""
 
 import asyncio
+import contextlib
+import threading
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import psycopg
 
@@ -10,6 +14,8 @@ from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel
 
 _RENEWALS_PER_TIMEOUT = 4
+_HUNG_TIMEOUTS = 10
+"""Renewals stop once the leader has left their news unread for this many timeouts."""
 _CLOCK_MS = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 _EXPIRY = "clock_timestamp() + make_interval(secs => %s)"
 _ANNOUNCE = f"pg_notify('{Channel.POOLS}', '')::text"
@@ -24,11 +30,13 @@ _TAKE = f"""
 UPDATE leader SET epoch = epoch + 1, address = %s, expires_at = {_EXPIRY}
 WHERE pool = %s AND epoch = %s AND expires_at = %s RETURNING epoch, {_CLOCK_MS}, {_ANNOUNCE}
 """
-_RENEW = (
-    f"UPDATE leader SET expires_at = {_EXPIRY} WHERE pool = %s AND epoch = %s RETURNING {_CLOCK_MS}"
-)
+# A renewal that is still on its way must not undo a resignation.
+_RENEW = f"""
+UPDATE leader SET expires_at = {_EXPIRY}
+WHERE pool = %s AND epoch = %s AND expires_at > 'epoch' RETURNING {_CLOCK_MS}
+"""
 _RESIGN = (
-    f"UPDATE leader SET expires_at = now() WHERE pool = %s AND epoch = %s RETURNING {_ANNOUNCE}"
+    f"UPDATE leader SET expires_at = 'epoch' WHERE pool = %s AND epoch = %s RETURNING {_ANNOUNCE}"
 )
 
 # Under another epoch this inserts NULLs, which fails the whole statement. The share lock makes a
@@ -42,6 +50,11 @@ WHERE NOT EXISTS (SELECT FROM leader WHERE pool = %s AND epoch = %s FOR SHARE)
 
 class DeposedError(Exception):
     """This process no longer leads, or can't tell whether it does."""
+
+
+class _Renewal(NamedTuple):
+    asked_ms: int
+    database_ms: int
 
 
 def _monotonic_ms() -> int:
@@ -87,19 +100,60 @@ class Term:
             await self._renewed.wait()
 
     async def keep(self) -> None:
-        """Renews the term until that fails, and then raises `DeposedError`."""
-        while True:
-            await asyncio.sleep(self._timeout / _RENEWALS_PER_TIMEOUT)
-            asked_ms = _monotonic_ms()
-            try:
-                rows = await self._database.rows(_RENEW, self._timeout, self._pool, self.epoch)
-            except OUTAGE_ERRORS as error:
-                if _monotonic_ms() >= self._sure_until_ms:
-                    raise DeposedError(f"the database is not answering: {error}") from None
-                continue
-            if not rows:
-                raise DeposedError("another backend took over")
-            self.extend(asked_ms, rows[0][0])
+        """Renews the term until that fails, and then raises `DeposedError`.
+
+        Renewals have a thread and a connection of their own, so they wait for no tick. Their news
+        does wait, which stops the awake clock while a long tick keeps the bots from being heard.
+        """
+        answers: asyncio.Queue[_Renewal | Exception] = asyncio.Queue()
+        loop, over = asyncio.get_running_loop(), threading.Event()
+
+        def tell(answer: _Renewal | Exception) -> None:
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+        # A daemon, because a renewal that hangs must not keep the process from exiting.
+        renewing = threading.Thread(
+            target=lambda: asyncio.run(self._renew(tell, over)), daemon=True
+        )
+        renewing.start()
+        try:
+            while True:
+                answer = await answers.get()
+                if isinstance(answer, _Renewal):
+                    self.extend(*answer)
+                else:
+                    raise answer
+        finally:
+            over.set()
+
+    async def _renew(
+        self,
+        tell: Callable[[_Renewal | Exception], object],
+        over: threading.Event,
+    ) -> None:
+        """Runs in the renewing thread, whose loop has nothing else to do."""
+        database = Database(self._database.url, connections=1)
+        sure_until_ms = self._sure_until_ms
+        try:
+            while not over.wait(self._timeout / _RENEWALS_PER_TIMEOUT):
+                asked_ms = _monotonic_ms()
+                if sure_until_ms - self._sure_until_ms > _HUNG_TIMEOUTS * self._timeout * 1000:
+                    raise DeposedError("its loop hung, so a standby may do better")
+                try:
+                    rows = await database.rows(_RENEW, self._timeout, self._pool, self.epoch)
+                except OUTAGE_ERRORS as error:
+                    if _monotonic_ms() >= sure_until_ms:
+                        raise DeposedError(f"the database is not answering: {error}") from None
+                    continue
+                if not rows:
+                    raise DeposedError("another backend took over")
+                sure_until_ms = asked_ms + round(self._timeout * 1000)
+                tell(_Renewal(asked_ms, rows[0][0]))
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):  # The leader's loop has closed.
+                tell(error)
+        finally:
+            await database.close()
 
     async def wait_for_silence(self) -> None:
         """Returns once the term has stayed in doubt, as it does while a renewal hangs.

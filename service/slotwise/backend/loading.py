@@ -88,7 +88,7 @@ def snapshot_of(
     pending, running = [], []
     for reservation in reservations:
         if run := reservation.run:
-            gone = tuple(lease.host for lease in run.leases if lease.holding is not Holding.ROOM)
+            gone = tuple(lease.host for lease in run.leases if lease.holding is Holding.NOTHING)
             running.append(
                 RunningJob(reservation.job, run.allocation, run.started_ms, run.evicted_for, gone)
             )
@@ -177,7 +177,7 @@ def _resume_reservations(state: State) -> None:
         for lease in run.leases:
             if lease.holding is Holding.ROOM:
                 state.bots[lease.host].leases[reservation_id] = lease
-            elif lease.holding is Holding.LICENCES:
+            elif lease.holding is Holding.CAPS:
                 state.bots[lease.host].lost_leases[reservation_id] = lease
         runs.arm(state, reservation, run)
         if len(run.leases) > 1 and not run.ready:
@@ -187,6 +187,7 @@ def _resume_reservations(state: State) -> None:
 def _resume_bots(state: State) -> None:
     """Nobody could hear a bot while the pool had no leader, so its timeouts start afresh."""
     state.absent = {bot for bot in state.bots.values() if bot.session}
+    state.unheard = state.absent.copy()
     state.regroup_by_ms = state.awake_ms + ms(state.settings.regroup_timeout)
     for bot in state.bots.values():
         away_ms = 0 if bot.session else state.now_ms - bot.last_seen_ms

@@ -17,13 +17,14 @@ from slotwise.backend.pools_service import PoolsService
 from slotwise.backend.reservations_service import ReservationsService
 from slotwise.backend.samples import keep_samples
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.upkeep import delete_old_rows, update_gauges
+from slotwise.backend.upkeep import delete_old_rows, excuse_bots_while_no_api_is_up, update_gauges
 from slotwise.common.waiting import wait_for
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.db.notifications import Channel, Listener
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.server.metrics import serve_metrics
+from slotwise.server.roll_call import RollCall
 from slotwise.server.rpc import RpcServer
 from slotwise.server.tokens import Authenticator
 from slotwise.v1 import batch_reservations_pb2, pools_pb2
@@ -71,6 +72,7 @@ class Backend:
         self._pools_changed = asyncio.Event()
         self._listener = Listener(database.url)
         self._listener.subscribe(Channel.POOLS, self._pools_changed.set)
+        self._roll_call = RollCall(database, self._listener)
         self._server = RpcServer(settings, Authenticator(database, self._listener))
         reservations = ReservationsService(self.office)
         for module, name, service in (
@@ -126,6 +128,7 @@ class Backend:
                 self._load_and_run(leader, loaded),
                 self._give_up_if_cut_off(leader, loaded),
                 delete_old_rows(self._database, self._settings, term),
+                excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
                 update_gauges(leader, self._settings),
                 keep_samples(leader, self._database, self._settings),
             )

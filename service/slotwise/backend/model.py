@@ -43,8 +43,9 @@ class Holding(StrEnum):
     """What one member of a run still holds."""
 
     ROOM = "room"
-    LICENCES = "licences"
-    """Its bot was lost, and may still be running the command."""
+    CAPS = "licences"
+    """Its bot was lost and may still be running the command, which goes on counting against
+    licences, limits, quota and its array's throttle."""
     NOTHING = "nothing"
 
 
@@ -88,7 +89,7 @@ class Run:
     """The service knows how each lease that is over went."""
     evicted_for: str = ""
     hold_until_ms: int = 0
-    """When lost members' licences are given up on."""
+    """When lost members stop counting against their caps."""
 
     @property
     def ended(self) -> bool:

@@ -86,7 +86,7 @@ def review(state: State, reservation: Reservation, run: Run) -> None:
     if 0 < run.hold_until_ms <= state.now_ms:
         run.hold_until_ms = 0
         for lease in run.leases:
-            if lease.holding is Holding.LICENCES:
+            if lease.holding is Holding.CAPS:
                 release(state, lease)
     if run.holding:
         arm(state, reservation, run)
@@ -195,11 +195,11 @@ def lose(state: State, lease: Lease, cause: str, *, may_still_run: bool) -> None
     """The lease's session is over."""
     abandon(state, lease, cause)
     run, bot = lease.run, state.bots[lease.host]
-    if may_still_run and run.allocation.shared and lease.holding is Holding.ROOM:
-        reservation_id = lease.reservation.job.id
-        lease.holding = Holding.LICENCES
+    reservation_id = lease.reservation.job.id
+    if may_still_run and lease.holding is Holding.ROOM and state.core.is_capped(reservation_id):
+        # The scheduler is told nothing, so the share stays charged though its host is removed.
+        lease.holding = Holding.CAPS
         bot.lost_leases[reservation_id] = bot.leases.pop(reservation_id)
-        state.tell(MemberEnded(reservation_id, lease.host))
         run.hold_until_ms = state.now_ms + ms(state.settings.licence_hold)
         arm(state, lease.reservation, run)
         state.save(lease.reservation)
@@ -233,8 +233,7 @@ def release(state: State, lease: Lease) -> None:
     lease.holding = Holding.NOTHING
     run.holding -= 1
     if run.holding:
-        if held_room:
-            state.tell(MemberEnded(reservation.job.id, lease.host))
+        state.tell(MemberEnded(reservation.job.id, lease.host))
         state.save(reservation)
     else:
         finished = run.outcome is not None and run.outcome.status.code == code_pb2.OK

@@ -89,6 +89,7 @@ def _describe(state: State, bot: Bot, message: bots_pb2.BotSession) -> None:
 
 def _hear(state: State, bot: Bot) -> None:
     bot.heard_ms, bot.last_seen_ms = state.awake_ms, state.now_ms
+    state.unheard.discard(bot)
     if bot.online:
         bot.online_ms, bot.lately_online = state.awake_ms, True
 
@@ -136,13 +137,22 @@ def update(
     if not mask or "leases" in mask:
         reported |= _take_leases(state, bot, message, poll)
         leaving = bot.description.status == bots_pb2.BOT_TERMINATING
-        if leaving and all(lease.state == bots_pb2.COMPLETED for lease in message.leases):
+        if leaving and all(_is_over(message, lease) for lease in message.leases):
             bot.poll = None
             state.replaced_polls.append((bot, poll))
             close_session(state, bot, f"bot {bot.name} shut down", may_still_run=False)
     if reported and not message.hold:
         state.to_answer[bot] = None
     arm(state, bot)
+
+
+def _is_over(message: bots_pb2.BotSession, report: bots_pb2.Lease) -> bool:
+    """In the plain protocol, a bot's CANCELLED is its last word on a lease that it has let go.
+
+    A bot that sets `hold` says CANCELLED while it stops the command, and COMPLETED afterwards.
+    """
+    let_go = report.state == bots_pb2.CANCELLED and not message.hold
+    return let_go or report.state == bots_pb2.COMPLETED
 
 
 def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Poll) -> bool:
@@ -155,7 +165,7 @@ def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Pol
         lease = bot.leases.get(lease_id)
         if lease and report.gang_ready:
             runs.mark_ready(state, lease)
-        if lease_state == bots_pb2.COMPLETED:
+        if _is_over(message, report):
             reported = True
             if lease:
                 runs.complete(state, lease, report)
@@ -214,8 +224,15 @@ def close_session(state: State, bot: Bot, cause: str, *, may_still_run: bool) ->
         state.replaced_polls.append((bot, bot.poll))
         bot.poll.refusal = _ended(bot)
     bot.session = bot.poll = bot.polling_until_ms = None
+    state.unheard.discard(bot)
     state.save_bot(bot)
     log.info("a bot's session ended", bot=bot.name, cause=cause)
+
+
+def excuse_unheard(state: State, spell_ms: int) -> None:
+    """For this long no bot could learn where the new leader is, so that time is not counted."""
+    for bot in state.unheard:
+        bot.heard_ms = min(state.awake_ms, bot.heard_ms + spell_ms)
 
 
 def _due_times_ms(state: State, bot: Bot) -> Iterator[int]:

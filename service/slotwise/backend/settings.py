@@ -32,7 +32,7 @@ class BackendSettings(ListenSettings):
     online_window: Seconds = 600.0
     """How long a bot that has gone away still lets reservations be created for it."""
     licence_hold: Seconds = 300.0
-    """How long a lost bot's shared resources stay held, unless it comes back."""
+    """How long a lost bot's licences, limits, quota and throttles stay held, unless it rejoins."""
     ended_retention: Timeout = 3600.0
     """How long ended reservations and tombstones are kept."""
     bot_retention: Timeout = 86400.0

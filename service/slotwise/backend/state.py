@@ -45,8 +45,10 @@ class State:
     arrivals: int = 0
     session_due: bool = True
     absent: set[Bot] = field(default_factory=set)
-    """Bots that have yet to find this leader. Planning without them would evict needlessly."""
+    """Bots that planning waits for, since without them it would evict needlessly."""
     regroup_by_ms: int = 0
+    unheard: set[Bot] = field(default_factory=set)
+    """Bots with a session from an earlier term, which have yet to find this leader."""
 
     changes: Changes = field(default_factory=Changes)
     ended_before: dict[str, bool] = field(default_factory=dict)

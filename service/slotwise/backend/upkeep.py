@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections import Counter
+from functools import partial
 
-from slotwise.backend import metrics
+from slotwise.backend import metrics, sessions
 from slotwise.backend.archive import Archive
 from slotwise.backend.leader import Leader
 from slotwise.backend.leadership import Term
@@ -13,11 +14,15 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state import State, ms
 from slotwise.db.bulk import Writes
 from slotwise.db.database import OUTAGE_ERRORS, Database
+from slotwise.server.roll_call import RollCall
 from slotwise.v1 import pools_pb2
 
 _DELETE_SECONDS = 10.0
 _GAUGE_SECONDS = 5.0
 _DELETE_ROWS = 2000
+_ROLL_CALL_SECONDS = 1.0
+_LONGEST_EXCUSE_MS = 24 * 3_600_000
+"""A backend that is used with no API at all must still notice a dead bot in the end."""
 
 # Appending nothing to `pool` keeps the planner from reading the pool's rows by the primary key.
 _OLD = "FROM ended_reservation WHERE pool || '' = %s AND ended_ms < %s::bigint ORDER BY ended_ms"
@@ -43,6 +48,21 @@ async def delete_old_rows(database: Database, settings: BackendSettings, term: T
                 await term.commit(writes)
             while deletion := await archive.deletion(recorded_before_ms, max_bytes):
                 await term.commit(deletion)
+
+
+async def excuse_bots_while_no_api_is_up(
+    leader: Leader, roll_call: RollCall, settings: BackendSettings
+) -> None:
+    """A bot learns of a new leader from an API, so until one is up its silence says nothing."""
+    seconds = min(_ROLL_CALL_SECONDS, settings.session_timeout / 4)
+    excused_ms = 0
+    while excused_ms < _LONGEST_EXCUSE_MS and await leader.ask(lambda state: bool(state.unheard)):
+        since_ms = leader.term.awake_ms()
+        if not await roll_call.call(seconds):
+            spell_ms = leader.term.awake_ms() - since_ms
+            excused_ms += spell_ms
+            await leader.hear_bot(partial(sessions.excuse_unheard, spell_ms=spell_ms))
+    await asyncio.Future()
 
 
 async def update_gauges(leader: Leader, settings: BackendSettings) -> None:

@@ -23,6 +23,9 @@ class Channel(StrEnum):
     TOKENS = "slotwise_tokens"
     POOLS = "slotwise_pools"
     """A pool's farm file, known resources or leader changed."""
+    ROLL_CALL = "slotwise_roll_call"
+    """A new leader asks whether any API is up."""
+    API_PRESENT = "slotwise_api_present"
 
 
 class Listener:

@@ -29,6 +29,7 @@ from slotwise.scheduler.placement.select import constraint_masks
 from slotwise.scheduler.plugins.load import load_plugins
 from slotwise.scheduler.plugins.session import PluginError
 from slotwise.scheduler.pool.hosts import HostTable
+from slotwise.scheduler.pool.ledger import subset_cap_use, totals
 from slotwise.scheduler.pool.memory import Memory
 from slotwise.scheduler.pool.state import Hold, Pool
 from slotwise.scheduler.queues.backlog import Backlog
@@ -256,6 +257,16 @@ class Core:
         """A pending job's last reported reason, in constant time. None if it has none yet."""
         job = self._backlog.jobs.get(job_id)
         return self._backlog.group_of(job).why if job else None
+
+    def is_capped(self, job_id: str) -> bool:
+        """Whether a running job counts against any cap that reaches beyond its own hosts."""
+        run = self._pool.running[job_id]
+        return bool(
+            run.allocation.shared
+            or (run.job.array and run.job.throttle)
+            or not run.account.capped.isdisjoint(totals(run.allocation))
+            or any(subset_cap_use(run.account, run.allocation).values())
+        )
 
     def explain(
         self, job_id: str, now_ms: int, holders_of: Reason | None = None

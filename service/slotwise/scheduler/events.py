@@ -109,7 +109,7 @@ class HostSet:
 
 @dataclass(frozen=True, slots=True)
 class HostRemoved:
-    """A host is gone. Jobs on it keep their other hosts and licences until they end."""
+    """A host is gone. Jobs on it keep all else that they hold, and count against their caps."""
 
     name: str
 
