@@ -112,3 +112,24 @@ def test_a_long_series_is_averaged_over_time():
 def test_a_chart_of_nothing_still_has_axes_and_a_legend():
     chart = ElementTree.fromstring(line_chart("t", [Series("<a>", []), Series("b", [(5, 0)])]))
     assert {"<a>", "b", "0", "5"} <= {text.text for text in chart.iter("text")}
+
+
+def test_a_run_that_fails_keeps_the_old_files_and_one_that_succeeds_replaces_them(tmp_path):
+    scenario = SCENARIOS / "reclaim.yaml"
+    recording, report, farm = (tmp_path / name for name in ("a.rec", "old.html", "farm.yaml"))
+    recording.write_bytes(kept := recorded(scenario.read_text()))
+    report.write_text("old")
+    report.chmod(0o640)
+    farm.write_text("")
+
+    for arguments, cause in (
+        (("replay", recording, "--farm", farm, "--report", report), "has no place for task"),
+        (("sim", scenario, "--record", recording, "--report", farm / "x"), "cannot write"),
+    ):
+        done = slotwise(*arguments)
+        assert done.code == 1 and cause in done.err
+        assert (report.read_text(), recording.read_bytes()) == ("old", kept)
+
+    assert slotwise("replay", recording, "--report", report).code == 0
+    assert "<svg" in report.read_text() and report.stat().st_mode & 0o777 == 0o640
+    assert set(tmp_path.iterdir()) == {recording, report, farm}

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.outfiles import write_whole
 from slotwise.local.home import write_private
 
 MAX_HOSTS = 100
@@ -142,4 +143,5 @@ def _write(folder: Path, stem: str, certificate: x509.Certificate, key: Key) -> 
         _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     write_private(folder / f"{stem}-key.pem", secret)
-    (folder / f"{stem}.pem").write_bytes(certificate.public_bytes(_PEM))
+    with write_whole(folder / f"{stem}.pem") as file:
+        file.write(certificate.public_bytes(_PEM))

@@ -11,6 +11,7 @@ import typer
 
 from slotwise.cli.output import print_table, say
 from slotwise.common.errors import InputError, printable
+from slotwise.common.outfiles import write_whole
 from slotwise.recording.frames import MAGIC
 from slotwise.scheduler.farm.doubts import idle_caps
 from slotwise.scheduler.farm.load import MAX_FARM_FILE_BYTES, load_farm
@@ -115,13 +116,13 @@ def read_farm(path: Path | None) -> Farm | None:
         return load_farm(read_start(path, MAX_FARM_FILE_BYTES))
 
 
-def open_output(path: Path, *others: Path | None) -> BinaryIO:
+def open_output(path: Path, *others: Path | None) -> contextlib.AbstractContextManager[BinaryIO]:
     """Refuses to overwrite one of the command's other files."""
     for other in filter(None, others):
         both_exist = path.exists() and other.exists()
         if path.samefile(other) if both_exist else path.resolve() == other.resolve():
             raise InputError(f"{path} is already in use by this command; name another file")
-    return path.open("wb")
+    return write_whole(path)
 
 
 def line_printer(clock: Clock, as_json: bool) -> Callable[[Line], None]:

@@ -11,6 +11,7 @@ from slotwise.cli import tokens
 from slotwise.cli.output import say
 from slotwise.client.blocking import Client
 from slotwise.common.errors import InputError
+from slotwise.common.outfiles import write_whole
 from slotwise.local import certificates
 from slotwise.local.config import Config, host_and_port
 from slotwise.local.control import restart_farm
@@ -94,7 +95,8 @@ def _prepare_deployment(hosts: list[str], out: Path, join: Path, port: int) -> N
     expiry = certificates.issue(out, hosts)
     files = {"CA": "ca.pem", "CERT": "server.pem", "KEY": "server-key.pem"}
     lines = (f"SLOTWISE_TLS_{key}={shlex.quote(str(out / name))}\n" for key, name in files.items())
-    (out / "server.env").write_text("".join(lines))
+    with write_whole(out / "server.env") as file:
+        file.write("".join(lines).encode())
     say(f"The certificate lasts until {expiry:%Y-%m-%d}. Give the servers {out / 'server.env'}.")
     if tokens.uses_database() or tokens.is_api_configured():
         token = tokens.create_token(_BOT_TOKEN)
