@@ -12,8 +12,10 @@ from tests.support.simulation import moments, slotwise
 NASA = Path(__file__).parents[3] / "shared/data/NASA-iPSC.swf.gz"
 
 
-def job(number, at, runs, allocated, asked, limit, user=1):
-    return f"{number} {at} -1 {runs} {allocated} -1 -1 {asked} {limit} -1 1 {user}" + " -1" * 6
+def job(number, at, runs, allocated, asked, limit, user=1, status=1):
+    return (
+        f"{number} {at} -1 {runs} {allocated} -1 -1 {asked} {limit} -1 {status} {user}" + 6 * " -1"
+    )
 
 
 JOBS = [
@@ -42,6 +44,20 @@ def test_a_log_runs_with_its_widths_and_limits(tmp_path, name, content):
     assert [line["hosts"]["machine"] for line in lines if line["event"] == "start"] == [4, 2]
     assert moments(lines, "end") == [(60, "1"), (80, "2")]
     assert (lines[-1]["tasks"], lines[-1]["skipped"], lines[-1]["max_wait"]) == (2, 3, 50)
+
+
+@pytest.mark.parametrize("whole_at", [None, 0, 3], ids=["parts alone", "whole first", "whole last"])
+@pytest.mark.parametrize("later_submit", [-1, 5])
+@pytest.mark.parametrize("last_status", [3, 4])
+def test_a_job_in_three_parts_is_one_job(tmp_path, whole_at, later_submit, last_status):
+    parts = [(5, 10, 2), (later_submit, 20, 2), (later_submit, 30, last_status)]
+    lines = [job(1, at, runs, 2, 2, -1, status=status) for at, runs, status in parts]
+    if whole_at is not None:
+        lines.insert(whole_at, job(1, 5, 60, 2, 2, -1))
+    (tmp_path / "log.swf").write_text("\n".join(["; MaxProcs: 4", *lines, job(2, 6, 1, 1, 1, -1)]))
+    told = slotwise("sim", tmp_path / "log.swf", "--json").lines
+    assert moments(told, "end") == [(7, "2"), (65, "1")]
+    assert (told[-1]["tasks"], told[-1]["skipped"]) == (2, 0)
 
 
 def test_skipped_jobs_are_counted_by_cause(tmp_path):

@@ -18,6 +18,8 @@ from slotwise.sim.workload import MAX_TASKS, Task, Workload, milliseconds
 MAX_LINE_LENGTH = 10_000
 MAX_LINES = 2 * MAX_TASKS
 _FIELDS = 18
+_PART_STATUSES = (2, 3, 4)
+"""A line with one of these is one part of a job that was swapped out or checkpointed."""
 _MAX_PROCS = re.compile(r";\s*MaxProcs\s*:\s*(\S*)", re.IGNORECASE)
 
 
@@ -28,6 +30,39 @@ class _Entry(NamedTuple):
     width: int
     limit_seconds: float
     user: str
+    is_part: bool
+
+
+class _Jobs:
+    """A log's jobs. One that ran in parts has a line for each, and usually one for the whole."""
+
+    def __init__(self) -> None:
+        self._whole: list[_Entry] = []
+        self._whole_numbers: set[str] = set()
+        self._joined: dict[str, _Entry] = {}
+        """By number, the sum of the parts of each job that has no line for the whole."""
+
+    def __len__(self) -> int:
+        return len(self._whole) + len(self._joined)
+
+    def add(self, entry: _Entry) -> None:
+        number = entry.number
+        if entry.is_part and number in self._whole_numbers:
+            return
+        if entry.is_part and (first := self._joined.get(number)):
+            seconds = max(first.run_seconds, 0) + max(entry.run_seconds, 0)
+            self._joined[number] = first._replace(run_seconds=min(seconds, MAX_DURATION_SECONDS))
+        elif entry.submit_seconds < 0:
+            raise InputError("field 2, the submit time, is missing")
+        elif entry.is_part:
+            self._joined[number] = entry
+        else:
+            self._joined.pop(number, None)
+            self._whole_numbers.add(number)
+            self._whole.append(entry)
+
+    def entries(self) -> list[_Entry]:
+        return [*self._whole, *self._joined.values()]
 
 
 def is_swf(path: Path) -> bool:
@@ -37,19 +72,20 @@ def is_swf(path: Path) -> bool:
 def load_swf(path: Path, farm: Farm | None = None) -> Workload:
     """One host with `MaxProcs` slots, and every job in the default queue."""
     farm = farm or Farm()
-    slots, entries = 0, []
+    slots, jobs = 0, _Jobs()
     for number, line in _lines(path):
         try:
             if match := _MAX_PROCS.match(line):
                 slots = _machine_size(match[1])
             elif line and not line.startswith(";"):
-                entries.append(_entry(line))
-            if len(entries) > MAX_TASKS or number > MAX_LINES:
+                jobs.add(_entry(line))
+            if len(jobs) > MAX_TASKS or number > MAX_LINES:
                 raise InputError(f"a log may have at most {MAX_TASKS:,} jobs")
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
     if not slots:
         raise InputError("the log does not give the machine's size; add a line '; MaxProcs: N'")
+    entries = jobs.entries()
     skipped = Counter(cause for entry in entries if (cause := _skip_cause(entry, slots)))
     kept = [entry for entry in entries if not _skip_cause(entry, slots)]
     kept.sort(key=lambda entry: entry.submit_seconds)
@@ -83,12 +119,11 @@ def _entry(line: str) -> _Entry:
     if len(fields) < _FIELDS:
         raise InputError(f"a job has {_FIELDS} numbers with spaces between, not {len(fields)}")
     values = [_number(position, text) for position, text in enumerate(fields, 1)]
-    if values[1] < 0:
-        raise InputError("field 2, the submit time, is missing")
     width = values[7] if values[7] > 0 else values[4]
     if not width.is_integer():
         raise InputError(f"a job can't use {width} processors")
-    return _Entry(fields[0], values[1], values[3], int(width), values[8], f"{values[11]:.15g}")
+    user, is_part = f"{values[11]:.15g}", values[10] in _PART_STATUSES
+    return _Entry(fields[0], values[1], values[3], int(width), values[8], user, is_part)
 
 
 def _number(position: int, text: str) -> float:
