@@ -155,3 +155,22 @@ def test_the_holders_are_those_of_the_reason_given():
     farm.session()
     why = farm.explain("job")
     assert (why.reason, [holder.job.id for holder in why.holders]) == (Reason.LIMIT, ["own"])
+
+
+@pytest.mark.parametrize(
+    ("request_text", "busy_slots", "words"),
+    [
+        ("", 16, "slots: needs 8, and there is room for 0 on 2 matching hosts now"),
+        ("", 12, "slots: needs 8, and there is room for 4 on 2 matching hosts now"),
+        ("span[hosts=1]", 12, "slots: needs 8 on one host, and the most free"),
+        ("span[ptile=4]", 16, "slots: needs 4 on one host for 4 of its 8 slots"),
+        ("rusage[mem=95]", 2, "mem: needs 95M on one host for 1 of its 8 slots"),
+        ("1*{select[mem>0]} + 7*{select[mem>0]}", 12, "member 2, with 7 of the task's 8 slots"),
+    ],
+)
+def test_the_reason_of_a_task_of_eight_slots_speaks_of_eight(request_text, busy_slots, words):
+    farm = Driver("", {name: {"slots": 8, "mem": 800} for name in "ab"})
+    assert farm.place(f"span[ptile={busy_slots // 2}] rusage[mem=750/host]", busy_slots)
+    farm.add("job", request_text, 8)
+    assert not farm.started()
+    assert words in farm.message("job")

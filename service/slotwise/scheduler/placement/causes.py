@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from slotwise.common.units import format_amount
+from slotwise.scheduler.events import SLOTS
 from slotwise.scheduler.farm.model import TASKS
 from slotwise.scheduler.placement.needs import Option, Part
 from slotwise.scheduler.placement.search import Search
@@ -64,9 +65,12 @@ def no_match(search: Search, part: Part) -> str:
 
 def shortage(search: Search, option: Option) -> str:
     """For an option that the hosts have no room for."""
-    for part in option.parts:
-        if len(option.parts) == 1 or not search.place_part(part):
+    for number, part in enumerate(option.parts, 1):
+        if len(option.parts) == 1:
             return _shortage(search, part)
+        if not search.place_part(part):
+            member = f"member {number}, with {part.slots} of the task's {option.slots} slots"
+            return f"{member}: {_shortage(search, part)}"
     free_slots = search.room.free_slots()
     return f"its members do not fit together: needs {option.slots} slots, {free_slots} are free"
 
@@ -78,14 +82,17 @@ def _shortage(search: Search, part: Part) -> str:
         return no_match(search, part)
     among = f"{hosts} matching hosts" if hosts > 1 else "the 1 matching host"
     state = "even when idle" if search.idle else "now"
+    bucket = part.largest_bucket
+    share = f" for {bucket} of its {part.slots} slots" if bucket < part.slots else ""
     for term in part.on_host:
-        needs, most = term.total(part.largest_bucket), search.room.free(term.resource)[eligible]
-        if most.max() < needs:
+        needs, most = term.total(bucket), search.room.free(term.resource)[eligible]
+        # Slots that may go anywhere are counted over all the hosts, below.
+        if most.max() < needs and not (term.resource == SLOTS and bucket == 1 < part.slots):
             wanted, free = (
                 format_amount(term.resource, max(0, n)) for n in (needs, int(most.max()))
             )
             return (
-                f"{term.resource}: needs {wanted} on one host, "
+                f"{term.resource}: needs {wanted} on one host{share}, "
                 f"and the most free on {among} is {free} {state}"
             )
     room_for = int(search.capacity(part, eligible).sum())
