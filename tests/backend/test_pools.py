@@ -11,6 +11,7 @@ from google.rpc import code_pb2
 
 from slotwise.db.notifications import Channel, Listener
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
+from slotwise.scheduler.farm.load import load_farm
 from slotwise.v1 import batch_reservations_pb2, pools_pb2
 from slotwise.v1.scheduling_pb2 import Eviction
 from tests.backend.harness import code_of, free_address, refusal, reservation, seconds
@@ -78,14 +79,16 @@ async def test_a_queue_or_namespace_with_work_cannot_be_removed(backend):
     await backend.apply("")
 
 
-async def test_a_lowered_count_stops_new_starts_and_lasts_until_the_file_changes_it(backend):
+async def test_a_lowered_count_stops_new_starts_and_lasts_until_a_file_is_applied(backend):
     await backend.apply(licences(2))
     bot = await backend.join(slots=4)
     await backend.create_many([reservation(one, demand=LICENCE) for one in "abc"])
     await backend.pools("SetSharedCount", resource="license", count=1)
-    await backend.apply(licences(2) + "\nqueues: {q: {}}")
+    await backend.apply((await backend.pools("GetFarm")).text + "\nqueues: {q: {}}")
+    await backend.pools("SetSharedCount", resource="license", count=0)
     await backend.restart()
     assert [lease.id for lease in (await bot.complete("a")).leases] == ["b"]
+    assert (await backend.pools("GetFarm")).text.startswith(licences(0))
     await backend.apply(licences(3))
     await backend.restart()
     assert list(await bot.check_in()) == ["b", "c"]
@@ -93,6 +96,44 @@ async def test_a_lowered_count_stops_new_starts_and_lasts_until_the_file_changes
     assert await code_of(backend.pools("SetSharedCount", resource="licence")) == "NOT_FOUND"
     negative = backend.pools("SetSharedCount", resource="license", count=-1)
     assert await code_of(negative) == "INVALID_ARGUMENT"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "resources: {a: &both {shared: 4}, b: *both}",
+        "resources: {a: {shared: &n 4}, b: {shared: *n}}",
+        "resources: {b: &base {shared: 4}, a: {<<: *base}}",
+        '\ufeff{"resources": {"a": {"shared": "4"}, "b": {"shared": 4}}}',
+    ],
+)
+async def test_the_file_in_force_has_the_count_that_was_set_however_it_was_written(backend, text):
+    await backend.apply(text)
+    await backend.pools("SetSharedCount", resource="a", count=12)
+    shown = (await backend.pools("GetFarm")).text
+    assert {name: one.shared for name, one in load_farm(shown).resources.items()} == {
+        "a": 12,
+        "b": 4,
+    }
+    assert not (await backend.apply(shown)).changes
+
+
+async def test_a_device_that_cannot_be_numbered_is_refused(backend):
+    await backend.join(disk=5000, fpga=4)
+    for name, cause in (("tmp", "amount of space"), ("swap", "swp"), ("disk", "'b1' has 5,000")):
+        error = await refusal(backend.apply(f"resources: {{{name}: {{device: true}}}}"))
+        assert cause in error.details()
+    assert (await backend.apply("resources: {fpga: {device: true}}")).version == 1
+
+
+async def test_a_stored_file_that_calls_tmp_a_device_shuts_out_no_bot(backend):
+    await backend.stop()
+    stored = "resources: {tmp: {device: true}}"
+    await backend.database.rows("UPDATE pool SET farm_text = %s RETURNING name", stored)
+    await backend.start()
+    bot = await backend.join(tmp=2**39)
+    await backend.create("r", demand={"request": f"rusage[tmp={2**38}]"})
+    assert not (await bot.take("r")).placement.allocation.hosts[0].devices
 
 
 async def test_a_stopped_queue_stays_stopped_until_it_is_resumed_or_removed(backend):

@@ -63,6 +63,19 @@ def test_lowering_a_count_stops_new_starts_and_kills_nothing(desk):
     assert [len(task.attempts) for task in desk.until_succeeded(a, b, later)] == [1, 1, 1]
 
 
+def test_farm_and_apply_both_show_a_count_that_was_set(desk):
+    text = "# From the vendor\r\nresources:\r\n  vcs: {shared: 4}  # until May\r\n"
+    apply(desk, text)
+    desk.farm.cli("licences", "set", "vcs", "2")
+    assert desk.farm.json("farm")["text"] == text.replace("4", "2")
+
+    for options, count in ((["--dry-run"], 2), ([], 4)):
+        assert apply(desk, text, *options).stdout == "~ resources.vcs.shared: 2 -> 4\n"
+        assert int(desk.farm.json("licences")["shared"][0]["count"]) == count
+    assert desk.farm.json("farm")["text"] == text
+    assert "No difference" in apply(desk, text).stderr
+
+
 def test_a_count_that_makes_no_sense_is_refused(desk):
     desk.configure(TWO_LICENCES)
     for arguments, cause in ((("vcs", "-1"), "'-1'"), (("vsc", "1"), "'vsc'")):

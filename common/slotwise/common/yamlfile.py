@@ -31,6 +31,8 @@ class _Node(NamedTuple):
     children: dict[str | int, "_Node"]
     size: int = 1
     height: int = 0
+    span: tuple[int, int] = (0, 0)
+    """Where a scalar starts and ends in the text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +61,18 @@ class Document:
             )
             raise self.error(_cause(first, model), _path(first)) from None
 
+    def span(self, path: Path) -> tuple[int, int]:
+        """Where the scalar at `path` starts and ends in the text."""
+        return self._last_on(path).span
+
     def _line(self, path: Path) -> int:
+        return self._last_on(path).line
+
+    def _last_on(self, path: Path) -> _Node:
         node = self._root
         for key in path:
             node = node.children.get(key, node)
-        return node.line
+        return node
 
 
 def load_yaml(content: str | bytes, *, max_bytes: int = MAX_FILE_BYTES) -> Document:
@@ -126,7 +135,9 @@ class _Builder:
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise InputError(f"line {line}: put a value that starts with '!' in quotes")
         if isinstance(event, events.ScalarEvent):
-            node = _Node(_scalar(event, line), line, {})
+            node = _Node(
+                _scalar(event, line), line, {}, span=(event.start_mark.index, event.end_mark.index)
+            )
         else:
             is_list = isinstance(event, events.SequenceStartEvent)
             children = self._items(depth + 1) if is_list else self._entries(depth + 1)

@@ -110,7 +110,8 @@ class PoolsServicer:
     """
 
     def GetFarm(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The farm file in force, with the counts from SetSharedCount in the place of its own.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -123,7 +124,7 @@ class PoolsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetSharedCount(self, request, context):
-        """Sets the count of one shared resource, until an applied farm file changes that count.
+        """Sets the count of one shared resource, until the next ApplyFarm.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

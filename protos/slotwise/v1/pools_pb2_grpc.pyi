@@ -37,10 +37,11 @@ class PoolsStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PoolsAsyncStub: ...
     GetFarm: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetFarmRequest, _pools_pb2.FarmFile]
+    """The farm file in force, with the counts from SetSharedCount in the place of its own."""
     ApplyFarm: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ApplyFarmRequest, _pools_pb2.ApplyFarmResponse]
     """Replaces the farm file whole."""
     SetSharedCount: _grpc.UnaryUnaryMultiCallable[_pools_pb2.SetSharedCountRequest, _empty_pb2.Empty]
-    """Sets the count of one shared resource, until an applied farm file changes that count."""
+    """Sets the count of one shared resource, until the next ApplyFarm."""
     ListBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ListBotsRequest, _pools_pb2.ListBotsResponse]
     DrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]
     UndrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]
@@ -62,10 +63,11 @@ class PoolsAsyncStub(PoolsStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetFarm: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetFarmRequest, _pools_pb2.FarmFile]  # type: ignore[assignment]
+    """The farm file in force, with the counts from SetSharedCount in the place of its own."""
     ApplyFarm: _aio.UnaryUnaryMultiCallable[_pools_pb2.ApplyFarmRequest, _pools_pb2.ApplyFarmResponse]  # type: ignore[assignment]
     """Replaces the farm file whole."""
     SetSharedCount: _aio.UnaryUnaryMultiCallable[_pools_pb2.SetSharedCountRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Sets the count of one shared resource, until an applied farm file changes that count."""
+    """Sets the count of one shared resource, until the next ApplyFarm."""
     ListBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.ListBotsRequest, _pools_pb2.ListBotsResponse]  # type: ignore[assignment]
     DrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
     UndrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
@@ -89,7 +91,8 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _pools_pb2.GetFarmRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_pools_pb2.FarmFile, _abc.Awaitable[_pools_pb2.FarmFile]]: ...
+    ) -> _typing.Union[_pools_pb2.FarmFile, _abc.Awaitable[_pools_pb2.FarmFile]]:
+        """The farm file in force, with the counts from SetSharedCount in the place of its own."""
 
     @_abc_1.abstractmethod
     def ApplyFarm(
@@ -105,7 +108,7 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         request: _pools_pb2.SetSharedCountRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Sets the count of one shared resource, until an applied farm file changes that count."""
+        """Sets the count of one shared resource, until the next ApplyFarm."""
 
     @_abc_1.abstractmethod
     def ListBots(

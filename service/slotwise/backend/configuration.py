@@ -4,9 +4,11 @@ from slotwise.backend.changes import Kind, PoolRow
 from slotwise.backend.state import State
 from slotwise.backend.validation import ShapeChecker
 from slotwise.common.errors import did_you_mean, quoted
+from slotwise.common.units import MEMORY_RESOURCES
 from slotwise.scheduler.events import FarmApplied, QueueResumed, QueueStopped, SharedCountSet
+from slotwise.scheduler.farm.counts import changed_counts, farm_with_counts
 from slotwise.scheduler.farm.diff import diff_farms
-from slotwise.scheduler.farm.model import Farm
+from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
 from slotwise.server.errors import failed_precondition, not_found
 from slotwise.v1 import pools_pb2
 
@@ -14,20 +16,40 @@ from slotwise.v1 import pools_pb2
 def apply_farm(
     state: State, farm: Farm, text: str, *, validate_only: bool
 ) -> pools_pb2.ApplyFarmResponse:
+    """The file's counts replace those that `set_shared_count` set, and the difference says so."""
     _refuse_to_strand_work(state, farm)
-    differences = diff_farms(state.core.farm, farm)
-    if not validate_only and text != state.pool_row.farm_text:
+    _refuse_unfit_devices(state, farm)
+    differences = diff_farms(farm_with_counts(state.core.farm, state.core.shared_counts), farm)
+    if not validate_only and (differences or text != state.pool_row.farm_text):
         for queue in sorted(state.stopped_queues - farm.queues.keys()):
             set_stopped(state, queue, stopped=False)
         counted = set(state.core.shared_counts)
         state.tell(FarmApplied(farm))
         for resource in counted - state.core.shared_counts.keys():
             state.changes.values[Kind.SHARED_COUNT, resource] = None
+        for resource in sorted(changed_counts(farm, state.core.shared_counts)):
+            set_shared_count(state, resource, farm.resources[resource].shared or 0)
         state.shapes = ShapeChecker(farm)
         known = state.pool_row.known_resources | state.core.known_resources()
         state.publish(PoolRow(text, state.pool_row.farm_version + 1, known))
         state.mark_reconfigured()
     return pools_pb2.ApplyFarmResponse(changes=differences, version=state.pool_row.farm_version)
+
+
+def _refuse_unfit_devices(state: State, farm: Farm) -> None:
+    """This is no rule of `Farm`, as files that were stored or recorded before must still open."""
+    devices = set(filter(farm.is_device, ["gpu", *farm.resources]))
+    if sizes := sorted(devices & MEMORY_RESOURCES):
+        raise failed_precondition(
+            f"resources.{sizes[0]}.device: {sizes[0]} is an amount of space, not a set of units"
+        )
+    for bot in state.bots.values():
+        for name, units in bot.host.resources.items() if bot.session else ():
+            if units > MAX_DEVICE_UNITS and name in devices:
+                raise failed_precondition(
+                    f"resources.{name}.device: the bot {quoted(bot.name)} has {units:,} of it, "
+                    f"and a host may have at most {MAX_DEVICE_UNITS:,} units of a device"
+                )
 
 
 def _refuse_to_strand_work(state: State, new: Farm) -> None:

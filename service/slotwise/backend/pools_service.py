@@ -1,6 +1,7 @@
 """The Pools service."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
@@ -18,6 +19,7 @@ from slotwise.common.units import MAX_AMOUNT
 from slotwise.db.database import Database
 from slotwise.recording import frames
 from slotwise.scheduler.events import Shape
+from slotwise.scheduler.farm.counts import changed_counts, text_with_counts
 from slotwise.scheduler.farm.load import load_farm
 from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.plugins.load import check_plugins
@@ -47,8 +49,16 @@ class PoolsService:
 
     @allow(*READERS)
     async def get_farm(self, request: pools_pb2.GetFarmRequest, call: Call) -> pools_pb2.FarmFile:
-        row = await self._leader(request.pool).ask(lambda state: state.pool_row)
-        return pools_pb2.FarmFile(text=row.farm_text, version=row.farm_version)
+        row, counts = await self._leader(request.pool).ask(
+            lambda state: (
+                state.pool_row,
+                changed_counts(state.core.farm, state.core.shared_counts),
+            )
+        )
+        text = row.farm_text
+        if counts:
+            text = await asyncio.to_thread(_recounted, text, tuple(counts.items()))
+        return pools_pb2.FarmFile(text=text, version=row.farm_version)
 
     @allow()
     async def apply_farm(
@@ -184,6 +194,12 @@ class PoolsService:
             for start in range(0, len(page), _EXPORT_MESSAGE_BYTES):
                 yield pools_pb2.RecordingChunk(data=page[start : start + _EXPORT_MESSAGE_BYTES])
         yield pools_pb2.RecordingChunk(data=frames.end_mark())
+
+
+@functools.lru_cache(maxsize=1)
+def _recounted(text: str, counts: tuple[tuple[str, int], ...]) -> str:
+    """The answer is kept, since anyone may ask and a big file takes seconds."""
+    return text_with_counts(text, dict(counts))
 
 
 def _read_farm(text: str) -> Farm:

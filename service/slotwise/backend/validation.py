@@ -10,7 +10,7 @@ from slotwise.common.ids import instance_name
 from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Shape
-from slotwise.scheduler.farm.model import Farm
+from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
 from slotwise.scheduler.request.parser import parse_request
 from slotwise.scheduler.request.resolve import resolve
 from slotwise.server.errors import invalid, reading
@@ -20,7 +20,6 @@ MAX_MESSAGE_KIB = 256
 """For a reservation, and for a bot's description of itself."""
 MAX_RESULT_BYTES = 1024 * 1024
 MAX_CAPACITIES = 256
-MAX_DEVICE_UNITS = 4096
 MAX_LEASES = 100_000
 MAX_NAME_LENGTH = 255
 MAX_MESSAGE_LENGTH = 2000
@@ -114,7 +113,8 @@ def check_description(session: bots_pb2.BotSession, farm: Farm) -> None:
         raise invalid(f"{field}.capacities", f"at most {MAX_CAPACITIES} are allowed")
     for resource, amount in worker.capacities.items():
         check_name(f"{field}.capacities", resource)
-        most = MAX_DEVICE_UNITS if farm.is_device(resource) else MAX_AMOUNT
+        # A farm file may lift this limit, but may not shut out a bot that could join without it.
+        most = MAX_DEVICE_UNITS if resource == "gpu" and farm.is_device(resource) else MAX_AMOUNT
         if not resource or not 0 <= amount <= most:
             problem = f"{quoted(resource)} needs a name and an amount from 0 to {most:,}"
             raise invalid(f"{field}.capacities", problem)

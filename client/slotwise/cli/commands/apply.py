@@ -47,7 +47,7 @@ def apply(
 
 
 def farm(pool: PoolOption = DEFAULT, json: JsonOption = False) -> None:
-    """Print the farm file that is in force."""
+    """Print the farm file that is in force, with any counts from `licences set`."""
     with connect() as client:
         reply = client.pools.GetFarm(GetFarmRequest(pool=pool))
     if json:

@@ -53,7 +53,7 @@ def set_count(
     count: Annotated[str, typer.Argument(help="How many there are now.")],
     pool: PoolOption = DEFAULT,
 ) -> None:
-    """Set one count. Lowering it below what is in use stops new starts and kills nothing."""
+    """Set one count, until the next `apply`. Lowering it stops new starts and kills nothing."""
     amount = parse_amount(name, count)
     with connect() as client:
         client.pools.SetSharedCount(

@@ -33,6 +33,8 @@ DEFAULT_PRIORITY = 100
 TASKS = "tasks"
 """In a limit or quota, the number of running tasks."""
 MAX_QUEUE_DEPTH = 32
+MAX_DEVICE_UNITS = 4096
+"""Of one device on one host."""
 
 Scope = Literal["slot", "host", "job"]
 """What an amount in `rusage` is multiplied by. `job` is once for each member of a compound."""

@@ -4,11 +4,15 @@ import itertools
 from dataclasses import replace
 
 from slotwise.scheduler.events import Allocation, HostShare
-from slotwise.scheduler.farm.model import Farm
+from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
+from slotwise.scheduler.pool.hosts import HostTable
 
 
 class Devices:
-    def __init__(self, farm: Farm) -> None:
+    """A host with more than `MAX_DEVICE_UNITS` of one has it counted, but not numbered."""
+
+    def __init__(self, farm: Farm, table: HostTable) -> None:
+        self._table = table
         self.names = frozenset(filter(farm.is_device, ["gpu", *farm.resources]))
         self.taken: dict[tuple[str, str], set[int]] = {}
 
@@ -17,9 +21,9 @@ class Devices:
         return replace(allocation, hosts=tuple(map(self._numbered, allocation.hosts)))
 
     def _numbered(self, share: HostShare) -> HostShare:
-        devices = []
+        devices, capacity = [], self._table.by_name[share.host].resources
         for resource, amount in share.records:
-            if resource in self.names:
+            if resource in self.names and capacity.get(resource, 0) <= MAX_DEVICE_UNITS:
                 taken = self.taken.get((share.host, resource), ())
                 free = itertools.filterfalse(taken.__contains__, itertools.count())
                 devices.append((resource, tuple(itertools.islice(free, amount))))

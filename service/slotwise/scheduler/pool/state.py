@@ -45,7 +45,7 @@ class Pool:
         self.ledger, self.idle = Ledger(table), Ledger(table)
         self.held = Ledger(table)
         """The part of `ledger` that is held for jobs which have not started."""
-        self.devices = Devices(farm)
+        self.devices = Devices(farm, table)
         self.history = History(memory, farm.scheduler.fair_half_life * 1000)
         orders = {queue.order for queue in farm.queues.values()}
         self._keeps_usage, self._keeps_run_times = "fair" in orders, "adaptive" in orders
