@@ -246,13 +246,14 @@ class AsyncClient:
             pieces[piece.stream].append(piece.data)
         return b"".join(pieces["stdout"]), b"".join(pieces["stderr"])
 
-    async def cancel(self, task_id: str) -> Task:
-        request = pb.CancelTaskRequest(id=task_id)
+    async def cancel(self, task_id: str, *, force: bool = False) -> Task:
+        """With `force` a running command gets no grace, or no more of it."""
+        request = pb.CancelTaskRequest(id=task_id, force=force)
         return await self._calls.unary(self._calls.tasks.CancelTask, request)
 
-    async def cancel_matching(self, where: pb.TaskFilter) -> int:
+    async def cancel_matching(self, where: pb.TaskFilter, *, force: bool = False) -> int:
         """Cancels all that match a `task_filter` and that the caller may. Returns how many."""
-        request = pb.BatchCancelTasksRequest(filter=where)
+        request = pb.BatchCancelTasksRequest(filter=where, force=force)
         return (await self._calls.unary(self._calls.tasks.BatchCancelTasks, request)).cancelled
 
     async def hold(self, task_id: str) -> Task:

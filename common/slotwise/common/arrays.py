@@ -35,6 +35,16 @@ class ArraySpec:
     def __contains__(self, index: int) -> bool:
         return any(index in part for part in self.ranges)
 
+    def among(self, indices: set[int]) -> set[int]:
+        """Those of the indexes that it has, in one pass over the ranges."""
+        found: set[int] = set()
+        for part in self.ranges:
+            if len(part) < len(indices):
+                found |= indices.intersection(part)
+            else:
+                found.update(index for index in indices if index in part)
+        return found
+
     def __str__(self) -> str:
         throttle = f"%{self.throttle}" if self.throttle else ""
         return ",".join(map(_format_range, self.ranges)) + throttle

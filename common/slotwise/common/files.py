@@ -10,6 +10,8 @@ from typing import BinaryIO
 from slotwise.common.errors import InputError, quoted
 
 CHUNK_BYTES = 2**20
+MAX_OUTPUT_BYTES = 2**30
+"""Of one attempt on one host."""
 MAX_FILE_BYTES = 2**30
 MAX_TASK_BYTES = 2 * 2**30
 """For a task's inputs, and again for what it collects. So is `MAX_TASK_FILES`."""

@@ -385,7 +385,10 @@ class Revocation(_message.Message):
 
     CAUSE_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     cause: Global___Revocation.Cause.ValueType
+    force: _builtins.bool
+    """The command gets no grace, or no more of it. The lease may have been revoked before without."""
     @_builtins.property
     def eviction(self) -> Global___Eviction: ...
     def __init__(
@@ -393,10 +396,11 @@ class Revocation(_message.Message):
         *,
         cause: Global___Revocation.Cause.ValueType = ...,
         eviction: Global___Eviction | None = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["eviction", b"eviction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "eviction", b"eviction"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "eviction", b"eviction", "force", b"force"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

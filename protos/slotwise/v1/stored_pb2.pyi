@@ -32,20 +32,28 @@ class Claims(_message.Message):
         RANK_FIELD_NUMBER: _builtins.int
         ATTEMPT_TOKEN_FIELD_NUMBER: _builtins.int
         OUTCOME_FIELD_NUMBER: _builtins.int
+        OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+        NEXT_SEQUENCE_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         attempt_token: _builtins.str
         outcome: _task_pb2.Attempt.State.ValueType
         """Set once it has reported."""
+        output_bytes: _builtins.int
+        """How much of its output is stored."""
+        next_sequence: _builtins.int
+        """Every chunk before this one is stored."""
         def __init__(
             self,
             *,
             rank: _builtins.int = ...,
             attempt_token: _builtins.str = ...,
             outcome: _task_pb2.Attempt.State.ValueType = ...,
+            output_bytes: _builtins.int = ...,
+            next_sequence: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "outcome", b"outcome", "rank", b"rank"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "next_sequence", b"next_sequence", "outcome", b"outcome", "output_bytes", b"output_bytes", "rank", b"rank"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -164,7 +164,7 @@ class TasksServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelTask(self, request, context):
-        """Returns the task. One that has ended is unchanged, and its `notes` say so.
+        """Returns the task, `abridged` if large. One that has ended is unchanged, and its `notes` say so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

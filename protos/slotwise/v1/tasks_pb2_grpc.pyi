@@ -46,7 +46,7 @@ class TasksStub:
     WatchTasks: _grpc.UnaryStreamMultiCallable[_tasks_pb2.WatchTasksRequest, _tasks_pb2.WatchTasksResponse]
     """Sends each task when it ends, and an array also as it progresses. Closes when all have ended."""
     CancelTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.CancelTaskRequest, _task_pb2.Task]
-    """Returns the task. One that has ended is unchanged, and its `notes` say so."""
+    """Returns the task, `abridged` if large. One that has ended is unchanged, and its `notes` say so."""
     BatchCancelTasks: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.BatchCancelTasksRequest, _tasks_pb2.BatchCancelTasksResponse]
     """Cancels every unfinished task that matches and that the caller may cancel."""
     HoldTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.HoldTaskRequest, _task_pb2.Task]
@@ -79,7 +79,7 @@ class TasksAsyncStub(TasksStub):
     WatchTasks: _aio.UnaryStreamMultiCallable[_tasks_pb2.WatchTasksRequest, _tasks_pb2.WatchTasksResponse]  # type: ignore[assignment]
     """Sends each task when it ends, and an array also as it progresses. Closes when all have ended."""
     CancelTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.CancelTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
-    """Returns the task. One that has ended is unchanged, and its `notes` say so."""
+    """Returns the task, `abridged` if large. One that has ended is unchanged, and its `notes` say so."""
     BatchCancelTasks: _aio.UnaryUnaryMultiCallable[_tasks_pb2.BatchCancelTasksRequest, _tasks_pb2.BatchCancelTasksResponse]  # type: ignore[assignment]
     """Cancels every unfinished task that matches and that the caller may cancel."""
     HoldTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.HoldTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
@@ -151,7 +151,7 @@ class TasksServicer(metaclass=_abc_1.ABCMeta):
         request: _tasks_pb2.CancelTaskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]:
-        """Returns the task. One that has ended is unchanged, and its `notes` say so."""
+        """Returns the task, `abridged` if large. One that has ended is unchanged, and its `notes` say so."""
 
     @_abc_1.abstractmethod
     def BatchCancelTasks(

@@ -8,6 +8,7 @@ from slotwise.api.farms import Farms, Rules, check_caps
 from slotwise.api.validation import MAX_TASK_BYTES, check_task, check_text
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import DEFAULT, parse_task_id
+from slotwise.common.units import format_duration
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.tasks.enqueue import NewTask, digest
@@ -33,7 +34,7 @@ class Admission:
         check_task(task)
         task.user = user or caller.name
         task.pool = task.pool or DEFAULT
-        _apply_rules(await self._farms.rules(task.pool), task, caller)
+        _apply_rules(await self._farms.rules(task.pool), task, caller, is_retry=bool(user))
         if task.after:
             await self._check_dependencies(task, caller)
         if task.inputs:
@@ -68,7 +69,7 @@ class Admission:
                 raise not_found("task.inputs", f"{quoted(file.path)} has not been uploaded")
 
 
-def _apply_rules(rules: Rules, task: Task, caller: Caller) -> None:
+def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) -> None:
     if not task.namespace:
         task.namespace = DEFAULT if caller.sees(DEFAULT) else caller.namespaces[0]
     elif not caller.sees(task.namespace):
@@ -81,7 +82,14 @@ def _apply_rules(rules: Rules, task: Task, caller: Caller) -> None:
     if queue.implied_time_limit and not task.HasField("time_limit"):
         task.time_limit.FromMilliseconds(int(queue.implied_time_limit * 1000))
     if not task.HasField("grace"):
-        task.grace.seconds = DEFAULT_GRACE_SECONDS
+        task.grace.FromMilliseconds(int(min(DEFAULT_GRACE_SECONDS, queue.max_grace) * 1000))
+    elif task.grace.ToNanoseconds() / 1e9 > queue.max_grace:
+        if not is_retry:
+            most = format_duration(queue.max_grace)
+            raise invalid(
+                "task.grace", f"the max_grace of the queue {quoted(task.queue)} is {most}"
+            )
+        task.grace.FromMilliseconds(int(queue.max_grace * 1000))
     check_caps(queue, task, caller)
 
     if not task.slices:

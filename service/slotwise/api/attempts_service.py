@@ -1,8 +1,10 @@
 """The Attempts service, which bots call."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from slotwise.api.commits import Transitions
+from slotwise.api.farms import Farms
 from slotwise.api.reader import key_of
 from slotwise.api.tasks_service import check_batch, statuses
 from slotwise.api.validation import check_duration, check_range, check_text
@@ -16,7 +18,8 @@ from slotwise.tasks.change import Change
 from slotwise.tasks.claims import claim
 from slotwise.tasks.output import MAX_CHUNK_BYTES, SEQUENCES
 from slotwise.tasks.results import append_output, report_result
-from slotwise.tasks.specs import Spec
+from slotwise.tasks.specs import Detail, Spec
+from slotwise.tasks.store import TaskStore
 from slotwise.v1.attempts_pb2 import (
     AppendOutputRequest,
     AttemptsResponse,
@@ -24,16 +27,26 @@ from slotwise.v1.attempts_pb2 import (
     ClaimTasksResponse,
     ReportResultsRequest,
 )
-from slotwise.v1.task_pb2 import Attempt, OutputChunk
+from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 
 _TOKEN_LENGTHS = range(16, 129)
-_CLAIM_REPLY_BYTES = 32 * 2**20
+_CLAIM_REPLY_BYTES = 16 * 2**20
+_SPECS_READ_AT_ONCE = 8
 _OUTCOMES = set(Attempt.State.values()) - {Attempt.STATE_UNSPECIFIED, Attempt.RUNNING}
 _STREAMS = (OutputChunk.STDOUT, OutputChunk.STDERR)
 
 
+class _Claimed(NamedTuple):
+    attempt: int
+    """Zero while other members of the gang have yet to claim."""
+    number: int
+    queue: str
+
+
 class AttemptsService:
-    def __init__(self, transitions: Transitions) -> None:
+    def __init__(self, store: TaskStore, transitions: Transitions, farms: Farms) -> None:
+        self._store = store
+        self._farms = farms
         self._transitions = transitions
 
     @allow(Role.BOT)
@@ -43,10 +56,51 @@ class AttemptsService:
         with reading("bot_id"):
             check_text(bot)
 
-        def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> tuple[int, Spec]:
-            return claim(change, key, one, bot), change.specs[key >> INDEX_BITS]
+        def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
+            return _Claimed(claim(change, key, one, bot), key >> INDEX_BITS, change.rows[key].queue)
 
-        return _claims_reply(await self._transitions.run_each(request.claims, _claimed, claim_one))
+        outcomes = await self._transitions.run_each(request.claims, _claimed, claim_one)
+        return await self._claims_reply(outcomes)
+
+    async def _claims_reply(
+        self, outcomes: Sequence[_Claimed | RefusedError]
+    ) -> ClaimTasksResponse:
+        """A bot claims again the tasks that the reply has no room for."""
+        specs = await self._whole_specs(
+            {one.number for one in outcomes if isinstance(one, _Claimed) and one.attempt}
+        )
+        reply = ClaimTasksResponse()
+        positions: dict[tuple[int, str], int] = {}
+        for one in outcomes:
+            if isinstance(one, RefusedError):
+                reply.results.add(status=one.status())
+            elif one.attempt and one.number in specs:
+                if (key := (one.number, one.queue)) not in positions:
+                    positions[key] = len(positions)
+                    reply.tasks.append(specs[one.number].task)
+                    await self._cap_grace(reply.tasks[-1], one.queue)
+                reply.results.add(attempt=one.attempt, task_index=positions[key])
+            else:
+                reply.results.add()
+        return reply
+
+    async def _whole_specs(self, wanted: set[int]) -> dict[int, Spec]:
+        """As many of them as one reply has room for."""
+        specs: dict[int, Spec] = {}
+        numbers, room_bytes = sorted(wanted), _CLAIM_REPLY_BYTES
+        for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
+            some = numbers[start : start + _SPECS_READ_AT_ONCE]
+            specs |= await self._store.specs.load(self._store.database, some, Detail.WHOLE)
+            room_bytes -= sum(specs[number].size_bytes for number in some if number in specs)
+            if room_bytes <= 0:
+                break
+        return specs
+
+    async def _cap_grace(self, task: Task, queue: str) -> None:
+        """The task may have been moved since it was stored, or its queue's cap lowered."""
+        most = (await self._farms.rules(task.pool)).max_grace(task.namespace, queue)
+        if task.grace.seconds + task.grace.nanos / 1e9 > most:
+            task.grace.FromMilliseconds(int(most * 1000))
 
     @allow(Role.BOT)
     async def append_output(self, request: AppendOutputRequest, call: Call) -> AttemptsResponse:
@@ -71,26 +125,6 @@ class AttemptsService:
             request.reports, _reported, report, request.ByteSize()
         )
         return AttemptsResponse(statuses=statuses(outcomes))
-
-
-def _claims_reply(outcomes: Sequence[tuple[int, Spec] | RefusedError]) -> ClaimTasksResponse:
-    reply = ClaimTasksResponse()
-    positions: dict[Spec, int] = {}
-    room = _CLAIM_REPLY_BYTES
-    for outcome in outcomes:
-        if isinstance(outcome, RefusedError):
-            reply.results.add(status=outcome.status())
-            continue
-        attempt, spec = outcome
-        if attempt and spec not in positions and room > 0:
-            room -= spec.size_bytes
-            positions[spec] = len(positions)
-            reply.tasks.append(spec.task)
-        if attempt and spec in positions:
-            reply.results.add(attempt=attempt, task_index=positions[spec])
-        else:
-            reply.results.add()
-    return reply
 
 
 def _claimed(one: ClaimTasksRequest.Claim) -> int:

@@ -13,6 +13,7 @@ from slotwise.api.reader import Reader
 from slotwise.common.errors import quoted
 from slotwise.common.ids import format_task_id, head_key, last_key
 from slotwise.common.times import to_duration
+from slotwise.common.units import format_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
 from slotwise.tasks.dependencies import open_dependencies
@@ -113,6 +114,16 @@ class Explainer:
             prefix = f"slice {number}: " if len(task.slices) > 1 else ""
             notes += [prefix + line for line in lines]
         return notes
+
+    async def grace_notes(self, task: Task) -> list[str]:
+        """Says so if the task's queue allows less grace than the task asked for."""
+        most = (await self._farms.rules(task.pool)).max_grace(task.namespace, task.queue)
+        if task.grace.ToNanoseconds() / 1e9 <= most:
+            return []
+        return [
+            f"task {task.id} will get a grace of {format_duration(most)}, "
+            f"the max_grace of the queue {quoted(task.queue)}"
+        ]
 
     async def _obstacles(self, task: Task, part: Slice, call: Call) -> list[str]:
         request = pools_pb2.CheckDemandRequest(pool=task.pool, dimensions=part.dimensions)

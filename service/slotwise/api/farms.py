@@ -49,6 +49,11 @@ class Rules:
         with reading("task.queue" if namespace in self.farm.namespaces else "task.namespace"):
             return self.farm.queues[self.farm.require_queue(namespace, local_queue)]
 
+    def max_grace(self, namespace: str, local_queue: str) -> float:
+        """In seconds. A queue that has left the farm file has the default."""
+        name = self.farm.cluster_queue(namespace, local_queue)
+        return (self.farm.queues[name] if name else Queue()).max_grace
+
 
 async def read_farm(text: str) -> Farm:
     """In a thread, since a big file takes seconds."""

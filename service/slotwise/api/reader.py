@@ -10,8 +10,9 @@ from slotwise.common.ids import format_task_id, parse_task_id, task_number
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.tasks.listing import list_elements, list_tasks
+from slotwise.tasks.specs import Detail
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
-from slotwise.tasks.views import View, read_views
+from slotwise.tasks.views import View, in_detail, read_views
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
 
@@ -91,7 +92,16 @@ class Reader:
         return [views[key] for key in keys]
 
     async def one(self, task_id: str, caller: Caller, field: str = "id") -> View:
-        return (await self.visible([key_of(task_id, field)], caller, field))[0]
+        """With its outline, where the calls for many tasks give summaries."""
+        (view,) = await self.visible([key_of(task_id, field)], caller, field)
+        return await self.in_detail(view, Detail.OUTLINE)
+
+    async def whole(self, task_id: str, caller: Caller) -> View:
+        (view,) = await self.visible([key_of(task_id)], caller)
+        return await self.in_detail(view, Detail.WHOLE)
+
+    async def in_detail(self, view: View, detail: Detail) -> View:
+        return await in_detail(self._store, view, detail)
 
     async def owned(self, task_id: str, caller: Caller, action: str) -> View:
         view = await self.one(task_id, caller)

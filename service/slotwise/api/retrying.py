@@ -9,10 +9,13 @@ from slotwise.server.tokens import Caller
 from slotwise.tasks.enqueue import NewTask, digest
 from slotwise.tasks.retry import dependent_retries, skipped_dependants, task_to_repeat
 from slotwise.tasks.rows import State
+from slotwise.tasks.specs import Detail
 from slotwise.tasks.store import TaskStore
 from slotwise.tasks.views import View
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import RetryTaskRequest, RetryTaskResponse
+
+_MAX_DEPENDANTS_BYTES = 64 * 2**20
 
 
 class Retrier:
@@ -25,12 +28,18 @@ class Retrier:
         view = await self._reader.owned(request.id, caller, "retry")
         first = await self._admit(view, request.request_id, caller)
         if view.row.state == State.SKIPPED:
-            await self._refuse_if_doomed(view, first.task)
+            await self._refuse_if_doomed(
+                await self._reader.in_detail(view, Detail.WHOLE), first.task
+            )
         dependants = await self._callers(await skipped_dependants(self._store, view.key), caller)
         batch = {view.key: first}
+        room_bytes = _MAX_DEPENDANTS_BYTES
         for other in dependants if request.with_dependants else ():
+            if room_bytes <= 0:
+                break
             request_id = request.request_id and digest(f"{request.request_id}/{other.key}".encode())
             batch[other.key] = await self._admit(other, request_id, caller)
+            room_bytes -= batch[other.key].task.ByteSize()
         _point_at_each_other(batch)
         await self._intake.store(list(batch.values()), atomic=True)
         for new in batch.values():
@@ -54,7 +63,7 @@ class Retrier:
         ]
 
     async def _admit(self, view: View, request_id: str, caller: Caller) -> NewTask:
-        task = await task_to_repeat(self._store, view)
+        task = await task_to_repeat(self._store, await self._reader.in_detail(view, Detail.WHOLE))
         new = await self._intake.admission.admit(task, request_id, caller, view.spec.task.user)
         new.task.retry_of = format_task_id(view.key)
         if request_id:

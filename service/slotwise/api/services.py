@@ -44,13 +44,13 @@ class Services:
         retrier = Retrier(store, reader, intake)
 
         self.pools = PoolsService(database, self.leaders, farms)
-        self.attempts = AttemptsService(transitions)
+        self.attempts = AttemptsService(store, transitions, farms)
         self.admin = AdminService(store, self.authenticator, retrier)
         self.tasks = TasksService(
             intake=intake,
             reader=reader,
             transitions=transitions,
-            steering=Steering(store, transitions, reader, farms),
+            steering=Steering(store, reader, farms),
             retrier=retrier,
             explainer=Explainer(store, reader, self.pools, farms),
             follower=Follower(database, reader, OutputNews(self.listener)),

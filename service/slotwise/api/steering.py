@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from slotwise.api.commits import Transitions
 from slotwise.api.farms import Farms, check_caps
 from slotwise.api.reader import Reader, check_filter
 from slotwise.api.validation import MAX_PRIORITY, check_range, check_text
@@ -16,6 +15,7 @@ from slotwise.tasks.cancel import cancel
 from slotwise.tasks.change import Change
 from slotwise.tasks.hold import move, release
 from slotwise.tasks.rows import UNFINISHED, UNMADE, State, ToRun
+from slotwise.tasks.specs import Detail
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
 from slotwise.tasks.views import View
 from slotwise.v1.task_pb2 import Task
@@ -26,45 +26,49 @@ _CANCELLED_IN_THE_CALL = 200_000
 
 
 class Steering:
-    def __init__(
-        self, store: TaskStore, transitions: Transitions, reader: Reader, farms: Farms
-    ) -> None:
+    def __init__(self, store: TaskStore, reader: Reader, farms: Farms) -> None:
         self._store = store
-        self._transitions = transitions
         self._reader = reader
         self._farms = farms
 
-    async def cancel(self, key: int) -> bool:
+    async def cancel(self, key: int, force: bool) -> bool:
         """False if it had already ended."""
-        row = await apply_to_task(self._store, key, cancel)
+        row = await apply_to_task(self._store, key, partial(cancel, force=force))
         if 0 < unmade(row) <= _CANCELLED_IN_THE_CALL:
             while await expand(self._store, key, follow_up=False):
                 pass
         return row is not None
 
-    async def cancel_matching(self, asked: TaskFilter, caller: Caller) -> int:
+    async def cancel_matching(self, asked: TaskFilter, caller: Caller, force: bool) -> int:
         wanted = _cancellable(asked, caller)
         cancelled = position = 0
         while wanted.states:
             found = await self._reader.find(wanted, caller, position, PAGE_SIZE + 1)
             keys = [key for _, key in found[:PAGE_SIZE]]
-            cancelled += await self._cancel_page(keys, {*map(Task.State.Name, wanted.states)})
+            cancelled += await self._cancel_page(
+                keys, {*map(Task.State.Name, wanted.states)}, force
+            )
             if len(found) <= PAGE_SIZE:
                 break
             position = found[PAGE_SIZE][0]
         return cancelled
 
-    async def _cancel_page(self, keys: list[int], states: Collection[str]) -> int:
-        page = await self._transitions.run(keys, partial(_cancel_plain, keys, states))
+    async def _cancel_page(self, keys: list[int], states: Collection[str], force: bool) -> int:
+        page = await self._cancel_plain(keys, states, force)
         for key, size in page.arrays:
-            page.cancelled += size * await self.cancel(key)
+            page.cancelled += size * await self.cancel(key, force)
         if page.unmade:
             # Elements are made in order, so after the last of these they all have rows.
             *others, last = page.unmade
-            page.cancelled += await self.cancel(last)
-            rest = await self._transitions.run(others, partial(_cancel_plain, others, states))
+            page.cancelled += await self.cancel(last, force)
+            rest = await self._cancel_plain(others, states, force)
             page.cancelled += rest.cancelled
         return page.cancelled
+
+    async def _cancel_plain(self, keys: list[int], states: Collection[str], force: bool) -> "_Page":
+        """In a transaction of its own, so that no bot's claim or result waits for it."""
+        async with self._store.change(keys, Detail.SUMMARY) as change:
+            return _cancel_plain(change, keys, states, force)
 
     async def change(self, view: View, transition: Transition) -> None:
         """For changes that make no sense once a task has started."""
@@ -116,7 +120,7 @@ class _Page:
     unmade: list[int] = field(default_factory=list)
 
 
-def _cancel_plain(keys: list[int], states: Collection[str], change: Change) -> _Page:
+def _cancel_plain(change: Change, keys: list[int], states: Collection[str], force: bool) -> _Page:
     page = _Page()
     for key in keys:
         row = change.rows.get(key)
@@ -124,10 +128,10 @@ def _cancel_plain(keys: list[int], states: Collection[str], change: Change) -> _
             if unmade(change.rows.get(head_key(key))):
                 page.unmade.append(key)
         # A task that was found pending may have started since.
-        elif row.state in states and not row.cancel_requested:
+        elif row.state in states and not (row.cancel_forced if force else row.cancel_requested):
             if row.array_counts is None:
                 page.cancelled += 1
-                cancel(change, row)
+                cancel(change, row, force)
             else:
                 page.arrays.append((key, _unfinished_elements(row)))
     return page

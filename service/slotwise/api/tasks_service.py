@@ -23,12 +23,12 @@ from slotwise.api.steering import Steering
 from slotwise.api.validation import check_count, check_duration
 from slotwise.api.watching import EndWatcher
 from slotwise.common.errors import InputError
-from slotwise.common.ids import task_key
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
 from slotwise.tasks.expire import FINAL_STATE, expire_slice
 from slotwise.tasks.hold import hold
+from slotwise.tasks.specs import Detail
 from slotwise.tasks.views import View
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.pools_pb2 import Explanation
@@ -75,7 +75,7 @@ class TasksService:
         (new,) = await self._intake.submit([request], call.caller, request.ByteSize(), atomic=False)
         if new.refusal:
             raise new.refusal
-        view = new.view or (await self._reader.visible([task_key(new.number)], call.caller))[0]
+        view = new.view or await self._reader.whole(str(new.number), call.caller)
         task = view.to_task(private=True)
         # The task is stored, so a farm file that changed this instant must not fail the call.
         with suppress(InputError):
@@ -99,7 +99,7 @@ class TasksService:
 
     @allow(*READERS)
     async def get_task(self, request: tasks_pb2.GetTaskRequest, call: Call) -> Task:
-        view = await self._reader.one(request.id, call.caller)
+        view = await self._reader.whole(request.id, call.caller)
         task = _shown(view, call)
         if reason := (await self._explainer.reasons([view], call)).get(view.key):
             task.pending_reason.CopyFrom(reason)
@@ -134,7 +134,7 @@ class TasksService:
             with self._watcher.watch([view.key]) as watch:
                 await watch.take(seconds)
             view = await self._reader.one(request.id, call.caller)
-        return _shown(view, call)
+        return _shown(await self._reader.in_detail(view, Detail.WHOLE), call)
 
     @allow(*READERS)
     async def watch_tasks(
@@ -163,14 +163,9 @@ class TasksService:
     @allow(Role.USER)
     async def cancel_task(self, request: tasks_pb2.CancelTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "cancel")
-        cancelled = view.live is not None and await self._steering.cancel(view.key)
-        return await self._after_change(request.id, call, had_ended=not cancelled)
-
-    async def _after_change(self, task_id: str, call: Call, *, had_ended: bool) -> Task:
-        task = _shown(await self._reader.one(task_id, call.caller), call)
-        if had_ended:
-            task.notes.append(f"task {task.id} had already ended, so nothing changed")
-        return task
+        cancelled = view.live is not None and await self._steering.cancel(view.key, request.force)
+        view = await self._reader.one(request.id, call.caller)
+        return _after_change(view, call, had_ended=not cancelled)
 
     @allow(Role.USER)
     async def batch_cancel_tasks(
@@ -178,25 +173,28 @@ class TasksService:
     ) -> tasks_pb2.BatchCancelTasksResponse:
         if not request.HasField("filter"):
             raise invalid("filter", "it must be present; an empty one cancels everything")
-        cancelled = await self._steering.cancel_matching(request.filter, call.caller)
+        cancelled = await self._steering.cancel_matching(request.filter, call.caller, request.force)
         return tasks_pb2.BatchCancelTasksResponse(cancelled=cancelled)
 
     @allow(Role.USER)
     async def hold_task(self, request: tasks_pb2.HoldTaskRequest, call: Call) -> Task:
         await self._steering.change(await self._reader.owned(request.id, call.caller, "hold"), hold)
-        return _shown(await self._reader.one(request.id, call.caller), call)
+        return _shown(await self._reader.whole(request.id, call.caller), call)
 
     @allow(Role.USER)
     async def release_task(self, request: tasks_pb2.ReleaseTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "release")
         await self._steering.release(view)
-        return await self._after_change(request.id, call, had_ended=view.live is None)
+        released = await self._reader.whole(request.id, call.caller)
+        return _after_change(released, call, had_ended=view.live is None)
 
     @allow(Role.USER)
     async def move_task(self, request: tasks_pb2.MoveTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "move")
         await self._steering.move(view, request, call.caller)
-        return _shown(await self._reader.one(request.id, call.caller), call)
+        task = _shown(await self._reader.whole(request.id, call.caller), call)
+        task.notes.extend(await self._explainer.grace_notes(task))
+        return task
 
     @allow(Role.USER)
     async def retry_task(
@@ -238,6 +236,13 @@ class TasksService:
 
 def _shown(view: View, call: Call) -> Task:
     return hide_details(view.to_task(private=call.caller.owns(view.spec.task.user)), call.caller)
+
+
+def _after_change(view: View, call: Call, *, had_ended: bool) -> Task:
+    task = _shown(view, call)
+    if had_ended:
+        task.notes.append(f"task {task.id} had already ended, so nothing changed")
+    return task
 
 
 def _news(views: list[View], progress: dict[int, object]) -> list[View]:

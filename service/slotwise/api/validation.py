@@ -63,7 +63,8 @@ def check_range(number: int, most: int) -> None:
 
 
 def check_duration(duration: Duration) -> None:
-    if not (0 <= duration.seconds <= MAX_DURATION_SECONDS and 0 <= duration.nanos < 10**9):
+    is_positive = duration.seconds >= 0 and 0 <= duration.nanos < 10**9
+    if not is_positive or (duration.seconds, duration.nanos) > (MAX_DURATION_SECONDS, 0):
         raise InputError("it must be from 0 to 100 years")
 
 

@@ -153,7 +153,7 @@ def _end(state: State, reservation: Reservation, ending: runs.Outcome) -> None:
 
 
 def cancel(
-    state: State, reservation_id: str, *, only_if_pending: bool = False
+    state: State, reservation_id: str, *, only_if_pending: bool = False, force: bool = False
 ) -> reservations_pb2.CancelResult.ValueType | RefusedError:
     reservation = state.reservations.get(reservation_id)
     if reservation is None:
@@ -171,6 +171,8 @@ def cancel(
     if only_if_pending:
         return reservations_pb2.TASK_ALREADY_ASSIGNED
     runs.decide(state, run, runs.cancelled(), Revocation(cause=Revocation.CANCELLED))
+    if force:
+        runs.end_grace(state, run)
     return reservations_pb2.CANCELLING if run.awaited else reservations_pb2.CANCELED
 
 

@@ -93,7 +93,10 @@ class ReservationsService:
         items = self._ids(request.parent, request.names)
 
         def cancel(state: State) -> list[object]:
-            return [queueing.cancel(state, one) if isinstance(one, str) else one for one in items]
+            return [
+                queueing.cancel(state, one, force=request.force) if isinstance(one, str) else one
+                for one in items
+            ]
 
         ids = [one for one in items if isinstance(one, str)]
         return _response(await self._office.leader.change(cancel, ids, len(items)))

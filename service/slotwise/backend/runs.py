@@ -107,6 +107,17 @@ def decide(state: State, run: Run, ending: Outcome, revocation: Revocation) -> N
                 release(state, lease)
 
 
+def end_grace(state: State, run: Run) -> None:
+    """Tells the bots of a run whose leases are revoked, for whatever cause, to kill at once."""
+    for lease in run.leases:
+        if lease.holding is Holding.ROOM and lease.revocation and not lease.revocation.force:
+            forced = Revocation(force=True)
+            forced.MergeFrom(lease.revocation)
+            lease.revocation, lease.revocation_sent = forced, False
+            state.to_answer[state.bots[lease.host]] = None
+            state.save(lease.reservation)
+
+
 def evict(state: State, run: Run, eviction: Eviction) -> None:
     ending = outcome(code_pb2.ABORTED, eviction.message)
     ending.eviction.CopyFrom(eviction)

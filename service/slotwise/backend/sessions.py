@@ -180,7 +180,9 @@ def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Pol
     for lease_id, lease in list(bot.leases.items()):
         if lease_id not in listed:
             _miss(state, bot, lease)
-        elif lease.revocation and listed[lease_id] != bots_pb2.CANCELLED:
+        elif lease.revocation and (
+            lease.revocation.force or listed[lease_id] != bots_pb2.CANCELLED
+        ):
             _repeat(state, bot, poll, told=lease.revocation_sent)
     if strays:
         poll.strays = tuple(strays)

@@ -21,6 +21,9 @@ class Kind(StrEnum):
     """Queue or skip a task, if its dependencies now decide that."""
 
 
+FORCE = b"force"
+"""The body of a cancel item whose command is to get no grace."""
+
 # Below that of any enqueue, whose urgency follows its task's priority.
 _CANCEL_URGENCY = -(2**31)
 _FOLLOW_UP_URGENCY = _CANCEL_URGENCY + 1
@@ -57,15 +60,20 @@ def enqueue_item(
     }
 
 
-def cancel_item(pool: str, task_key: int, reservation_id: str, running: bool) -> NewItem:
+def cancel_item(
+    pool: str, task_key: int, reservation_id: str, running: bool, force: bool = False
+) -> NewItem:
     """Stopping a command comes before tidying away reservations, which may be a million."""
-    return {
+    item: NewItem = {
         "kind": Kind.CANCEL,
         "urgency": _CANCEL_URGENCY if running else _FOLLOW_UP_URGENCY + 1,
         "pool": pool,
         "task_key": task_key,
         "reservation_id": reservation_id,
     }
+    if force and running:
+        item["body"] = FORCE
+    return item
 
 
 def reconcile_item(pool: str, reservation_id: str) -> NewItem:

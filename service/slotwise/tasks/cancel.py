@@ -6,10 +6,12 @@ from slotwise.tasks.rows import State, ToRun
 from slotwise.tasks.tries import withdraw
 
 
-def cancel(change: Change, row: ToRun) -> None:
-    if row.cancel_requested:
+def cancel(change: Change, row: ToRun, force: bool = False) -> None:
+    """`force` takes away the command's grace, also when an earlier cancel has begun it."""
+    force = force or change.head(row).cancel_forced
+    if row.cancel_requested and row.cancel_forced >= force:
         return
-    row.cancel_requested = True
+    row.cancel_requested, row.cancel_forced = True, force
     change.save(row)
     if row.array_counts is not None:
         # From this commit on no element can be claimed. The item sees to the rest.

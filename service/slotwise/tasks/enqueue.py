@@ -176,4 +176,5 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
         "tags": list(task.tags) or None,
         "created_at": change.now,
         "spec": stored,
+        **spec.shorter_forms(),
     }

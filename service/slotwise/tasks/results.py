@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from slotwise.common import files
 from slotwise.tasks.change import Change, storable
 from slotwise.tasks.claims import member_of
 from slotwise.tasks.expire import MAX_RESUBMITS
@@ -40,11 +41,26 @@ def append_output(
     row = change.rows[key]
     assert row.claims
     for chunk in chunks:
-        change.record_output(row, member.rank, chunk)
+        if chunk.sequence >= member.next_sequence:
+            _store_chunk(change, row, member, chunk)
     if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
         change.save(row)
     return member
+
+
+def _store_chunk(change: Change, row: ToRun, member: Claims.Member, chunk: OutputChunk) -> None:
+    """What is over the limit is dropped, as a bot should have done itself."""
+    assert row.claims
+    size_bytes, room_bytes = len(chunk.data), files.MAX_OUTPUT_BYTES - member.output_bytes
+    if size_bytes > room_bytes:
+        row.claims.attempt.output_truncated = True
+        chunk.data = chunk.data[:room_bytes]
+    if room_bytes:
+        change.record_output(row, member.rank, chunk)
+    member.output_bytes += min(size_bytes, room_bytes)
+    member.next_sequence += chunk.sequence == member.next_sequence
+    change.save(row)
 
 
 def report_result(

@@ -61,6 +61,8 @@ class ToRun:
     watched: bool = False
     """Some task depends on it."""
     cancel_requested: bool = False
+    cancel_forced: bool = False
+    """Its command is to get no grace."""
     skip_reason: str | None = None
     array_counts: dict[str, int] | None = None
     claims: Claims | None = None

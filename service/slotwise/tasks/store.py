@@ -9,7 +9,7 @@ from slotwise.db.database import Database
 from slotwise.tasks.change import Change
 from slotwise.tasks.numbers import Numbers
 from slotwise.tasks.rows import COLUMNS, ToRun
-from slotwise.tasks.specs import SpecCache
+from slotwise.tasks.specs import Detail, SpecCache
 
 PAGE_SIZE = 2000
 """How many rows a long job takes in one transaction."""
@@ -27,14 +27,16 @@ class TaskStore:
         self.numbers = Numbers(database)
 
     @asynccontextmanager
-    async def change(self, keys: Collection[int]) -> AsyncIterator[Change]:
+    async def change(
+        self, keys: Collection[int], detail: Detail = Detail.OUTLINE
+    ) -> AsyncIterator[Change]:
         """Locks those of the tasks that are unfinished, and commits what the block does to them."""
         with_heads = {*keys, *(key & ~INDEX_MASK for key in keys)}
         async with self.database.transaction() as session:
             found = await session.rows(_LOCK, integers(with_heads))
             rows = {row[1]: ToRun.from_row(row[1:]) for row in found}
             now = (found or await session.rows(f"SELECT {_NOW}"))[0][0]
-            specs = await self.specs.load(session, (key >> INDEX_BITS for key in rows))
+            specs = await self.specs.load(session, (key >> INDEX_BITS for key in rows), detail)
             change = Change(session, now, rows, specs)
             yield change
             await change.write()

@@ -6,6 +6,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.common.dimensions import BOT_KEY, LABEL_PREFIX, parse_dimension
 from slotwise.common.ids import INDEX_MASK, format_task_id, reservation_name
+from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.common.version import VERSION
 from slotwise.pushqueue.items import cancel_item, enqueue_item
 from slotwise.remoteworkers.reservations_pb2 import Reservation
@@ -62,7 +63,9 @@ def withdraw(change: Change, row: ToRun) -> None:
     """Has the backend drop the row's reservation, if it has one."""
     if row.reservation_id:
         running = row.state == State.RUNNING
-        change.items.append(cancel_item(row.pool, row.key, row.reservation_id, running))
+        change.items.append(
+            cancel_item(row.pool, row.key, row.reservation_id, running, row.cancel_forced)
+        )
 
 
 def _clear_try(row: ToRun) -> None:
@@ -106,7 +109,8 @@ def _reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservati
         reservation.match_timeout.SetInParent()
     if task.HasField("time_limit"):
         longest = task.time_limit.ToNanoseconds() + task.grace.ToNanoseconds()
-        reservation.execution_timeout.FromNanoseconds(longest + _REPORTING_MARGIN_SECONDS * 10**9)
+        longest += _REPORTING_MARGIN_SECONDS * 10**9
+        reservation.execution_timeout.FromNanoseconds(min(longest, MAX_DURATION_SECONDS * 10**9))
 
     demand = reservation.demand
     fill_demand(demand, task, part)

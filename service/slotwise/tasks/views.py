@@ -1,7 +1,8 @@
 """Tasks as callers see them."""
 
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotwise.common.ids import (
     INDEX_BITS,
@@ -11,9 +12,10 @@ from slotwise.common.ids import (
     reservation_name,
 )
 from slotwise.db.bulk import integers
+from slotwise.server.errors import not_found
 from slotwise.tasks.arrays import unmade
 from slotwise.tasks.rows import COLUMN_COUNT, COLUMNS, UNMADE, State, ToRun
-from slotwise.tasks.specs import Spec
+from slotwise.tasks.specs import Detail, Spec
 from slotwise.tasks.store import TaskStore
 from slotwise.tasks.tries import set_time
 from slotwise.v1.task_pb2 import Attempt, Task
@@ -69,6 +71,8 @@ class View:
         """`private` includes what only the owner and admins may see."""
         task, row = Task(), self.row
         task.CopyFrom(self.spec.task if private else self.spec.public)
+        if private and self.spec.detail is not Detail.WHOLE:
+            task.abridged = True
         task.state = Task.State.Value(row.state)
         task.queue, task.priority = row.queue, row.priority
         if array_index(self.key) is not None:
@@ -109,9 +113,11 @@ def state_of_unmade(head: ToRun) -> State:
 
 
 async def read_views(store: TaskStore, keys: Collection[int]) -> dict[int, View]:
-    """Those of the keys that are tasks."""
+    """Those of the keys that are tasks, each with its summary."""
     found = await store.database.rows(_READ, integers({*keys, *map(head_key, keys)}))
-    specs = await store.specs.load(store.database, (key >> INDEX_BITS for key in keys))
+    specs = await store.specs.load(
+        store.database, (key >> INDEX_BITS for key in keys), Detail.SUMMARY
+    )
     views = {}
     for key, *columns, attempts in found:
         live, ended = columns[:COLUMN_COUNT], columns[COLUMN_COUNT:]
@@ -119,17 +125,32 @@ async def read_views(store: TaskStore, keys: Collection[int]) -> dict[int, View]
         if spec and (live[0] or ended[0]):
             row = ToRun.from_row(tuple(live)) if live[0] else Result(*ended)
             views[key] = View(key, spec, row, attempts or [])
+    without_rows = defaultdict(set)
     for key in keys:
-        if key not in views and (head := views.get(head_key(key))):
-            views.update(_unmade_element(head, key))
+        if key not in views and (head := views.get(head_key(key))) and unmade(head.live):
+            without_rows[head.key].add(key - head.key - 1)
+    for key, indices in without_rows.items():
+        if array := (await in_detail(store, views[key], Detail.OUTLINE)).spec.array:
+            for index in array.among(indices):
+                views[key + index + 1] = _unmade_element(views[key], key + index + 1)
     return views
 
 
-def _unmade_element(array: View, key: int) -> dict[int, View]:
-    head, index = array.live, key - array.key - 1
-    if not (head and unmade(head) and array.spec.array and index in array.spec.array):
-        return {}
+async def in_detail(store: TaskStore, view: View, detail: Detail) -> View:
+    """The same view, with at least so much of its spec."""
+    if view.spec.detail >= detail:
+        return view
+    number = view.key >> INDEX_BITS
+    specs = await store.specs.load(store.database, [number], detail)
+    if number not in specs:
+        raise not_found("id", f"there is no task {format_task_id(view.key)}")
+    return replace(view, spec=specs[number])
+
+
+def _unmade_element(array: View, key: int) -> View:
+    head = array.live
+    assert head
     row = ToRun(key, state_of_unmade(head), head.user_name, head.pool, head.queue, head.priority)
     row.held, row.blocked = head.held, head.blocked
     row.cancel_requested = head.cancel_requested
-    return {key: View(key, array.spec, row, [])}
+    return View(key, array.spec, row, [])

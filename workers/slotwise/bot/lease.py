@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 from google.protobuf.any_pb2 import Any
@@ -42,9 +42,10 @@ _STOPS = {
 
 
 def stop_for(revocation: Revocation) -> Stop:
+    stop = _STOPS.get(revocation.cause, Stop(Attempt.CANCELLED))
     if revocation.cause == Revocation.EVICTED:
-        return Stop(Attempt.EVICTED, revocation.eviction.message, revocation.eviction)
-    return _STOPS.get(revocation.cause, Stop(Attempt.CANCELLED))
+        stop = Stop(Attempt.EVICTED, revocation.eviction.message, revocation.eviction)
+    return replace(stop, max_grace_seconds=0) if revocation.force else stop
 
 
 def _packed(result: TaskResult) -> Any:
@@ -90,6 +91,9 @@ class HeldLease:
     def revoke(self, stop: Stop) -> None:
         if self.entry.state == bots_pb2.ACTIVE:
             self.entry.state = bots_pb2.CANCELLED
+            self.stop(stop)
+        elif self.command_running and not stop.max_grace_seconds:
+            # A forced cancel cuts short the grace that an earlier revocation began.
             self.stop(stop)
 
     async def work(self) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from slotwise.common.files import MAX_OUTPUT_BYTES
 from slotwise.v1.task_pb2 import OutputChunk
 
-MAX_OUTPUT_BYTES = 2**30
 MAX_PIECE_BYTES = 2**16
 """The most that one `write` may carry."""
 

@@ -41,9 +41,13 @@ class Backends:
         request = batch.BatchGetReservationsRequest(parent=instance_name(pool), names=names)
         return await self._call(pool, lambda backend: backend.get(request))
 
-    async def cancel(self, pool: str, reservation_ids: Sequence[str]) -> list[Reply]:
+    async def cancel(
+        self, pool: str, reservation_ids: Sequence[str], *, force: bool = False
+    ) -> list[Reply]:
         names = [reservation_name(pool, one) for one in reservation_ids]
-        request = batch.BatchCancelReservationsRequest(parent=instance_name(pool), names=names)
+        request = batch.BatchCancelReservationsRequest(
+            parent=instance_name(pool), names=names, force=force
+        )
         return await self._call(pool, lambda backend: backend.cancel(request))
 
     async def follow_leaders(self) -> None:

@@ -4,6 +4,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from slotwise.common.ids import instance_name
+from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.common.version import VERSION
 from slotwise.dispatch.backends import Backends
 from slotwise.dispatch.calls import CallError
@@ -30,7 +31,9 @@ def _fill(reservation: Reservation, item: Item) -> None:
         if waits_for_capacity:
             reservation.match_timeout.FromSeconds(_TEN_YEARS_SECONDS)
         return
-    microseconds_left = max(0, round((item.expires_at - item.taken_at) * 1e6))
+    microseconds_left = max(
+        0, round(min(item.expires_at - item.taken_at, MAX_DURATION_SECONDS) * 1e6)
+    )
     reservation.queuing_timeout.FromMicroseconds(microseconds_left)
     if waits_for_capacity:
         reservation.match_timeout.FromMicroseconds(microseconds_left)

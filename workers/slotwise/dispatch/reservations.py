@@ -74,7 +74,8 @@ class Reservations:
             # The request or its reply may be too large for one message, and would always be.
             replies, half = [], len(subjects) // 2
             for part in (subjects[:half], subjects[half:]):
-                smaller = type(request)(parent=request.parent, **{field: part})
+                others = {one.name: value for one, value in request.ListFields()}
+                smaller = type(request)(**others | {field: part})
                 replies += await self._call_all(method, smaller, field, call_one)
             return replies
         if len(response.results) != len(subjects):

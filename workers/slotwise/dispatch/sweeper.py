@@ -21,6 +21,7 @@ from slotwise.dispatch.slices import Slices
 from slotwise.dispatch.statuses import has_ended
 from slotwise.pushqueue.outcomes import Outcome
 from slotwise.tasks.requeue import end_abandoned_attempt, resubmit
+from slotwise.tasks.specs import Detail
 from slotwise.tasks.store import TaskStore
 from slotwise.upkeep.chores import Chore, Progress
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
@@ -42,7 +43,7 @@ ORDER BY expires_at LIMIT %s
 # An enqueue item is deleted only once its reservation exists. So if this snapshot shows no item, a
 # reservation that the backend does not know afterwards is lost, and not merely on its way.
 UNFINISHED = """
-SELECT key, pool, reservation_id, state = 'RUNNING' AND cancel_requested, (
+SELECT key, pool, reservation_id, state = 'RUNNING' AND cancel_requested, cancel_forced, (
     SELECT true FROM push_queue
     WHERE task_key = key AND reservation_id = task_to_run.reservation_id LIMIT 1
 ) IS NOT NULL
@@ -55,6 +56,7 @@ class _Task(NamedTuple):
     pool: str
     reservation_id: str
     stopping: bool
+    forced: bool
     has_item: bool
 
 
@@ -85,7 +87,8 @@ class Sweeper:
         """It needs no position, since what it expires is no longer overdue."""
         database = self._store.database
         overdue = await database.rows(OVERDUE, float(EXPIRY_GRACE_SECONDS), PAGE_SIZE)
-        specs = await self._store.specs.load(database, (task_number(row[0]) for row in overdue))
+        numbers = (task_number(row[0]) for row in overdue)
+        specs = await self._store.specs.load(database, numbers, Detail.SUMMARY)
         requests = [
             ExpireSliceRequest(
                 task_id=format_task_id(key),
@@ -146,11 +149,12 @@ class Sweeper:
             ):
                 stranded.append(task)
             elif task.stopping:
-                still_running.append(task.reservation_id)
+                still_running.append(task)
         if stranded:
             await self._rescue(stranded)
-        if still_running:
-            await self._backends.cancel(pool, still_running)
+        for force in {task.forced for task in still_running}:
+            ids = [task.reservation_id for task in still_running if task.forced == force]
+            await self._backends.cancel(pool, ids, force=force)
 
     async def _rescue(self, tasks: list[_Task]) -> None:
         """Those that reconciling has already moved on are left alone."""

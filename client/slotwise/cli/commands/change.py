@@ -1,6 +1,7 @@
 """`slotwise cancel`, `hold`, `release` and `move`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -21,11 +22,12 @@ def cancel(
         list[str] | None, typer.Argument(metavar="ID", help="Tasks, arrays or elements.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="All of your own tasks.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Kill at once, with no grace.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Cancel tasks by id, or all that match the filters. With both, those elements of an array."""
     if ids and not filters.any_given():
-        _change_each(ids, Client.cancel, "Cancelled", as_json)
+        _change_each(ids, partial(Client.cancel, force=force), "Cancelled", as_json)
         return
     if not filters.any_given() and not everything:
         raise InputError("say what to cancel: ids, filters such as --tag, or --all")
@@ -35,7 +37,7 @@ def cancel(
             user = client.user_name()
             for where in matches:
                 where.user = user
-        count = sum(map(client.cancel_matching, matches))
+        count = sum(client.cancel_matching(where, force=force) for where in matches)
     if as_json:
         print_json({"cancelled": count})
     else:

@@ -43,6 +43,11 @@ task = Table(
     Column("created_at", Timestamp, nullable=False),
     # A `slotwise.v1.Task`, with defaults filled in.
     Column("spec", LargeBinary, nullable=False),
+    # Shorter forms of a large spec; see `slotwise.tasks.abridging`.
+    Column("outline", LargeBinary),
+    Column("summary", LargeBinary),
+    # The shard of each slice, which a summary is too short to tell.
+    Column("shards", ARRAY(SmallInteger)),
     Index(None, "request_key", unique=True, postgresql_where=text("request_key IS NOT NULL")),
     Index(None, "retry_of", postgresql_where=text("retry_of IS NOT NULL")),
     Index(None, "user_name", "id"),
@@ -75,6 +80,7 @@ task_to_run = Table(
     Column("blocked", Boolean, nullable=False, default=False),
     Column("watched", Boolean, nullable=False, default=False),
     Column("cancel_requested", Boolean, nullable=False, default=False),
+    Column("cancel_forced", Boolean, nullable=False, default=False, server_default="false"),
     Column("skip_reason", Text),
     # A `slotwise.v1.Claims`.
     Column("claims", LargeBinary),

@@ -105,6 +105,7 @@ class Queue(Section):
     min_runtime: Seconds = 0.0
     max_time_limit: PositiveSeconds | None = None
     default_time_limit: PositiveSeconds | None = None
+    max_grace: Seconds = 600.0
     default_priority: Priority = DEFAULT_PRIORITY
     min_priority: Priority | None = None
     """The most urgent priority that its users may ask for; ask `most_urgent_priority`."""

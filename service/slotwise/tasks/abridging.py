@@ -1,0 +1,54 @@
+"""Shorter forms of a large task, which are stored beside it so that few calls need read it all."""
+
+from google.protobuf.internal.containers import RepeatedScalarFieldContainer
+
+from slotwise.v1.task_pb2 import Task
+
+SMALL_BYTES = 16 * 2**10
+"""A task, or a shorter form of one, that is no bigger than this is not shortened further."""
+
+_COMMAND_LENGTH = 2000
+_TEXT_LENGTH = 500
+_ITEMS_KEPT = 20
+
+
+def outline_of(task: Task) -> Task:
+    """The task without what only its bot needs. Its slices, array and tags are complete."""
+    outline = _copy(task)
+    outline.ClearField("env")
+    outline.ClearField("inputs")
+    if outline.ByteSize() > SMALL_BYTES:
+        outline.abridged = True
+        _keep_start(outline.command, _COMMAND_LENGTH)
+        _keep_start(outline.collect, _TEXT_LENGTH)
+        del outline.after[_ITEMS_KEPT:]
+    # A message keeps the memory of the fields that it once had.
+    return _copy(outline)
+
+
+def summary_of(outline: Task) -> Task:
+    """The outline with the start of each long field, which is enough for a listing."""
+    summary = _copy(outline)
+    _keep_start(summary.tags, _COMMAND_LENGTH)
+    summary.array = summary.array[:_TEXT_LENGTH]
+    for part in summary.slices:
+        part.request = part.request[:_TEXT_LENGTH]
+        _keep_start(part.dimensions, _TEXT_LENGTH)
+    return _copy(summary)
+
+
+def _copy(task: Task) -> Task:
+    copy = Task()
+    copy.CopyFrom(task)
+    return copy
+
+
+def _keep_start(texts: RepeatedScalarFieldContainer[str], length: int) -> None:
+    """Keeps about so many characters, counting one more for each text."""
+    kept = []
+    for text in texts:
+        if length <= 0:
+            break
+        kept.append(text[:length])
+        length -= len(text) + 1
+    texts[:] = kept
