@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from slotwise.backend.archive import Archive
 from slotwise.backend.changes import Changes, select_sql
 from slotwise.backend.leadership import Term
 from slotwise.backend.polls import answer_polls
+from slotwise.backend.requests import Reading, RequestReader
 from slotwise.backend.scheduling import schedule
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state import State
+from slotwise.backend.unread import Unread
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.recording.recorder import Chunk
@@ -24,6 +27,9 @@ Result = TypeVar("Result")
 
 _TICK_WEIGHT = 2000
 """About how many reservations one tick creates, cancels or times out."""
+_LONG_SECONDS = 0.05
+"""Questions that have taken this long leave the rest to the next tick."""
+_PAUSE_SECONDS = 0.003
 MAX_BACKLOG = 100_000
 _SLOW_SNAPSHOT_RESERVATIONS = 200_000
 _LONGEST_SLEEP_MS = 3_600_000
@@ -63,8 +69,14 @@ class Leader:
         self._from_bots: list[_Work] = []
         self._from_others: deque[_Work] = deque()
         self._backlog = 0
-        self._questions: list[_Work] = []
+        self._questions: deque[_Work] = deque()
         self._under_way: list[_Work] = []
+        self.unread = Unread()
+        self.requests = RequestReader(self._note_parsed)
+
+    def _note_parsed(self, reading: Reading) -> None:
+        self.unread.note_finished(reading)
+        self._woken.set()
 
     def change(
         self, do: Callable[[State], Result], ids: Sequence[str] = (), weight: int = 1
@@ -107,9 +119,13 @@ class Leader:
         self._state = state
         while True:
             self._woken.clear()
+            began = time.monotonic()
             await self._tick(state)
-            if self._from_others or state.changed_hosts or (state.session_due and not state.absent):
-                await asyncio.sleep(0)
+            waiting = self._from_others or self._questions or state.unread.ready
+            if waiting or state.changed_hosts or (state.session_due and not state.absent):
+                # A call takes many turns of the event loop to arrive, so a long tick leaves a gap.
+                was_long = time.monotonic() - began > _LONG_SECONDS
+                await asyncio.sleep(_PAUSE_SECONDS if was_long else 0)
             else:
                 self._set_alarm(state)
                 await self._woken.wait()
@@ -123,6 +139,7 @@ class Leader:
         state.now_ms, state.awake_ms = self.term.now_ms(), self.term.awake_ms()
 
         results = [_attempt(work, state, RefusedError) for work in from_bots + from_others]
+        queueing.let_in_parsed(state, _TICK_WEIGHT)
         _review_deadlines(state)
         schedule(state)
         ended = await self._commit(state)
@@ -135,9 +152,11 @@ class Leader:
             for reservation_id in ended:
                 for watcher in state.end_watchers.pop(reservation_id, ()):
                     _resolve(watcher, None)
-        questions, self._questions = self._questions, []
-        for work in questions:
-            _resolve(work.answer, _attempt(work, state, Exception))
+        until = time.monotonic() + _LONG_SECONDS
+        while self._questions and time.monotonic() < until:
+            work = self._questions.popleft()
+            if not work.answer.done():
+                _resolve(work.answer, _attempt(work, state, Exception))
 
     def _take_from_others(self) -> list[_Work]:
         taken: list[_Work] = []
@@ -252,7 +271,7 @@ async def _take_recording(state: State) -> list[Chunk]:
         return []
     if len(state.reservations) < _SLOW_SNAPSHOT_RESERVATIONS:
         return state.recorder.take()
-    # A snapshot may be due, and the term must be renewed while it is made.
+    # A snapshot may be due, and calls must be taken in while it is made.
     return await asyncio.to_thread(state.recorder.take)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 from slotwise.backend import queueing, runs, sessions, wire
 from slotwise.backend.archive import Archive
 from slotwise.backend.changes import Kind, PoolRow
-from slotwise.backend.leadership import Term
+from slotwise.backend.leader import Leader
 from slotwise.backend.model import Bot, Holding, Reservation, Run
+from slotwise.backend.requests import wait_for_all
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state import State, ms
 from slotwise.backend.validation import ShapeChecker
@@ -27,6 +28,8 @@ from slotwise.v1.scheduling_pb2 import Revocation
 Values = dict[str, dict[str, Any]]
 
 _PAGE_ROWS = 2000
+_PARSE_SECONDS = 1.0
+"""Requests that are not parsed by then join the scheduler later."""
 
 RESERVATION_COLUMNS = (
     "id, body, created_ms, sequence, not_before_ms, started_ms, placement, progress"
@@ -105,7 +108,9 @@ def snapshot_of(
     )
 
 
-async def _load_reservations(database: Database, pool: str) -> dict[str, Reservation]:
+async def _load_reservations(
+    database: Database, pool: str, leader: Leader
+) -> dict[str, Reservation]:
     reservations: dict[str, Reservation] = {}
     after = ""
     while rows := await database.rows(
@@ -117,13 +122,16 @@ async def _load_reservations(database: Database, pool: str) -> dict[str, Reserva
         for row in rows:
             reservation = reservations[row[0]] = restore_reservation(row)
             reservation.mark_stored(len(reservations))
+            if reservation.run is None:
+                shape = reservation.job.shape
+                reservation.reading = leader.requests.read(shape.request, shape.user)
         after = rows[-1][0]
     return reservations
 
 
-async def load(database: Database, settings: BackendSettings, term: Term) -> State:
+async def load(database: Database, settings: BackendSettings, leader: Leader) -> State:
     """Nobody else writes during the term, so the pages need no common snapshot."""
-    pool = settings.pool
+    pool, term = settings.pool, leader.term
     ((text, version, known),) = await database.rows(
         "SELECT farm_text, farm_version, known_resources FROM pool WHERE name = %s", pool
     )
@@ -132,12 +140,21 @@ async def load(database: Database, settings: BackendSettings, term: Term) -> Sta
     )
     bot_rows = await database.rows(f"SELECT {BOT_COLUMNS} FROM bot WHERE pool = %s", pool)
     bots = {row[0]: restore_bot(row) for row in bot_rows}
-    reservations = await _load_reservations(database, pool)
+    reservations = await _load_reservations(database, pool, leader)
     recorded_bytes, recorded_until_ms = await Archive(database, pool).end()
     term.advance_to(recorded_until_ms)
+    await wait_for_all(
+        {one.reading for one in reservations.values() if one.reading}, _PARSE_SECONDS
+    )
+    ready = []
+    for reservation in reservations.values():
+        if reservation.reading and reservation.reading.result is None:
+            leader.unread.add(reservation, is_new=False)
+        else:
+            ready.append(reservation)
 
     def build() -> State:
-        snapshot = snapshot_of(text, reservations.values(), bots.values(), values)
+        snapshot = snapshot_of(text, ready, bots.values(), values)
         core = Core.restore(snapshot, stopwatch=time.monotonic)
         for running in snapshot.running:
             term.advance_to(running.started_at_ms)
@@ -149,6 +166,7 @@ async def load(database: Database, settings: BackendSettings, term: Term) -> Sta
             pool_row=PoolRow(text, version, frozenset(known)),
             shapes=ShapeChecker(core.farm),
             reservations=reservations,
+            unread=leader.unread,
             bots=bots,
             stopped_queues=set(snapshot.stopped_queues),
             recorded_bytes=recorded_bytes,
@@ -158,7 +176,7 @@ async def load(database: Database, settings: BackendSettings, term: Term) -> Sta
         _resume_reservations(state)
         return state
 
-    # With a long queue this takes seconds, in which the loop must go on renewing the term.
+    # With a long queue this takes seconds, in which the loop must go on hearing of renewals.
     state = await asyncio.to_thread(build)
     state.now_ms, state.awake_ms = term.now_ms(), term.awake_ms()
     _resume_bots(state)

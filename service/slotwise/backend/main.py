@@ -126,6 +126,7 @@ class Backend:
             await _until_one_ends(
                 self._keep(leader),
                 self._load_and_run(leader, loaded),
+                leader.requests.run(),
                 self._give_up_if_cut_off(leader, loaded),
                 delete_old_rows(self._database, self._settings, term),
                 excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
@@ -155,7 +156,7 @@ class Backend:
         raise DeposedError("the database has gone silent")
 
     async def _load_and_run(self, leader: Leader, loaded: asyncio.Event) -> None:
-        state = await load(self._database, self._settings, leader.term)
+        state = await load(self._database, self._settings, leader)
         loaded.set()
         await self._set_leading(True)
         log.info(

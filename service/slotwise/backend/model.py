@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from slotwise.backend.requests import Reading
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, Host, Job
 from slotwise.v1 import scheduling_pb2
@@ -31,6 +32,8 @@ class Reservation:
     """The message as it was created. None if it waits in a long queue: the database has it."""
     stored: bool = False
     run: "Run | None" = None
+    reading: Reading | None = None
+    """Keeps its parsed request at hand for the scheduler, while it waits."""
 
     def mark_stored(self, reservations: int) -> None:
         """Lets go of the body if keeping those of all `reservations` would cost too much."""

@@ -170,14 +170,20 @@ class PoolsService:
         if not call.caller.sees(shape.namespace):
             raise denied(f"this token can't use the namespace {quoted(shape.namespace)}")
 
+        leader = self._leader(request.pool)
+        parsed = leader.requests.read(shape.request, call.caller.name)
+        await parsed.done.wait()
+
         def check(state: State) -> pools_pb2.CheckDemandResponse:
+            assert parsed.result is not None
             state.shapes.check(shape, "demand")
+            state.shapes.check_request(shape, parsed.result, "demand")
             reply = pools_pb2.CheckDemandResponse()
             if why := state.core.check(shape):
                 reply.obstacle.reason, reply.obstacle.message = why
             return reply
 
-        return await self._leader(request.pool).ask(check)
+        return await leader.ask(check)
 
     @allow()
     async def export_recording(

@@ -9,6 +9,7 @@ from google.rpc import code_pb2
 from slotwise.backend import runs, wire
 from slotwise.backend.matching import last_online_ms, was_lately_online
 from slotwise.backend.model import Reservation
+from slotwise.backend.requests import Reading
 from slotwise.backend.scheduling import schedule
 from slotwise.backend.state import State, ms
 from slotwise.common.errors import InputError, printable
@@ -19,6 +20,7 @@ from slotwise.server.errors import RefusedError, failed_precondition, not_found
 from slotwise.v1.scheduling_pb2 import PendingReason, Revocation
 
 _MIN_MATCH_CHECK_MS = 1000
+_DEMAND = "reservation.demand"
 
 
 class Wanted(NamedTuple):
@@ -27,6 +29,7 @@ class Wanted(NamedTuple):
     id: str
     message: reservations_pb2.Reservation
     body: bytes
+    reading: Reading
 
 
 def create(state: State, batch: Sequence[Wanted | RefusedError]) -> list[RefusedError | None]:
@@ -43,9 +46,7 @@ def create(state: State, batch: Sequence[Wanted | RefusedError]) -> list[Refused
             refusals.append(refusal)
             continue
         refusals.append(None)
-        message = wanted.message
-        limited = message.HasField("queuing_timeout")
-        if reservation and limited and not wire.milliseconds(message.queuing_timeout):
+        if reservation and _is_now_or_never(wanted.message) and reservation not in state.unread:
             impatient[position] = reservation
     if impatient:
         schedule(state, max_starts=None)
@@ -56,6 +57,10 @@ def create(state: State, batch: Sequence[Wanted | RefusedError]) -> list[Refused
                 grpc.StatusCode.RESOURCE_EXHAUSTED, "no bot can take it now, and it may not wait"
             )
     return refusals
+
+
+def _is_now_or_never(message: reservations_pb2.Reservation) -> bool:
+    return message.HasField("queuing_timeout") and not wire.milliseconds(message.queuing_timeout)
 
 
 def _admit(
@@ -70,19 +75,46 @@ def _admit(
         state.ended_before[wanted.id] = True
         return None
     job = _job(state, wanted)
-    shape = job.shape
+    shape, parsed = job.shape, wanted.reading.result
     if id(shape) not in matched:
-        state.shapes.check(shape, "reservation.demand")
+        state.shapes.check(shape, _DEMAND)
+        if parsed is not None:
+            state.shapes.check_request(shape, parsed, _DEMAND)
         matched[id(shape)] = (shape, was_lately_online(state, shape))
     if not matched[id(shape)][1] and not wanted.message.HasField("match_timeout"):
         raise failed_precondition(_no_bot(shape))
     timeouts = wire.timeouts_of(wanted.message, state.now_ms)
     reservation = state.reservations[job.id] = Reservation(job, state.now_ms, timeouts, wanted.body)
-    state.tell(JobAdded(job))
+    reservation.reading = wanted.reading
+    if parsed is None:
+        state.unread.add(reservation, is_new=True)
+    else:
+        state.tell(JobAdded(job))
     state.save(reservation)
-    if timeouts:
+    if timeouts and (parsed is not None or not _is_now_or_never(wanted.message)):
         arm(state, reservation, state.now_ms)
     return reservation
+
+
+def let_in_parsed(state: State, limit: int) -> None:
+    """Gives the scheduler the reservations whose request was parsed after they were stored."""
+    checked: Shape | None = None
+    for reservation, is_new in state.unread.take_ready(limit):
+        assert reservation.reading and reservation.reading.result is not None
+        shape, parsed = reservation.job.shape, reservation.reading.result
+        try:
+            if shape is not checked and (is_new or isinstance(parsed, str)):
+                state.shapes.check_request(shape, parsed, _DEMAND)
+                checked = shape
+        except RefusedError as refusal:
+            ending = runs.outcome(code_pb2.INVALID_ARGUMENT, refusal.status().message)
+            state.record_end(reservation, ending.SerializeToString(), reconcile=True)
+            state.forget(reservation)
+            continue
+        state.tell(JobAdded(reservation.job))
+        if reservation.timeouts:
+            # One that may not wait gets this tick's session, and no more.
+            state.reservation_deadlines.arm(reservation, state.now_ms + 1)
 
 
 def _job(state: State, wanted: Wanted) -> Job:
@@ -126,7 +158,9 @@ def review(state: State, reservation: Reservation) -> None:
         message = "it waited too long in the queue" + (f": {why.message}" if why else "")
         _end(state, reservation, runs.outcome(code_pb2.DEADLINE_EXCEEDED, message))
         return
-    assert match_ms is not None
+    if match_ms is None:
+        arm(state, reservation, state.now_ms)
+        return
     online_ms = last_online_ms(state, reservation.job.shape)
     if online_ms == state.awake_ms:
         arm(state, reservation, state.now_ms + max(0, _MIN_MATCH_CHECK_MS - match_ms))
@@ -142,7 +176,8 @@ def review(state: State, reservation: Reservation) -> None:
 
 
 def _withdraw(state: State, reservation: Reservation) -> None:
-    state.tell(JobEnded(reservation.job.id, finished=False))
+    if not state.unread.discard(reservation):
+        state.tell(JobEnded(reservation.job.id, finished=False))
     state.forget(reservation)
 
 

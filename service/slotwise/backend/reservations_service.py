@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from slotwise.backend import queueing, validation
 from slotwise.backend.leader import Leader, Office
 from slotwise.backend.queueing import Wanted
+from slotwise.backend.requests import wait_for_all
 from slotwise.backend.state import State
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
@@ -17,6 +18,7 @@ from slotwise.v1 import batch_reservations_pb2 as batch_pb2
 
 MAX_WAIT_SECONDS = 3600
 _BYTES_PER_WEIGHT = 2048
+_PARSE_SECONDS = 0.1
 _OUTPUT_FIELDS = (
     "state",
     "status",
@@ -38,7 +40,7 @@ class ReservationsService:
     async def create_reservation(
         self, request: reservations_pb2.CreateReservationRequest, call: Call
     ) -> Reservation:
-        (refusal,) = await self._create(request.parent, [request.reservation])
+        (refusal,) = await self._create(request.parent, [request.reservation], patient=True)
         if refusal:
             raise refusal
         return await self._get_one(request.reservation.name)
@@ -78,7 +80,7 @@ class ReservationsService:
         self, request: batch_pb2.BatchCreateReservationsRequest, call: Call
     ) -> batch_pb2.BatchReservationsResponse:
         validation.check_batch("reservations", len(request.reservations))
-        return _response(await self._create(request.parent, request.reservations))
+        return _response(await self._create(request.parent, request.reservations, patient=False))
 
     @allow(Role.WORKER)
     async def batch_get_reservations(
@@ -113,17 +115,20 @@ class ReservationsService:
         return ids
 
     async def _create(
-        self, parent: str, messages: Sequence[Reservation]
+        self, parent: str, messages: Sequence[Reservation], *, patient: bool
     ) -> list[RefusedError | None]:
+        """A batch mixes users, so it does not wait for requests that are slow to parse."""
         validation.check_parent(self._pool, parent)
         leader = self._office.leader
-        batch = [self._wanted(message) for message in messages]
+        batch = [self._wanted(leader, message) for message in messages]
         good = [wanted for wanted in batch if isinstance(wanted, Wanted)]
         weight = len(batch) + sum([len(wanted.body) for wanted in good]) // _BYTES_PER_WEIGHT
         ids = [wanted.id for wanted in good]
+        readings = {one.reading for one in good if patient or not one.reading.is_long}
+        await wait_for_all(readings, None if patient else _PARSE_SECONDS)
         return await leader.change(lambda state: queueing.create(state, batch), ids, weight)
 
-    def _wanted(self, message: Reservation) -> Wanted | RefusedError:
+    def _wanted(self, leader: Leader, message: Reservation) -> Wanted | RefusedError:
         try:
             wanted_id = validation.reservation_id(self._prefix, message.name, "reservation.name")
             validation.check_reservation(message)
@@ -131,7 +136,8 @@ class ReservationsService:
             validation.check_size("reservation", len(body))
         except RefusedError as refusal:
             return refusal
-        return Wanted(wanted_id, message, body)
+        reading = leader.requests.read(message.demand.request, message.demand.user)
+        return Wanted(wanted_id, message, body, reading)
 
     async def _get_one(self, name: str) -> Reservation:
         (found,) = await self._get([validation.reservation_id(self._prefix, name)], True)

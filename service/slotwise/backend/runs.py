@@ -34,6 +34,7 @@ def cancelled() -> Outcome:
 
 def new_run(reservation: Reservation, allocation: Allocation, started_ms: int) -> Run:
     size = len(allocation.hosts)
+    reservation.reading = None
     run = reservation.run = Run(allocation, started_ms, awaited=size, holding=size)
     run.leases = [
         Lease(reservation, run, rank, share.host) for rank, share in enumerate(allocation.hosts)

@@ -8,6 +8,7 @@ from slotwise.backend.changes import RECONFIGURED, Changes, Kind, PoolRow
 from slotwise.backend.deadlines import Deadlines
 from slotwise.backend.model import Bot, Poll, Reservation
 from slotwise.backend.settings import BackendSettings
+from slotwise.backend.unread import Unread
 from slotwise.backend.validation import ShapeChecker
 from slotwise.backend.wire import Constraints
 from slotwise.recording.recorder import Recorder
@@ -27,6 +28,7 @@ class State:
     pool_row: PoolRow
     shapes: ShapeChecker
     reservations: dict[str, Reservation]
+    unread: Unread
     bots: dict[str, Bot]
     stopped_queues: set[str]
     recorded_bytes: int

@@ -11,8 +11,9 @@ from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Shape
 from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
-from slotwise.scheduler.request.parser import parse_request
-from slotwise.scheduler.request.resolve import resolve
+from slotwise.scheduler.request.grammar import check_length
+from slotwise.scheduler.request.model import Request
+from slotwise.scheduler.request.resolve import slot_ranges
 from slotwise.server.errors import invalid, reading
 
 MAX_BATCH = 10_000
@@ -96,7 +97,14 @@ class ShapeChecker:
         with reading(f"{field}.queue"):
             self._farm.require_queue(shape.namespace, shape.queue)
         with reading(f"{field}.request"):
-            resolve(parse_request(shape.request), shape.min_slots, shape.max_slots, self._farm)
+            check_length(shape.request)
+
+    def check_request(self, shape: Shape, parsed: Request | str, field: str) -> None:
+        """The rest of the check, once there is a `Reading.result`."""
+        if isinstance(parsed, str):
+            raise invalid(f"{field}.request", parsed)
+        with reading(f"{field}.request"):
+            slot_ranges(parsed, shape.min_slots, shape.max_slots, self._farm)
 
 
 def check_bot_id(bot_id: str) -> None:

@@ -60,7 +60,7 @@ class SessionResult:
     """The keys changed since the last session, to store with its decisions. None deletes a key."""
     traces: list[JobTrace]
     more: bool
-    """`max_starts` ended the session early: run another soon."""
+    """`max_starts` or a time budget left work undone: run another soon."""
 
 
 class Core:
@@ -227,7 +227,7 @@ class Core:
         session = Session(judge, backlog, self._stopped, budget, most, traced)
         try:
             session.run()
-            more = session.starts_left <= 0
+            more = session.turns.finish() or session.starts_left <= 0
             traces = session.tracer.finish(cut_short=more) if session.tracer else []
         finally:
             judge.reservations.close()

@@ -244,7 +244,10 @@ class ReasonChange:
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """A time budget ended the search for this job's victims after `step` steps."""
+    """A time budget ended the search for this job's victims after `step` steps.
+
+    With the action `turn`, it left the job's costly request untried in this session.
+    """
 
     job_id: str
     action: str

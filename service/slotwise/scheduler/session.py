@@ -27,6 +27,7 @@ from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.judge import Judge, behind, failure, stopped_at
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey
 from slotwise.scheduler.queues.shares import Shares
+from slotwise.scheduler.queues.turns import Turns
 from slotwise.scheduler.queues.walk import Walk
 from slotwise.scheduler.tracer import Tracer
 
@@ -46,6 +47,7 @@ class Session:
         self.starts_left = max_starts
         """A job that evicts uses one up too."""
         self.tracer = Tracer(judge, backlog, traced) if traced else None
+        self.turns = Turns(judge.pool, budget, backlog.had_a_turn)
         self._evictor: Evictor | None = None
         self.starts: list[Start] = []
         self.evictions: list[Evict] = []
@@ -116,7 +118,7 @@ class Session:
         for key, gate in list(queue.gates.items()):
             if key == ACTIVE or key.hopeless_at not in (None, layout):
                 for group in list(gate.groups):
-                    given = self._judge.held_back(group, why)
+                    given = self._judge.held_back(group, why) if self.turns.affords(group) else why
                     self._report(group, given)
                     untried = GateKey((Always(),), hopeless_at=None if given is why else layout)
                     queue.park(group, untried)
@@ -146,6 +148,9 @@ class Session:
     def _advance(self, walk: Walk, *, alone: bool) -> bool:
         """Tries one group after another until one gets room. False if none is left."""
         while group := walk.next():
+            if self.turns.passes_over(group):
+                walk.pass_over(group)
+                continue
             if self.tracer:
                 self.tracer.trying(group)
             try:

@@ -67,6 +67,8 @@ def classify_ending(reservation: Reservation) -> tuple[Reason, str] | None:
             return ExpireSliceRequest.EXPIRED, message
         case StatusCode.FAILED_PRECONDITION:
             return ExpireSliceRequest.NO_RESOURCE, message
+        case StatusCode.INVALID_ARGUMENT if not reservation.assigned_bot_id:
+            return ExpireSliceRequest.INVALID_ARGUMENT, message
         case StatusCode.ABORTED | StatusCode.INTERNAL:
             return ExpireSliceRequest.BOT_INTERNAL_ERROR, message
         case StatusCode.OK:

@@ -101,6 +101,8 @@ class HostHasRoom:
     room: Room = field(compare=False)
 
     def met(self, pool: Pool) -> bool:
+        if self.part.is_costly and not pool.table.has_derived(self.filter):
+            return True  # Working its hosts out again must wait for the job's turn.
         fits = selection(self.part, self.room).fixed
         if pool.table.closed:
             fits = fits & pool.table.accepting

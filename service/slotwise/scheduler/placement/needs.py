@@ -12,6 +12,16 @@ from slotwise.scheduler.request.model import Compound, Member, Usage
 from slotwise.scheduler.request.parser import parse_request
 
 MAX_OPTIONS = 256
+_PLAIN_LENGTH = 512
+_PLAIN_BRANCHES = 4
+
+
+def is_costly(shape: Shape) -> bool:
+    """Whether one search for it may take far longer than most. This parses nothing."""
+    text = shape.request
+    length = len(text) + sum(len(values) for _, values in shape.constraints)
+    branches = text.count("||") + text.count("{") if "{" in text or "rusage" in text.lower() else 0
+    return length > _PLAIN_LENGTH or branches > _PLAIN_BRANCHES
 
 
 class Term(NamedTuple):
@@ -57,6 +67,7 @@ class Part:
         self.terms = [*terms, Term(TASKS, per_job=1)]
         select = tuple(clause.text for clause in member.select)
         self.filter = HostFilter(select, shape.constraints, shape.host)
+        self.is_costly = is_costly(shape)
 
     def fewest_hosts(self, slots: int) -> int:
         return math.ceil(slots / self.ptile) if self.ptile else 1

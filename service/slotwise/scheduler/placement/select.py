@@ -52,6 +52,9 @@ def _split(part: Part, room: Room) -> Selection:
     for clause in part.member.select:
         if evaluate.reads_load(clause.expression):
             (rising if evaluate.is_rising(clause.expression) else erratic).append(clause)
+        elif part.is_costly:
+            # So many clauses would push everyone else's out of the table.
+            fixed = fixed & evaluate.truth(clause.expression)
         else:
             truth = functools.partial(evaluate.truth, clause.expression)
             fixed = fixed & room.table.derived(("clause", clause.text), truth)
@@ -148,7 +151,8 @@ class Evaluator:
             return self._room.free_shared(name)
         if self._is_resource(name):
             return self._room.free(name)
-        numbers = self._table.derived(("numbers", name), lambda: self._label_numbers(name))
+        label = self._table.label_name(name)
+        numbers = self._table.derived(("numbers", label), lambda: self._label_numbers(label))
         if name in lsf.TOTALS:
             return np.where(np.isnan(numbers), self._table.total(lsf.TOTALS[name]), numbers)
         return numbers
@@ -160,10 +164,14 @@ class Evaluator:
     def _defined(self, name: str) -> Mask:
         if name in self._room.shared or name in lsf.TOTALS:
             return self._table.everywhere
-        as_resource: Mask = np.array(
-            [name in host.resources for host in self._table.in_order()], bool
-        )
-        return as_resource | self._table.label(name).where(lambda _: True)
+        table = self._table
+        defined = table.label(name).where(lambda _: True)
+        if name in table.resources:
+            defined = defined | table.derived(
+                ("declares", name),
+                lambda: np.array([name in host.resources for host in table.in_order()], bool),
+            )
+        return defined
 
     def _is_resource(self, name: str) -> bool:
         return name == SLOTS or name in self._room.shared or name in self._table.resources

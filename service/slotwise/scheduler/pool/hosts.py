@@ -16,6 +16,7 @@ Scores = NDArray[np.float64]
 T = TypeVar("T")
 
 _MAX_DERIVED = 2048
+_NO_LABEL = "\0"
 
 
 class Label(NamedTuple):
@@ -68,6 +69,9 @@ class HostTable:
             value = self._derived[key] = build()
         return value
 
+    def has_derived(self, key: Hashable) -> bool:
+        return key in self._derived
+
     @property
     def names(self) -> list[str]:
         return self.derived("names", lambda: sorted(self.by_name))
@@ -106,7 +110,16 @@ class HostTable:
             lambda: np.array([h.resources.get(resource, 0) for h in self.in_order()], np.int64),
         )
 
+    def label_name(self, key: str) -> str:
+        """The key, or one name for all the labels that no host has, so they share their arrays."""
+        known = self.derived(
+            "label names",
+            lambda: frozenset({HOST_NAME}).union(*(host.labels for host in self.by_name.values())),
+        )
+        return key if key in known else _NO_LABEL
+
     def label(self, key: str) -> Label:
+        key = self.label_name(key)
         return self.derived(("label", key), lambda: self._read_label(key))
 
     def _read_label(self, key: str) -> Label:

@@ -21,6 +21,8 @@ class Backlog:
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
         """Those whose reason has not been reported."""
+        self.had_a_turn: dict[Group, int] = {}
+        """For `Turns`: the costly groups tried in this round, and the pool's changes then."""
         self._backoff_ends: list[tuple[int, str]] = []
         self.configure(pool, plugins)
 
@@ -44,7 +46,7 @@ class Backlog:
         return self._needs[key]
 
     def _enqueue(self, group: Group) -> None:
-        group.need = self.need(group.key.shape)
+        group.forget_need()
         group.account = self._pool.account(group.key.shape)
         group.queue = self.queues[group.account.queue]
         group.queue.groups[group] = None
@@ -98,7 +100,7 @@ class Backlog:
         key = _key(job, job.id if alone else "")
         group = self.groups.get(key)
         if group is None:
-            group = self.groups[key] = Group(GroupKey(*key))
+            group = self.groups[key] = Group(GroupKey(*key), self.need)
             self._enqueue(group)
         group.add(job)
         group.queue.touch(group)

@@ -1,4 +1,4 @@
-"""Time budgets for the search for victims, live or replayed."""
+"""A session's time budgets, live or replayed."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,20 +8,25 @@ Stopwatch = Callable[[], float]
 
 
 class Budget:
-    """Asked after each step that found nothing, so every search gets at least one."""
+    """The clock of a live session, or the record of where it cut a replayed one short."""
 
     def __init__(self, stopwatch: Stopwatch | None, recorded: Sequence[Cut] | None) -> None:
-        self._stopwatch = stopwatch if recorded is None else None
-        self._recorded = recorded or ()
+        self.stopwatch = stopwatch if recorded is None else None
+        self._recorded = frozenset(recorded or ())
         self._deadline = 0.0
         self.cuts: list[Cut] = []
 
     def start(self, seconds: float) -> None:
-        if self._stopwatch:
-            self._deadline = self._stopwatch() + seconds
+        if self.stopwatch:
+            self._deadline = self.stopwatch() + seconds
 
     def ends_at(self, cut: Cut) -> bool:
-        over = self._stopwatch() >= self._deadline if self._stopwatch else cut in self._recorded
+        """Asked after each step that found nothing, so every search gets at least one."""
+        return self.applies(cut, live=bool(self.stopwatch and self.stopwatch() >= self._deadline))
+
+    def applies(self, cut: Cut, *, live: bool) -> bool:
+        """Whether to make the cut: as `live` says, or in a replay as was recorded."""
+        over = live if self.stopwatch else cut in self._recorded
         if over:
             self.cuts.append(cut)
         return over

@@ -2,10 +2,11 @@
 
 import bisect
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from slotwise.scheduler.events import GroupKey, Job, Why
-from slotwise.scheduler.placement.needs import Need
+from slotwise.scheduler.events import GroupKey, Job, Shape, Why
+from slotwise.scheduler.placement.needs import Need, is_costly
 from slotwise.scheduler.pool.accounts import Account
 
 if TYPE_CHECKING:
@@ -21,16 +22,18 @@ class Group:
     """A sorted list that is cheap to add to anywhere, and to remove from anywhere."""
 
     __slots__ = (
-        "_first", "_gone", "_jobs", "_newcomers", "account", "entry", "error", "gate", "key",
-        "need", "no_victims_at", "queue", "size", "why",
+        "_first", "_gone", "_jobs", "_need", "_need_of", "_newcomers", "account", "entry", "error",
+        "gate", "is_costly", "key", "no_victims_at", "queue", "size", "why",
     )  # fmt: skip
 
-    need: Need
     account: Account
     queue: "ClusterQueue"
 
-    def __init__(self, key: GroupKey) -> None:
+    def __init__(self, key: GroupKey, need_of: Callable[[Shape], Need]) -> None:
         self.key = key
+        self.is_costly = is_costly(key.shape)
+        self._need_of = need_of
+        self._need: Need | None = None
         self.size = 0
         self.why: Why | None = None
         """As last reported."""
@@ -45,6 +48,15 @@ class Group:
         self._first = 0
         self._newcomers: list[Job] = []  # not yet in order
         self._gone: set[int] = set()  # the identities of removed jobs that are still in a list
+
+    @property
+    def need(self) -> Need:
+        """Worked out at its first try, so that queueing a job costs the same for any request."""
+        need = self._need = self._need or self._need_of(self.key.shape)
+        return need
+
+    def forget_need(self) -> None:
+        self._need = None
 
     def add(self, job: Job) -> None:
         self.size += 1

@@ -62,6 +62,14 @@ class Walk:
             self.queue.unpark(group)
             self._failed.append((group, key))
 
+    def pass_over(self, group: Group) -> None:
+        """Leaves the group untried. In a strict queue nothing may go past it."""
+        assert group.gate is not None
+        if self.queue.config.strategy == "strict":
+            self.stop()
+        else:
+            self.fail(group, group.gate.key, with_its_gate=False)
+
     def stop_seeking(self) -> None:
         """The first job that does not fit is found, so only open gates still matter."""
         self.seeking = False

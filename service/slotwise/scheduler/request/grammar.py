@@ -82,9 +82,13 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, start="request", parser="lalr", propagate_positions=True)
 
 
-def parse_tree(text: str) -> Node:
+def check_length(text: str) -> None:
     if len(text) > MAX_REQUEST_LENGTH:
         raise InputError(f"a request may have at most {MAX_REQUEST_LENGTH:,} characters")
+
+
+def parse_tree(text: str) -> Node:
+    check_length(text)
     try:
         return _parser().parse(text)
     except UnexpectedInput as error:

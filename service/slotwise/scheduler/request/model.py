@@ -159,7 +159,7 @@ class Compound:
         return fewest, max(fewest, max_slots)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Request:
     alternatives: tuple[Compound, ...] = (Compound((Member(),)),)
     notes: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from slotwise.common.errors import InputError
 from slotwise.scheduler.request.grammar import Node, Source, parse_tree, subtrees, tokens
@@ -13,10 +14,19 @@ MAX_ALTERNATIVES = 64
 MAX_MEMBERS = 64
 _SHORT_LENGTH = 512
 
+_adopted: WeakValueDictionary[str, Request] = WeakValueDictionary()
+
 
 def parse_request(text: str) -> Request:
     """Raises `InputError`, with a caret under the place at fault."""
+    if request := _adopted.get(text):
+        return request
     return _parse_short(text) if len(text) <= _SHORT_LENGTH else _parse_long(text)
+
+
+def adopt_parsed(text: str, request: Request) -> Request:
+    """Spares `parse_request` the work, for as long as the caller keeps what this returns."""
+    return _adopted.setdefault(text, request)
 
 
 def _parse(text: str) -> Request:

@@ -28,18 +28,33 @@ class Resolved:
 
 def resolve(request: Request, min_slots: int, max_slots: int, farm: Farm) -> Resolved:
     """`min_slots` and `max_slots` are what the user asked for, or 0. Raises `InputError`."""
-    asked = _asked(min_slots, max_slots)
-    compounds = request.alternatives
-    counted = [bool(compound.members[-1].slots) for compound in compounds]
-    if not asked and any(one.counted_slots for one in compounds) and not all(counted):
-        raise InputError("part of the request has no slot count; add one (N*{...}) or give -n")
-    ranges = [_slot_range(compound, asked) for compound in compounds]
+    compounds, ranges = request.alternatives, slot_ranges(request, min_slots, max_slots, farm)
     totals = []
     for number, (compound, slots) in enumerate(zip(compounds, ranges, strict=True), 1):
         prefix = f"alternative {number}: " if len(compounds) > 1 else ""
         totals += [prefix + line for line in _compound_lines(compound, slots, farm)]
     fewest, most = min(low for low, _ in ranges), max(high for _, high in ranges)
     return Resolved(fewest, most, request.resources, tuple(totals), request.notes)
+
+
+def slot_ranges(request: Request, min_slots: int, max_slots: int, farm: Farm) -> list[Range]:
+    """The slots of each alternative. It refuses all that `resolve` does, and is much cheaper."""
+    asked = _asked(min_slots, max_slots)
+    compounds = request.alternatives
+    counted = [bool(compound.members[-1].slots) for compound in compounds]
+    if not asked and any(one.counted_slots for one in compounds) and not all(counted):
+        raise InputError("part of the request has no slot count; add one (N*{...}) or give -n")
+    ranges = [_slot_range(compound, asked) for compound in compounds]
+    for compound, slots in zip(compounds, ranges, strict=True):
+        for member, share in _shares(compound, slots):
+            if member.span and member.span.kind == "block":
+                _whole_blocks(share, member.span.count)
+            if member.cu and not member.cu.label and not farm.scheduler.topology:
+                raise InputError(
+                    "cu[...] names no type, and the farm file sets no topology; "
+                    "name a host label, as in cu[type=rack]"
+                )
+    return ranges
 
 
 def check_resources(names: Iterable[str], known: Collection[str]) -> None:
@@ -72,12 +87,15 @@ def _slot_range(compound: Compound, asked: Range | None) -> Range:
     return fewest, most
 
 
+def _shares(compound: Compound, slots: Range) -> list[tuple[Member, Range]]:
+    left = (slots[0] - compound.counted_slots, slots[1] - compound.counted_slots)
+    return [(one, (one.slots, one.slots) if one.slots else left) for one in compound.members]
+
+
 def _compound_lines(compound: Compound, slots: Range, farm: Farm) -> list[str]:
     lines = []
-    left = (slots[0] - compound.counted_slots, slots[1] - compound.counted_slots)
-    for number, member in enumerate(compound.members, 1):
+    for number, (member, share) in enumerate(_shares(compound, slots), 1):
         prefix = f"member {number}: " if len(compound.members) > 1 else ""
-        share = (member.slots, member.slots) if member.slots else left
         lines += [prefix + line for line in _member_lines(member, share, farm)]
     return lines
 
@@ -120,11 +138,6 @@ def _layout(member: Member, farm: Farm) -> str:
     if member.same:
         parts.append(f"on hosts of the same {' and '.join(member.same)}")
     if cu := member.cu:
-        if not cu.label and not farm.scheduler.topology:
-            raise InputError(
-                "cu[...] names no type, and the farm file sets no topology; "
-                "name a host label, as in cu[type=rack]"
-            )
         most = f" (at most {cu.max_units})" if cu.max_units else ""
         parts.append(f"in the fewest of {cu.label or farm.scheduler.topology[-1]}{most}")
     return "".join(f", {part}" for part in parts)

@@ -128,19 +128,19 @@ def _rusage(
     if len(member.rusage) * len(alternatives) > MAX_RUSAGE_ALTERNATIVES:
         cause = f"rusage may have at most {MAX_RUSAGE_ALTERNATIVES} alternatives"
         raise source.error(cause, alternatives[-1][0].key)
-    return tuple(
-        _extend(source, earlier, settings) for earlier in member.rusage for settings in alternatives
-    )
+    added = [[(one.key, _usage(source, one)) for one in settings] for settings in alternatives]
+    return tuple(_extend(source, earlier, new) for earlier in member.rusage for new in added)
 
 
-def _extend(source: Source, earlier: tuple[Usage, ...], new: list[Setting]) -> tuple[Usage, ...]:
+def _extend(
+    source: Source, earlier: tuple[Usage, ...], new: list[tuple[Token, Usage | None]]
+) -> tuple[Usage, ...]:
     usages = {usage.resource: usage for usage in earlier}
-    for setting in new:
-        usage = _usage(source, setting)
+    for key, usage in new:
         if usage and usages.setdefault(usage.resource, usage) != usage:
-            raise source.error(f"rusage gives two amounts of {usage.resource}", setting.key)
+            raise source.error(f"rusage gives two amounts of {usage.resource}", key)
         if len(usages) > MAX_SETTINGS:
-            raise source.error(f"rusage may list at most {MAX_SETTINGS} names", setting.key)
+            raise source.error(f"rusage may list at most {MAX_SETTINGS} names", key)
     return tuple(usages.values())
 
 

@@ -1,0 +1,157 @@
+"""Parsing resource requests outside the leader's tick, with users taking turns."""
+
+import asyncio
+import contextlib
+import json
+import pickle
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from subprocess import PIPE
+
+import structlog
+
+from slotwise.backend import parsing
+from slotwise.scheduler.request.model import Request
+from slotwise.scheduler.request.parser import adopt_parsed
+
+log = structlog.get_logger()
+
+_IN_PROCESS_LENGTH = 1024
+"""A longer request goes to a child process. A thread would compete for the interpreter."""
+_SLICE_SECONDS = 0.005
+_RESTART_SECONDS = 1.0
+_RECENT = 64
+
+
+class Reading:
+    """One text of a request, and what parsing it gave. The result is kept while this is."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.result: Request | str | None = None
+        """A string says what is wrong with it. None until it has been parsed."""
+        self.done = asyncio.Event()
+        """Also set if the term ends first."""
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.text) > _IN_PROCESS_LENGTH
+
+
+async def wait_for_all(readings: Iterable[Reading], seconds: float | None) -> None:
+    """Returns when all are done or the time is up."""
+    if unfinished := [reading for reading in readings if reading.result is None]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                for reading in unfinished:
+                    await reading.done.wait()
+
+
+class _Line:
+    """Readings that wait. It skips those that nobody wants any more."""
+
+    def __init__(self) -> None:
+        self._by_user: dict[str, deque[weakref.ref[Reading]]] = {}
+        self._joined = asyncio.Event()
+
+    def add(self, reading: Reading, user: str) -> None:
+        self._by_user.setdefault(user, deque()).append(weakref.ref(reading))
+        self._joined.set()
+
+    async def next(self) -> Reading:
+        while True:
+            while not self._by_user:
+                self._joined.clear()
+                await self._joined.wait()
+            user = next(iter(self._by_user))
+            waiting = self._by_user.pop(user)
+            reading = waiting.popleft()()
+            if waiting:
+                self._by_user[user] = waiting
+            if reading:
+                return reading
+
+
+class RequestReader:
+    """Parses each text once, while `run` is kept going."""
+
+    def __init__(self, on_finish: Callable[[Reading], object]) -> None:
+        self._on_finish = on_finish
+        self._readings: weakref.WeakValueDictionary[str, Reading] = weakref.WeakValueDictionary()
+        self._recent: deque[Reading] = deque(maxlen=_RECENT)
+        self._short, self._long = _Line(), _Line()
+        self._stopped = False
+
+    def read(self, text: str, user: str) -> Reading:
+        reading = self._readings.get(text)
+        if reading is None:
+            reading = self._readings[text] = Reading(text)
+            self._recent.append(reading)
+            (self._long if reading.is_long else self._short).add(reading, user)
+        if self._stopped:
+            reading.done.set()
+        return reading
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._read_short())
+                group.create_task(self._read_long())
+        finally:
+            # Callers that wait go on to find that the term is over.
+            self._stopped = True
+            for reading in list(self._readings.values()):
+                reading.done.set()
+
+    def _finish(self, reading: Reading, result: Request | str) -> None:
+        reading.result = result if isinstance(result, str) else adopt_parsed(reading.text, result)
+        reading.done.set()
+        self._on_finish(reading)
+
+    async def _read_short(self) -> None:
+        spent_seconds = 0.0
+        while True:
+            reading = await self._short.next()
+            began = time.monotonic()
+            self._finish(reading, parsing.parse(reading.text))
+            spent_seconds += time.monotonic() - began
+            if spent_seconds > _SLICE_SECONDS:
+                spent_seconds = 0
+                await asyncio.sleep(0)
+
+    async def _read_long(self) -> None:
+        """The child starts with the first long request, and again if it dies."""
+        reading = await self._long.next()
+        while True:
+            child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", parsing.__name__),
+                stdin=PIPE,
+                stdout=PIPE,
+                start_new_session=True,
+            )
+            try:
+                while True:
+                    self._finish(reading, await _ask(child, reading.text))
+                    reading = await self._long.next()
+            except (asyncio.IncompleteReadError, ConnectionError):
+                log.warning("the process that parses long requests died; starting another")
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    child.kill()
+                await child.communicate(b"")
+            # At the back, in case this very request is the cause.
+            self._long.add(reading, user="")
+            await asyncio.sleep(_RESTART_SECONDS)
+            reading = await self._long.next()
+
+
+async def _ask(child: asyncio.subprocess.Process, text: str) -> Request | str:
+    assert child.stdin and child.stdout
+    child.stdin.write(json.dumps(text).encode() + b"\n")
+    await child.stdin.drain()
+    size = int.from_bytes(await child.stdout.readexactly(parsing.SIZE_BYTES))
+    result: Request | str = pickle.loads(await child.stdout.readexactly(size))
+    return result

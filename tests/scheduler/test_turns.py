@@ -1,0 +1,59 @@
+"""Costly requests share a short time in each session."""
+
+import itertools
+
+from slotwise.scheduler.core import Core
+from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, Shape
+from slotwise.scheduler.farm.load import load_farm
+
+
+def costly(number, condition):
+    terms = " && ".join(f"hname!=h{number}x{other}" for other in range(50))
+    return Job(f"costly{number}", Shape(f"select[{terms} && {condition}]"), sequence=number)
+
+
+def core_of(jobs, farm="", *, live=True):
+    """Each look at its stopwatch finds a second gone, so a session affords one costly try."""
+    core = Core(load_farm(farm), stopwatch=itertools.count().__next__ if live else None)
+    core.apply(HostSet(Host("a", {"slots": 8})), 0)
+    for job in jobs:
+        core.apply(JobAdded(job), 0)
+    return core
+
+
+def sessions(core):
+    results = [core.session(0)]
+    while results[-1].more:
+        assert len(results) < 50
+        results.append(core.session(0))
+    return results
+
+
+def started(results):
+    return [[start.job.id for start in result.starts] for result in results]
+
+
+LIGHT = Job("light", Shape(), sequence=99)
+
+
+def test_a_plain_job_starts_in_the_first_session_and_costly_ones_follow_in_order():
+    results = sessions(core_of([*(costly(n, "slots>0") for n in range(3)), LIGHT]))
+    assert started(results) == [["costly0", "light"], ["costly1"], ["costly2"]]
+
+
+def test_costly_jobs_that_fail_in_every_session_starve_no_other_and_come_to_rest():
+    core = core_of([*(costly(n, "slots==3") for n in range(4)), costly(4, "slots>0")])
+    assert list(itertools.chain(*started(sessions(core)))) == ["costly4"]
+    assert all(core.reason_of(f"costly{n}") for n in range(4))
+
+
+def test_a_strict_queue_keeps_its_order():
+    jobs = [costly(0, "slots>0"), costly(1, "slots>0"), LIGHT]
+    results = sessions(core_of(jobs, "queues: {default: {strategy: strict}}"))
+    assert started(results) == [["costly0"], ["costly1", "light"]]
+
+
+def test_a_replay_passes_over_the_same_jobs():
+    jobs = [*(costly(n, "slots>0") for n in range(3)), LIGHT]
+    live, replay = sessions(core_of(jobs)), core_of(jobs, live=False)
+    assert started([replay.session(0, cuts=one.cuts) for one in live]) == started(live)
