@@ -10,6 +10,7 @@ import pytest
 
 from slotwise.backend import loading, past
 from slotwise.backend.archive import Archive
+from slotwise.backend.leader import Leader
 from slotwise.backend.leadership import Term
 from slotwise.recording.frames import MAGIC, unpack
 from slotwise.recording.reader import Recording
@@ -105,7 +106,10 @@ async def test_after_churn_the_live_the_rebuilt_and_the_replayed_core_decide_ali
     data = await backend.recording()
     live, now_ms = await backend.look(lambda state: (state.core, state.now_ms + 1000))
     await backend.stop()
-    rebuilt = await loading.load(backend.database, backend.settings, Term(None, "default", 0, 1))
+    leader = Leader(backend.database, backend.settings, Term(None, "default", 0, 1))
+    parsing = asyncio.create_task(leader.requests.run())
+    rebuilt = await loading.load(backend.database, backend.settings, leader)
+    parsing.cancel()
     await backend.start()
 
     replay = replayed(data)
