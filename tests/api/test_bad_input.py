@@ -27,6 +27,8 @@ BAD_FIELDS = {
     "env": [{"": "x"}, {"A=B": "x"}, {"A": "\0"}, {"\0": "x"}],
     "cwd": ["/\0", "/" * 4097],
     "submit_dir": ["/\0", "/" * 4097],
+    "submit_dir_stamp": [{"files": [{"path": path}]} for path in ("\0", "/etc/x", "../x")]
+    + [{"files": [{"path": "a"}] * 17}],
     "name": ["\0", "n" * 501],
     "tags": [["\0"], ["t" * 501], ["t"] * 65],
     "pool": ["\0", "elsewhere"],
@@ -83,6 +85,7 @@ BAD_ENQUEUES = [
     (INVALID, "task.command", {}),
     (INVALID, "task", {"task": task(command=["x" * 4 * MIB])}),
     (INVALID, "task.cwd", {"task": task(cwd="/", inputs=inputs("a"))}),
+    (INVALID, "task.stderr_file", {"task": task(merge_streams=True, stderr_file={"path": "e"})}),
     (INVALID, "request_id", {"task": task(), "request_id": "\0"}),
     (INVALID, "request_id", {"task": task(), "request_id": "r" * 501}),
     ("NOT_FOUND", "task.after", {"task": task(after=[{"id": "999"}])}),

@@ -246,6 +246,4 @@ def _add_paths(task: Task, spec: TaskSpec) -> None:
         task.stdout_file.path = os.fspath(spec.output)
     if spec.error:
         task.stderr_file.path = os.fspath(spec.error)
-    if spec.merge_streams and spec.error:
-        raise FieldError("with merged streams, there is no stderr to write to a file", "error")
     task.merge_streams = spec.merge_streams

@@ -48,6 +48,8 @@ def check_task(task: Task) -> None:
                 raise invalid(f"task.{field.name}", str(error)) from None
     if task.inputs and task.cwd:
         raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
+    if task.merge_streams and task.stderr_file.path:
+        raise invalid("task.stderr_file", "with merged streams, there is no stderr to write to it")
 
 
 def check_text(text: str, max_length: int = MAX_LABEL_LENGTH) -> None:
