@@ -80,6 +80,24 @@ async def test_more_dependants_than_a_page_are_all_told(service):
     assert await service.ids(states=["WAITING"]) == []
 
 
+async def test_a_chain_ten_thousand_deep_is_skipped_a_page_at_a_time(service):
+    links = [task(name=str(n), after=[{"name": str(n - 1)}]) for n in range(1, 9999)]
+    links[5000].array = "1-2"
+    tidy = task(after=[{"name": "9998", "condition": "ANY"}])
+    chain = requests(task(name="0", hold=True), *links, tidy)
+    ids = [one.id for one in (await service.BatchEnqueueTasks(requests=chain, atomic=True)).results]
+
+    await service.CancelTask(id=ids[0])
+    batches = 0
+    while await service.pipeline.step():
+        batches += 1
+        assert batches < 100
+
+    assert await service.ids(states=["WAITING", "PENDING"]) == [ids[-1]]
+    last = await service.get(ids[-2])
+    assert last.message == f"task {ids[-3]}, which it depends on, ended SKIPPED"
+
+
 async def test_an_atomic_batch_may_name_its_own_tasks_but_not_in_a_cycle(service):
     def graph(**edges):
         tasks = [task(name=name, after=[{"name": n} for n in on]) for name, on in edges.items()]
@@ -165,7 +183,8 @@ async def test_a_move_keeps_the_time_of_queueing_and_the_rules_of_submitting(ser
     moved = await alice.MoveTask(id=task_id, queue="slow", priority=150)
 
     new = await service.reservation(task_id)
-    assert (moved.queue, moved.priority) == (new.demand.queue, new.priority) == ("slow", 150)
+    assert (moved.queue, moved.priority) == ("a", 150)
+    assert (new.demand.queue, new.priority) == ("slow", 150)
     assert new.demand.queue_time == old.demand.queue_time
     assert service.cancelled_reservations() == [old.name]
 

@@ -1,6 +1,9 @@
 import asyncio
 
 from slotwise.common.ids import parse_task_id
+from slotwise.tasks.arrays import apply_to_task
+from slotwise.tasks.hold import release
+from slotwise.tasks.store import TaskStore
 from slotwise.upkeep.invariants import MAX_VIOLATIONS, check
 from slotwise.v1.task_pb2 import Attempt, Dependency, OutputChunk
 
@@ -38,6 +41,10 @@ BREAKS = [
     (ARRAY_ENDS, "ended array", RESULT.format("""array_counts = '{"PENDING": 2}'""")),
     (CATCH_UP, "huge", "DELETE FROM push_queue WHERE kind = 'expand'"),
     (CATCH_UP, "element", "UPDATE task_to_run SET cancel_requested = true WHERE key = $key - 2"),
+    (CATCH_UP, "element", LIVE.format("priority = 7")),
+    (CATCH_UP, "element", LIVE.format("queue = 'other'")),
+    (CATCH_UP, "element", "UPDATE task_to_run SET held = true WHERE key = $key - 2"),
+    (CATCH_UP, "left held", "DELETE FROM push_queue WHERE kind = 'align'"),
     (SIZE, "huge", LIVE.format("""array_counts = '{"PENDING": 499, "UNMADE": 7}'""")),
     (NUMBERED, "retried", "DELETE FROM attempt WHERE key = $key AND number = 1"),
     (NUMBERED, "running", LIVE.format("attempts = 2")),
@@ -71,6 +78,9 @@ async def one_of_everything(pipeline):
         await pipeline.drain()
         attempt = await pipeline.claim(pipeline.backend.of(ids["retried"])[-1])
         await pipeline.report(attempt, state, chunks)
+    held = await pipeline.submit(array="1-2", hold=True)
+    ids["left held"] = f"{held}[1]"
+    await apply_to_task(TaskStore(pipeline.database), parse_task_id(held), release)
     ids["huge"] = await pipeline.submit(array="1-1000000")
     await pipeline.submit(after=[Dependency(id=f"{ids['huge']}[999999]")])
     return ids

@@ -34,18 +34,21 @@ class Admission:
         check_task(task)
         task.user = user or caller.name
         task.pool = task.pool or DEFAULT
-        _apply_rules(await self._farms.rules(task.pool), task, caller, is_retry=bool(user))
+        rules = await self._farms.rules(task.pool)
+        _apply_rules(rules, task, caller, is_retry=bool(user))
+        queue = rules.queue_name(task.namespace, task.queue)
         if task.after:
             await self._check_dependencies(task, caller)
         if task.inputs:
             await self._check_inputs(task)
         if not request_id:
-            return NewTask(task)
+            return NewTask(task, queue=queue)
         try:
             check_text(request_id)
         except InputError as error:
             raise invalid("request_id", str(error)) from None
-        return NewTask(task, digest(f"{caller.name}\0{request_id}".encode()), _fingerprint(sent))
+        request_key = digest(f"{caller.name}\0{request_id}".encode())
+        return NewTask(task, request_key, _fingerprint(sent), queue=queue)
 
     async def _check_dependencies(self, task: Task, caller: Caller) -> None:
         ids = {parse_task_id(after.id): after.id for after in task.after if after.id}
@@ -75,7 +78,8 @@ def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) ->
     elif not caller.sees(task.namespace):
         raise denied(f"task.namespace: this token is confined to {', '.join(caller.namespaces)}")
     task.queue = task.queue or DEFAULT
-    queue = rules.queue(task.namespace, task.queue)
+    name = rules.queue_name(task.namespace, task.queue)
+    queue = rules.farm.queues[name]
 
     if not task.HasField("priority"):
         task.priority = queue.default_priority
@@ -86,11 +90,9 @@ def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) ->
     elif task.grace.ToNanoseconds() / 1e9 > queue.max_grace:
         if not is_retry:
             most = format_duration(queue.max_grace)
-            raise invalid(
-                "task.grace", f"the max_grace of the queue {quoted(task.queue)} is {most}"
-            )
+            raise invalid("task.grace", f"the max_grace of the queue {quoted(name)} is {most}")
         task.grace.FromMilliseconds(int(queue.max_grace * 1000))
-    check_caps(queue, task, caller)
+    check_caps(rules, task, caller)
 
     if not task.slices:
         task.slices.add()

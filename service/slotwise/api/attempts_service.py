@@ -78,7 +78,8 @@ class AttemptsService:
                 if (key := (one.number, one.queue)) not in positions:
                     positions[key] = len(positions)
                     reply.tasks.append(specs[one.number].task)
-                    await self._cap_grace(reply.tasks[-1], one.queue)
+                    reply.tasks[-1].queue = one.queue
+                    await self._cap_grace(reply.tasks[-1])
                 reply.results.add(attempt=one.attempt, task_index=positions[key])
             else:
                 reply.results.add()
@@ -96,9 +97,9 @@ class AttemptsService:
                 break
         return specs
 
-    async def _cap_grace(self, task: Task, queue: str) -> None:
+    async def _cap_grace(self, task: Task) -> None:
         """The task may have been moved since it was stored, or its queue's cap lowered."""
-        most = (await self._farms.rules(task.pool)).max_grace(task.namespace, queue)
+        most = (await self._farms.rules(task.pool)).max_grace(task.queue)
         if task.grace.seconds + task.grace.nanos / 1e9 > most:
             task.grace.FromMilliseconds(int(most * 1000))
 

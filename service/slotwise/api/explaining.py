@@ -117,7 +117,7 @@ class Explainer:
 
     async def grace_notes(self, task: Task) -> list[str]:
         """Says so if the task's queue allows less grace than the task asked for."""
-        most = (await self._farms.rules(task.pool)).max_grace(task.namespace, task.queue)
+        most = (await self._farms.rules(task.pool)).max_grace(task.queue)
         if task.grace.ToNanoseconds() / 1e9 <= most:
             return []
         return [

@@ -43,16 +43,16 @@ class Rules:
         check_resources(resolved.resources, self._known)
         return resolved
 
-    def queue(self, namespace: str, local_queue: str) -> Queue:
-        if name := self.farm.cluster_queue(namespace, local_queue):
-            return self.farm.queues[name]
+    def queue_name(self, namespace: str, given: str) -> str:
+        """The queue of the farm file that a name stands for in this namespace."""
+        if name := self.farm.cluster_queue(namespace, given):
+            return name
         with reading("task.queue" if namespace in self.farm.namespaces else "task.namespace"):
-            return self.farm.queues[self.farm.require_queue(namespace, local_queue)]
+            return self.farm.require_queue(namespace, given)
 
-    def max_grace(self, namespace: str, local_queue: str) -> float:
+    def max_grace(self, queue: str) -> float:
         """In seconds. A queue that has left the farm file has the default."""
-        name = self.farm.cluster_queue(namespace, local_queue)
-        return (self.farm.queues[name] if name else Queue()).max_grace
+        return (self.farm.queues.get(queue) or Queue()).max_grace
 
 
 async def read_farm(text: str) -> Farm:
@@ -66,21 +66,21 @@ async def _updated(old: Rules | None, text: str, known_resources: list[str]) -> 
     return old if old.known_resources == known_resources else Rules(old.farm, text, known_resources)
 
 
-def check_caps(queue: Queue, task: Task, caller: Caller) -> None:
+def check_caps(rules: Rules, task: Task, caller: Caller) -> None:
+    name = rules.queue_name(task.namespace, task.queue)
+    queue = rules.farm.queues[name]
     if task.priority < queue.most_urgent_priority and caller.role is not Role.ADMIN:
         raise RefusedError(
             grpc.StatusCode.PERMISSION_DENIED,
             f"below {queue.most_urgent_priority} it needs an admin, "
-            f"or a lower min_priority on the queue {quoted(task.queue)}",
+            f"or a lower min_priority on the queue {quoted(name)}",
             field="task.priority",
         )
     if queue.max_time_limit:
         seconds = task.time_limit.ToMilliseconds() / 1000
         if not 0 < seconds <= queue.max_time_limit:
             most = format_duration(queue.max_time_limit)
-            raise invalid(
-                "task.time_limit", f"the queue {quoted(task.queue)} allows {most} at most"
-            )
+            raise invalid("task.time_limit", f"the queue {quoted(name)} allows {most} at most")
 
 
 class Farms:

@@ -2,19 +2,16 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import TypeVar
 
-import grpc
-
 from slotwise.api.admission import Admission, link_names
+from slotwise.api.allowance import Allowance
 from slotwise.api.commits import isolating_failures
 from slotwise.common.arrays import parse_array
 from slotwise.common.batching import Batcher
 from slotwise.server.errors import RefusedError, invalid, overloaded
 from slotwise.server.tokens import Caller
-from slotwise.tasks.backlog import count_unfinished
 from slotwise.tasks.enqueue import NewTask, Submission, enqueue
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
 from slotwise.v1.tasks_pb2 import EnqueueTaskRequest
@@ -27,53 +24,13 @@ MAX_UNCOMMITTED = 100_000
 _BYTES_PER_UNIT = 4096
 _SECONDS_BETWEEN_BREAKS = 0.01
 _GATHER_SECONDS = 0.003
-_RECOUNT_SECONDS = 60.0
-_RECOUNT_SECONDS_WHEN_FULL = 1.0
-
-
-class _Allowance:
-    """Each user's unfinished tasks: the last count, plus what this process has taken since."""
-
-    def __init__(self, store: TaskStore, most: int) -> None:
-        self._store = store
-        self._most = most
-        self._counts: Counter[str] = Counter()
-        self._counted_at = float("-inf")
-        self._counting: asyncio.Task[None] | None = None
-
-    async def take(self, user: str, count: int) -> None:
-        age = time.monotonic() - self._counted_at
-        if self._counts[user] + count > self._most and age > _RECOUNT_SECONDS_WHEN_FULL:
-            await asyncio.shield(self._start_count())
-        elif age > _RECOUNT_SECONDS:
-            self._start_count()
-        if self._counts[user] + count > self._most:
-            raise RefusedError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"{user} has {self._counts[user]:,} unfinished tasks, and {count:,} more would "
-                f"pass the limit of {self._most:,}; wait for some to end, or cancel some",
-            )
-        self._counts[user] += count
-
-    def _start_count(self) -> asyncio.Task[None]:
-        if self._counting is None or self._counting.done():
-            self._counting = asyncio.create_task(self._count())
-            # A count that fails is made again at the next call.
-            self._counting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._counting
-
-    async def _count(self) -> None:
-        before = self._counts.copy()
-        counted, _ = await count_unfinished(self._store.database)
-        self._counts = counted + (self._counts - before)
-        self._counted_at = time.monotonic()
 
 
 class Intake:
     def __init__(self, store: TaskStore, admission: Admission, max_unfinished: int) -> None:
         self.admission = admission
         self._store = store
-        self._allowance = _Allowance(store, max_unfinished)
+        self._allowance = Allowance(store.database, max_unfinished)
         self._uncommitted = 0
         self._commits: Batcher[Submission, None] = Batcher(
             lambda group: isolating_failures(self._commit, group), PAGE_SIZE, _GATHER_SECONDS
@@ -100,12 +57,30 @@ class Intake:
         return batch
 
     async def store(self, admitted: list[NewTask], atomic: bool, load: int = 1) -> None:
-        if admitted:
-            size = len(admitted)
-            async for array in _with_breaks(new.task.array for new in admitted if new.task.array):
-                size += parse_array(array).size - 1
-            await self._allowance.take(admitted[0].task.user, size)
+        if not admitted:
+            return
+        user = admitted[0].task.user
+        sizes = [(new, _size(new)) async for new in _with_breaks(admitted)]
+        taken = sum(size for _, size in sizes)
+        try:
+            await self._allowance.take(user, taken)
+        except RefusedError:
+            taken = await self._without_repeats(sizes)
+            await self._allowance.take(user, taken)
+        # If the call is cut off, the commit may go ahead all the same.
+        stored = taken
+        try:
             await self._commits.submit(Submission(admitted, atomic), load)
+            stored = sum(size for new, size in sizes if new.view)
+        finally:
+            self._allowance.settle(user, taken, stored)
+
+    async def _without_repeats(self, sizes: Sequence[tuple[NewTask, int]]) -> int:
+        """The sum of the sizes, less those of tasks whose request id is already in use."""
+        keyed = {new.request_key: size for new, size in sizes if new.request_key}
+        known = await self._store.numbers.known(list(keyed)) if keyed else {}
+        plain = sum(size for new, size in sizes if not new.request_key)
+        return plain + sum(size for key, size in keyed.items() if key not in known)
 
     async def _admit_all(
         self, requests: Sequence[EnqueueTaskRequest], caller: Caller, atomic: bool
@@ -124,6 +99,10 @@ class Intake:
     async def _commit(self, group: list[Submission]) -> list[None]:
         await enqueue(self._store, group)
         return [None] * len(group)
+
+
+def _size(new: NewTask) -> int:
+    return parse_array(new.task.array).size if new.task.array else 1
 
 
 async def _with_breaks(items: Iterable[Item]) -> AsyncIterator[Item]:

@@ -104,13 +104,14 @@ class PoolsService:
     async def _refuse_to_strand_tasks(self, pool: str, text: str) -> None:
         """The backend checks this too, but knows nothing of tasks that are held or on their way."""
         farm = await read_farm(text)
+        given = func.coalesce(task_to_run.c.queue_alias, task_to_run.c.queue)
         in_use = (
-            select(task.c.namespace, task_to_run.c.queue, func.min(task.c.id))
+            select(task.c.namespace, given, func.min(task.c.id))
             .join_from(
                 task_to_run, task, task.c.id == task_to_run.c.key.op(">>")(literal(INDEX_BITS))
             )
             .where(task_to_run.c.pool == pool)
-            .group_by(task.c.namespace, task_to_run.c.queue)
+            .group_by(task.c.namespace, given)
         )
         for namespace, queue, example in await self._database.report(in_use):
             if not farm.cluster_queue(namespace, queue):

@@ -1,5 +1,6 @@
 """What an owner can do to an unfinished task: cancel, hold, release and move it."""
 
+import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,11 +11,11 @@ from slotwise.api.validation import MAX_PRIORITY, check_range, check_text
 from slotwise.common.ids import format_task_id, head_key
 from slotwise.server.errors import denied, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
-from slotwise.tasks.arrays import Transition, apply_to_task, expand, unmade
+from slotwise.tasks.arrays import Transition, align, apply_to_task, expand, unmade
 from slotwise.tasks.cancel import cancel
 from slotwise.tasks.change import Change
 from slotwise.tasks.hold import move, release
-from slotwise.tasks.rows import UNFINISHED, UNMADE, State, ToRun
+from slotwise.tasks.rows import UNFINISHED, UNMADE, ToRun
 from slotwise.tasks.specs import Detail
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
 from slotwise.tasks.views import View
@@ -23,6 +24,8 @@ from slotwise.v1.tasks_pb2 import MoveTaskRequest, TaskFilter
 
 # Beyond this many unmade elements a cancel answers first, and the workers finish the job.
 _CANCELLED_IN_THE_CALL = 200_000
+# The same for elements that have rows, after any change to their array.
+_PAGES_ALIGNED_IN_THE_CALL = 10
 
 
 class Steering:
@@ -30,17 +33,25 @@ class Steering:
         self._store = store
         self._reader = reader
         self._farms = farms
+        self._cancels: set[asyncio.Task[int]] = set()
 
     async def cancel(self, key: int, force: bool) -> bool:
         """False if it had already ended."""
-        row = await apply_to_task(self._store, key, partial(cancel, force=force))
+        row = await self._apply(key, partial(cancel, force=force))
         if 0 < unmade(row) <= _CANCELLED_IN_THE_CALL:
             while await expand(self._store, key, follow_up=False):
                 pass
         return row is not None
 
     async def cancel_matching(self, asked: TaskFilter, caller: Caller, force: bool) -> int:
+        """Goes on to the end even if the caller stops waiting."""
         wanted = _cancellable(asked, caller)
+        cancelling = asyncio.create_task(self._cancel_all(wanted, caller, force))
+        self._cancels.add(cancelling)
+        cancelling.add_done_callback(self._cancels.discard)
+        return await asyncio.shield(cancelling)
+
+    async def _cancel_all(self, wanted: TaskFilter, caller: Caller, force: bool) -> int:
         cancelled = position = 0
         while wanted.states:
             found = await self._reader.find(wanted, caller, position, PAGE_SIZE + 1)
@@ -73,14 +84,15 @@ class Steering:
     async def change(self, view: View, transition: Transition) -> None:
         """For changes that make no sense once a task has started."""
         task_id = format_task_id(view.key)
-        if view.row.state == State.RUNNING and not view.is_array:
-            raise failed_precondition(f"task {task_id} is already running")
-        if not await apply_to_task(self._store, view.key, transition):
+        row = await self._apply(view.key, transition)
+        if row is None:
             raise failed_precondition(f"task {task_id} has ended")
+        if row.is_running:
+            raise failed_precondition(f"task {task_id} is already running")
 
     async def release(self, view: View) -> None:
         """Releasing what is not held changes nothing, so the call is safe to repeat."""
-        await apply_to_task(self._store, view.key, release)
+        await self._apply(view.key, release)
 
     async def move(self, view: View, request: MoveTaskRequest, caller: Caller) -> None:
         priority = request.priority if request.HasField("priority") else None
@@ -91,10 +103,22 @@ class Steering:
         with reading("priority"):
             check_range(request.priority, MAX_PRIORITY)
         moved = view.to_task()
-        moved.MergeFrom(Task(queue=request.queue, priority=priority))
+        given = request.queue or (view.live.given_queue if view.live else moved.queue)
+        moved.MergeFrom(Task(queue=given, priority=priority))
         rules = await self._farms.rules(moved.pool)
-        check_caps(rules.queue(moved.namespace, moved.queue), moved, caller)
-        await self.change(view, partial(move, queue=request.queue, priority=priority))
+        check_caps(rules, moved, caller)
+        queue = (given, rules.queue_name(moved.namespace, given)) if request.queue else None
+        await self.change(view, partial(move, queue=queue, priority=priority))
+
+    async def _apply(self, key: int, transition: Transition) -> ToRun | None:
+        """The first commit decides. Aligning elements here only lets the answer show the result."""
+        row = await apply_to_task(self._store, key, transition)
+        cursor = key if row and row.array_counts is not None else None
+        for _ in range(_PAGES_ALIGNED_IN_THE_CALL):
+            if cursor is None:
+                break
+            cursor = await align(self._store, cursor, follow_up=False)
+        return row
 
 
 def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:

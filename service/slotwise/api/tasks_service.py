@@ -79,7 +79,7 @@ class TasksService:
         task = view.to_task(private=True)
         # The task is stored, so a farm file that changed this instant must not fail the call.
         with suppress(InputError):
-            task.notes.extend(await self._explainer.notes(task, call))
+            task.notes.extend(await self._explainer.notes(view.spec.task, call))
         return task
 
     @allow(Role.USER)

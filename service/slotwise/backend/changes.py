@@ -10,7 +10,7 @@ from slotwise.backend.wire import placed
 from slotwise.db.bulk import Writes, row_parameters, rows_sql, upsert_sql
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import backend as tables
-from slotwise.pushqueue.items import push, reconcile_item
+from slotwise.pushqueue.items import push, reconcile_item, remap_item
 
 
 def select_sql(columns: str, table: str, key: str = "pool = %s AND id") -> str:
@@ -75,6 +75,7 @@ class Changes:
     dropped: list[str] = field(default_factory=list)
     ended: dict[str, dict[str, str | bytes]] = field(default_factory=dict)
     to_reconcile: list[str] = field(default_factory=list)
+    queues_remapped: bool = False
     bots: dict[str, Bot | None] = field(default_factory=dict)
     values: dict[tuple[Kind, str], Any] = field(default_factory=dict)
     """None deletes the row, as it does in `bots`."""
@@ -102,7 +103,8 @@ class Changes:
             writes.add(_DROP_RESERVATIONS, json.dumps(self.dropped), pool)
         if self.ended:
             writes.add(_PUT_ENDED, pool, pool, now_ms, *row_parameters([*self.ended.values()]))
-        push(writes, [reconcile_item(pool, ended) for ended in self.to_reconcile])
+        items = [reconcile_item(pool, ended) for ended in self.to_reconcile]
+        push(writes, [*items, remap_item(pool)] if self.queues_remapped else items)
         if self.bots:
             self._add_bots(writes, pool)
         if self.values:

@@ -24,6 +24,7 @@ def apply_farm(
         for queue in sorted(state.stopped_queues - farm.queues.keys()):
             set_stopped(state, queue, stopped=False)
         counted = set(state.core.shared_counts)
+        state.changes.queues_remapped |= _aliases(state.core.farm) != _aliases(farm)
         state.tell(FarmApplied(farm))
         for resource in counted - state.core.shared_counts.keys():
             state.changes.values[Kind.SHARED_COUNT, resource] = None
@@ -76,6 +77,10 @@ def _refuse_to_strand_work(state: State, new: Farm) -> None:
 
 def _routes(farm: Farm) -> object:
     return set(farm.queues), {name: space.queues for name, space in farm.namespaces.items()}
+
+
+def _aliases(farm: Farm) -> object:
+    return {name: space.queues for name, space in farm.namespaces.items() if space.queues}
 
 
 def set_shared_count(state: State, resource: str, count: int) -> None:

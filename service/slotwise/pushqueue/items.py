@@ -19,6 +19,10 @@ class Kind(StrEnum):
     """Tell the dependants of a task that it has ended."""
     WAKE = "wake"
     """Queue or skip a task, if its dependencies now decide that."""
+    ALIGN = "align"
+    """Bring the next elements of an array into line with it."""
+    REMAP = "remap"
+    """Note the queue of the next tasks of a pool whose namespaces' queue names have changed."""
 
 
 FORCE = b"force"
@@ -97,6 +101,15 @@ def expand_item(pool: str, task_key: int, priority: int) -> NewItem:
 def wind_up_item(task_key: int) -> NewItem:
     """Expands an array that was cancelled or skipped. That needs no backend, so it has no pool."""
     return {"kind": Kind.EXPAND, "urgency": 0, "pool": "", "task_key": task_key}
+
+
+def align_item(after_key: int) -> NewItem:
+    """`after_key` is the array's, or that of the last element done. It needs no backend."""
+    return {"kind": Kind.ALIGN, "urgency": 0, "pool": "", "task_key": after_key}
+
+
+def remap_item(pool: str, after_key: int = 0) -> NewItem:
+    return {"kind": Kind.REMAP, "urgency": _FOLLOW_UP_URGENCY, "pool": pool, "task_key": after_key}
 
 
 def push(writes: Writes, items: Sequence[NewItem]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from slotwise.common.ids import INDEX_MASK, head_key
 from slotwise.db.bulk import integers
-from slotwise.pushqueue.items import expand_item, wind_up_item
+from slotwise.pushqueue.items import align_item, expand_item, wind_up_item
 from slotwise.tasks.cancel import cancel
 from slotwise.tasks.change import Change
 from slotwise.tasks.hold import let_go
@@ -28,6 +28,7 @@ def make_elements(change: Change, head: ToRun, most: int) -> list[ToRun]:
         key = head.key + index + 1
         row = ToRun(key, UNMADE, head.user_name, head.pool, head.queue, head.priority)
         row.held, row.blocked = head.held, head.blocked
+        row.queue_alias = head.queue_alias
         elements.append(row)
         change.add(row)
         if head.cancel_requested or head.skip_reason:
@@ -53,7 +54,7 @@ def follow_array(change: Change, row: ToRun) -> None:
         change.finish(row, State.SKIPPED, head.skip_reason)
     elif row.blocked and not head.blocked:
         row.blocked = False
-        let_go(change, row)
+        let_go(change, row, head.queued_at)
 
 
 async def expand(store: TaskStore, key: int, follow_up: bool = True) -> bool:
@@ -78,30 +79,35 @@ async def _notice_dependants(change: Change, elements: list[ToRun]) -> None:
         change.watch(by_key[key])
 
 
-async def apply_to_elements(store: TaskStore, key: int, transition: Transition) -> int | None:
-    """Changes the page of unfinished elements after `key`. Returns its last key if it was full."""
+async def align(store: TaskStore, key: int, follow_up: bool = True) -> int | None:
+    """Brings the page of elements after `key` into line with their array.
+
+    Returns the key to go on from, if more may be left.
+    """
     keys = await store.elements_after(key)
-    if keys:
-        async with store.change(keys) as change:
-            for row in filter(None, map(change.rows.get, keys)):
-                transition(change, row)
-    return keys[-1] if len(keys) == PAGE_SIZE else None
+    cursor = keys[-1] if len(keys) == PAGE_SIZE else None
+    async with store.change([head_key(key), *keys]) as change:
+        for row in filter(None, map(change.rows.get, keys)):
+            follow_array(change, row)
+        # Only at the first page is `key` the array's own.
+        head = None if key & INDEX_MASK else change.rows.get(key)
+        if follow_up and head and (head.cancel_requested or head.skip_reason):
+            make_rest_later(change, head)
+        if follow_up and cursor:
+            change.items.append(align_item(cursor))
+    return cursor
 
 
 async def apply_to_task(store: TaskStore, key: int, transition: Transition) -> ToRun | None:
-    """Changes a task, an element, or an array and all its elements. None if it had ended."""
+    """Changes a task, an element or an array, in one commit. None if it had ended."""
     while True:
         async with store.change([key]) as change:
             row, head = change.rows.get(key), change.rows.get(head_key(key))
             if row:
                 transition(change, row)
         if row or not (key & INDEX_MASK and unmade(head)) or await _has_ended(store, key):
-            break
+            return row
         await expand(store, head_key(key), follow_up=False)
-    cursor = key if row and row.array_counts is not None else None
-    while cursor is not None:
-        cursor = await apply_to_elements(store, cursor, transition)
-    return row
 
 
 async def _has_ended(store: TaskStore, key: int) -> bool:

@@ -1,6 +1,6 @@
 """Cancelling. A pending task ends at once; a running one when its bot has stopped it."""
 
-from slotwise.pushqueue.items import Kind, dependency_item
+from slotwise.pushqueue.items import align_item
 from slotwise.tasks.change import Change
 from slotwise.tasks.rows import State, ToRun
 from slotwise.tasks.tries import withdraw
@@ -15,7 +15,7 @@ def cancel(change: Change, row: ToRun, force: bool = False) -> None:
     change.save(row)
     if row.array_counts is not None:
         # From this commit on no element can be claimed. The item sees to the rest.
-        change.items.append(dependency_item(Kind.WAKE, row.pool, row.key))
+        change.items.append(align_item(row.key))
         return
     withdraw(change, row)
     if row.state != State.RUNNING:

@@ -83,6 +83,8 @@ class Change:
             "priority": row.priority,
             "ended_at": self.now,
         }
+        if row.queue_alias:
+            result["queue_alias"] = row.queue_alias
         if message:
             result["message"] = storable(message)
         if row.array_counts:

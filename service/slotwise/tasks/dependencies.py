@@ -1,19 +1,19 @@
 """Tasks that wait for others.
 
 When a watched task ends, a RESOLVE item marks each dependency on it as met or not. A WAKE item then
-has each dependant look at all of its own.
+has each dependant look at all of its own. A task that is skipped takes the tasks below it along,
+a page at a time, so a deep chain costs no more than a wide one.
 """
 
 from collections.abc import Collection
 
-from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id, head_key
+from slotwise.common.ids import INDEX_BITS, format_task_id
 from slotwise.db.bulk import Writes, insert_sql, integers
 from slotwise.db.schema import tasks as tables
-from slotwise.pushqueue.items import Kind, dependency_item, push
-from slotwise.tasks.arrays import apply_to_elements, follow_array, make_rest_later
+from slotwise.pushqueue.items import Kind, align_item, dependency_item, push
 from slotwise.tasks.change import Change
 from slotwise.tasks.hold import let_go
-from slotwise.tasks.rows import State, ToRun
+from slotwise.tasks.rows import UNMADE, State, ToRun
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
 from slotwise.v1.task_pb2 import Dependency
 
@@ -44,6 +44,17 @@ _VERDICTS = f"""
         SELECT met, on_key FROM dependency
         WHERE task_key = k AND met IS NOT true ORDER BY met NULLS LAST LIMIT 1) AS first"""
 
+# The tasks that need the success of one with a failed dependency, and so on down, nearest first.
+_DOOMED = f"""
+    WITH RECURSIVE doomed(key, cause) AS (
+        SELECT k, 0::bigint FROM unnest(%s::bigint[]) AS k
+        WHERE (SELECT true FROM dependency WHERE task_key = k AND NOT met LIMIT 1)
+        UNION
+        SELECT task_key, key FROM doomed, LATERAL (
+            SELECT task_key FROM dependency
+            WHERE on_key = key AND condition = 'SUCCESS' AND met IS NULL OFFSET 0) AS edge)
+    SELECT key, cause FROM doomed WHERE cause > 0 LIMIT {PAGE_SIZE}"""
+
 
 def add_dependencies(change: Change, edges: Collection[Edge]) -> None:
     """The change must hold the locks of the tasks that are waited for."""
@@ -72,53 +83,49 @@ async def resolve(store: TaskStore, keys: Collection[int]) -> None:
         await writes.run(session)
 
 
-async def wake(store: TaskStore, keys: Collection[int]) -> set[int]:
-    """Wakes those that are plain tasks, together. Returns the others, for `wake_array`."""
-    arrays = {key for key in keys if key & INDEX_MASK}
-    if heads := set(keys) - arrays:
-        async with store.change(heads) as change:
-            arrays |= {key for key, row in change.rows.items() if row.array_counts is not None}
-            await _decide(change, [r for r in change.rows.values() if r.key not in arrays])
-    return arrays
+async def wake(store: TaskStore, keys: Collection[int]) -> None:
+    """Lets go or skips those of the tasks whose dependencies now decide that."""
+    doomed = await store.database.rows(_DOOMED, integers(keys))
+    async with store.change({*keys, *(key for key, _ in doomed)}) as change:
+        undecided = {key: row for key, row in change.rows.items() if _is_undecided(row)}
+        woken = undecided.keys() & keys
+        met_by_all, skipped = set(woken), set()
+
+        def skip(key: int, cause: int, state: str) -> None:
+            if _skip(change, undecided.pop(key), cause, state):
+                skipped.add(key)
+
+        for key, met, on_key, state in await change.session.rows(_VERDICTS, integers(woken)):
+            met_by_all.remove(key)
+            if met is not None:
+                skip(key, on_key, state)
+        for key, cause in doomed:
+            if cause in skipped and key in undecided:
+                skip(key, cause, State.SKIPPED)
+        for key in sorted(met_by_all):
+            _unblock(change, undecided[key])
 
 
-async def wake_array(store: TaskStore, key: int) -> None:
-    """An element's key marks how far an earlier item got through the array."""
-    if key & INDEX_MASK:
-        head = (await store.read([head_key(key)])).get(head_key(key))
-    else:
-        async with store.change([key]) as change:
-            head = change.rows.get(key)
-            await _decide(change, [head] if head else [])
-            if head and (head.cancel_requested or head.skip_reason):
-                make_rest_later(change, head)
-            elif head and head.blocked:
-                return
-    if head is None:
-        return
-    if cursor := await apply_to_elements(store, key, follow_array):
-        writes = Writes()
-        push(writes, [dependency_item(Kind.WAKE, head.pool, cursor)])
-        await writes.run(store.database)
+def _is_undecided(row: ToRun) -> bool:
+    return row.blocked and not (row.skip_reason or row.cancel_requested)
 
 
-async def _decide(change: Change, rows: Collection[ToRun]) -> None:
-    """Lets go or skips those of the rows whose dependencies now decide that."""
-    blocked = {row.key: row for row in rows if row.blocked}
-    if not blocked:
-        return
-    for key, met, on_key, state in await change.session.rows(_VERDICTS, integers(blocked)):
-        row = blocked.pop(key)
-        if met is None:
-            continue
-        row.skip_reason = f"task {format_task_id(on_key)}, which it depends on, ended {state}"
-        if row.array_counts is None:
-            change.finish(row, State.SKIPPED, row.skip_reason)
-        else:
-            change.save(row)
-    for row in blocked.values():
-        row.blocked = False
-        let_go(change, row)
+def _skip(change: Change, row: ToRun, cause: int, state: str) -> bool:
+    """Says whether it will end SKIPPED, which an array with a cancelled element will not."""
+    row.skip_reason = f"task {format_task_id(cause)}, which it depends on, ended {state}"
+    if row.array_counts is None:
+        change.finish(row, State.SKIPPED, row.skip_reason)
+        return True
+    change.save(row)
+    change.items.append(align_item(row.key))
+    return row.array_counts.keys() <= {UNMADE, State.WAITING}
+
+
+def _unblock(change: Change, row: ToRun) -> None:
+    row.blocked = False
+    let_go(change, row)
+    if row.array_counts is not None:
+        change.items.append(align_item(row.key))
 
 
 async def open_dependencies(store: TaskStore, keys: Collection[int]) -> dict[int, list[int]]:

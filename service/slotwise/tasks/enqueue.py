@@ -43,6 +43,8 @@ class NewTask:
     fingerprint: str | None = None
     named: list[tuple[int, "NewTask"]] = field(default_factory=list)
     """Positions in `task.after` that mean another task of the same atomic batch."""
+    queue: str = ""
+    """The queue of the farm file that `task.queue` stands for."""
     number: int = 0
     """Set by `enqueue`."""
     view: View | None = None
@@ -154,6 +156,7 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
     row = ToRun(
         task_key(new.number), State.WAITING, task.user, task.pool, task.queue, task.priority
     )
+    row.set_queue(task.queue, new.queue or task.queue)
     row.held, row.blocked = task.hold, bool(task.after)
     change.add(row)
     new.view = View(row.key, spec, row, [])

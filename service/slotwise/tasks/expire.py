@@ -2,7 +2,7 @@
 
 from slotwise.tasks.change import Change
 from slotwise.tasks.rows import State
-from slotwise.tasks.tries import start_try, withdraw
+from slotwise.tasks.tries import start_slice, start_try, withdraw
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 
 MAX_RESUBMITS = 3
@@ -30,9 +30,7 @@ def expire_slice(change: Change, key: int, request: ExpireSliceRequest) -> bool:
         row.resubmits += 1
         start_try(change, row)
     elif row.slice_index + 1 < len(spec.task.slices):
-        row.slice_index += 1
-        row.resubmits = 0
-        start_try(change, row)
+        start_slice(change, row, row.slice_index + 1, change.now)
     else:
         change.finish(row, FINAL_STATE[request.reason], request.details)
     return True

@@ -45,6 +45,10 @@ class Numbers:
         numbers, self._spare = self._spare[:count], self._spare[count:]
         return Allotment(self._database_time + age, numbers, {})
 
+    async def known(self, request_keys: Sequence[str]) -> Known:
+        ((_, _, known),) = await self._database.rows(_ALLOT, 0, f"{{{','.join(request_keys)}}}")
+        return known or {}
+
     async def allot(self, count: int, request_keys: Sequence[str], callers: int) -> Allotment:
         spare = callers * _SPARE_FOR_EACH_CALLER if callers >= _BUSY_CALLERS else 0
         keys = f"{{{','.join(request_keys)}}}"

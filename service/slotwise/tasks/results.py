@@ -7,7 +7,7 @@ from slotwise.tasks.change import Change, storable
 from slotwise.tasks.claims import member_of
 from slotwise.tasks.expire import MAX_RESUBMITS
 from slotwise.tasks.rows import State, ToRun
-from slotwise.tasks.tries import join_queue, set_time, start_try
+from slotwise.tasks.tries import join_queue, set_deadline, set_time, start_try
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 
@@ -135,20 +135,28 @@ def end_attempt(change: Change, row: ToRun) -> None:
     elif row.cancel_requested or change.head(row).cancel_requested:
         change.finish(row, _FINAL_STATE.get(outcome, State.CANCELLED))
     elif outcome == Attempt.EVICTED:
-        join_queue(change, row)
+        _queue_again(change, row)
     elif outcome == Attempt.SETUP_FAILED and row.resubmits < MAX_RESUBMITS:
         row.resubmits += 1
         _avoid(row, attempt.bot)
+        row.inherit(change.head(row))
         if row.held:
             join_queue(change, row)
         else:
+            set_deadline(change, row, change.now)
             start_try(change, row)
     elif row.retries_used < change.spec(row).task.retries:
         row.retries_used += 1
         _avoid(row, attempt.bot)
-        join_queue(change, row)
+        _queue_again(change, row)
     else:
         change.finish(row, _FINAL_STATE.get(outcome, State.BOT_DIED), attempt.message)
+
+
+def _queue_again(change: Change, row: ToRun) -> None:
+    """Its array may have been held or moved while it ran."""
+    row.inherit(change.head(row))
+    join_queue(change, row)
 
 
 def _avoid(row: ToRun, bot: str) -> None:

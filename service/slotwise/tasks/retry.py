@@ -19,6 +19,8 @@ from slotwise.v1.task_pb2 import Task
 
 MAX_DEPENDANTS = 10_000
 
+_QUEUE_ALIAS = "SELECT (SELECT queue_alias FROM task_result WHERE key = %s::bigint)"
+
 _DEPENDANTS = """
     SELECT DISTINCT task_key FROM unnest(%s::bigint[], %s::bigint[]) AS span(first, last),
         LATERAL (SELECT task_key, met FROM dependency WHERE on_key BETWEEN first AND last
@@ -60,7 +62,8 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
         raise failed_precondition(f"task {task_id} has not ended; cancel it or wait")
     task = Task()
     task.CopyFrom(view.spec.task)
-    task.queue, task.priority = view.row.queue, view.row.priority
+    ((alias,),) = await store.database.rows(_QUEUE_ALIAS, view.key)
+    task.queue, task.priority = alias or view.row.queue, view.row.priority
     task.hold = False
     if view.is_array and view.spec.array:
         throttle = f"%{view.spec.array.throttle}" if view.spec.array.throttle else ""

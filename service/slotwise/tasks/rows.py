@@ -23,6 +23,14 @@ class State(StrEnum):
     SKIPPED = "SKIPPED"
 
 
+class Setting(StrEnum):
+    """What can be changed on an array, or on one of its elements."""
+
+    HELD = "held"
+    QUEUE = "queue"
+    PRIORITY = "priority"
+
+
 UNFINISHED = frozenset({State.WAITING, State.PENDING, State.RUNNING})
 
 UNMADE = "UNMADE"
@@ -33,7 +41,7 @@ UNMADE = "UNMADE"
 class ToRun:
     """Times are seconds since the epoch, on the database's clock.
 
-    An array has a row of its own, which counts its elements and holds what new ones inherit.
+    An array has a row of its own, which counts its elements and holds what they inherit.
     """
 
     key: int
@@ -41,6 +49,7 @@ class ToRun:
     user_name: str
     pool: str
     queue: str
+    """The queue of the farm file that it is in."""
     priority: int
     to_run_id: int = 0
     """Rises with each try, so that word about an earlier one is recognised."""
@@ -65,11 +74,47 @@ class ToRun:
     """Its command is to get no grace."""
     skip_reason: str | None = None
     array_counts: dict[str, int] | None = None
+    queue_alias: str | None = None
+    """The name that was given, if its namespace maps that name to `queue`."""
+    changes: dict[str, int] | None = None
+    """By `Setting`. An array counts how often each was changed. An element that was changed by
+    itself notes that count, and keeps its own value until the count rises."""
     claims: Claims | None = None
 
     @property
     def reapable(self) -> bool:
         return self.state == State.PENDING and self.reservation_id is not None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a command that runs, which an array's own row never has."""
+        return self.state == State.RUNNING and self.array_counts is None
+
+    @property
+    def given_queue(self) -> str:
+        return self.queue_alias or self.queue
+
+    @property
+    def settings(self) -> dict[Setting, object]:
+        return {
+            Setting.HELD: self.held,
+            Setting.QUEUE: self.given_queue,
+            Setting.PRIORITY: self.priority,
+        }
+
+    def set_queue(self, given: str, queue: str) -> None:
+        self.queue, self.queue_alias = queue, None if given == queue else given
+
+    def inherit(self, head: "ToRun") -> None:
+        """Takes each setting that was changed on its array later than on itself."""
+        own = self.changes or {}
+        newer = {name for name, count in (head.changes or {}).items() if count > own.get(name, 0)}
+        if Setting.HELD in newer:
+            self.held = head.held
+        if Setting.QUEUE in newer:
+            self.set_queue(head.given_queue, head.queue)
+        if Setting.PRIORITY in newer:
+            self.priority = head.priority
 
     @classmethod
     def from_row(cls, row: Row) -> "ToRun":

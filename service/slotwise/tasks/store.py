@@ -7,6 +7,7 @@ from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database
 from slotwise.tasks.change import Change
+from slotwise.tasks.hold import take_array_settings
 from slotwise.tasks.numbers import Numbers
 from slotwise.tasks.rows import COLUMNS, ToRun
 from slotwise.tasks.specs import Detail, SpecCache
@@ -30,14 +31,24 @@ class TaskStore:
     async def change(
         self, keys: Collection[int], detail: Detail = Detail.OUTLINE
     ) -> AsyncIterator[Change]:
-        """Locks those of the tasks that are unfinished, and commits what the block does to them."""
+        """Locks those of the tasks that are unfinished, and commits what the block does to them.
+
+        Elements come with their array's settings, so no transition acts on one that lags behind.
+        """
         with_heads = {*keys, *(key & ~INDEX_MASK for key in keys)}
         async with self.database.transaction() as session:
             found = await session.rows(_LOCK, integers(with_heads))
             rows = {row[1]: ToRun.from_row(row[1:]) for row in found}
             now = (found or await session.rows(f"SELECT {_NOW}"))[0][0]
             specs = await self.specs.load(session, (key >> INDEX_BITS for key in rows), detail)
+            if detail < Detail.OUTLINE:
+                # An element that lags behind may need a new reservation.
+                changed = (key >> INDEX_BITS for key, row in rows.items() if row.changes)
+                specs |= await self.specs.load(session, changed)
             change = Change(session, now, rows, specs)
+            for row in rows.values():
+                if row.key & INDEX_MASK:
+                    take_array_settings(change, row)
             yield change
             await change.write()
 

@@ -28,17 +28,30 @@ def set_time(timestamp: Timestamp, seconds: float) -> None:
 
 def join_queue(change: Change, row: ToRun, queued_at: float | None = None) -> None:
     """Puts a task in the queue with its first slice, unless something holds it back."""
-    row.slice_index = row.resubmits = 0
     row.queued_at = queued_at or change.now
     if row.held or row.blocked:
+        row.slice_index = row.resubmits = 0
+        row.expires_at = None
         _clear_try(row)
         change.set_state(row, State.WAITING)
     else:
-        start_try(change, row)
+        start_slice(change, row, 0, row.queued_at)
+
+
+def start_slice(change: Change, row: ToRun, index: int, at: float) -> None:
+    """Makes a slice the current one, with a deadline that counts from `at`."""
+    row.slice_index, row.resubmits = index, 0
+    set_deadline(change, row, at)
+    start_try(change, row)
+
+
+def set_deadline(change: Change, row: ToRun, start: float) -> None:
+    part = change.spec(row).task.slices[row.slice_index]
+    row.expires_at = start + part.expire.ToNanoseconds() / 1e9 if part.HasField("expire") else None
 
 
 def start_try(change: Change, row: ToRun) -> None:
-    """Gives the current slice a new TaskToRun, reservation and expiry."""
+    """Gives the current slice a new TaskToRun and reservation. Its deadline stays."""
     spec = change.spec(row)
     task_id = format_task_id(row.key)
     random = os.urandom(20).hex()
@@ -49,8 +62,6 @@ def start_try(change: Change, row: ToRun) -> None:
     row.reservation_id = f"{plain_id}-{row.to_run_id}-{random[:8]}"
     row.secret = random[8:]
     part = spec.task.slices[row.slice_index]
-    if part.HasField("expire"):
-        row.expires_at = change.now + part.expire.ToNanoseconds() / 1e9
     change.set_state(row, State.PENDING)
     body = _reservation(row, spec, part, task_id).SerializeToString()
     in_array = bool(row.key & INDEX_MASK)
@@ -69,7 +80,7 @@ def withdraw(change: Change, row: ToRun) -> None:
 
 
 def _clear_try(row: ToRun) -> None:
-    row.reservation_id = row.secret = row.expires_at = row.claims = None
+    row.reservation_id = row.secret = row.claims = None
 
 
 def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
@@ -114,7 +125,7 @@ def _reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservati
 
     demand = reservation.demand
     fill_demand(demand, task, part)
-    demand.queue = row.queue
+    demand.queue = row.given_queue
     demand.task_id = task_id
     demand.backoffs = row.backoffs
     set_time(demand.queue_time, row.queued_at)

@@ -7,7 +7,7 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id
 from slotwise.db.database import Database
-from slotwise.tasks.rows import UNFINISHED, UNMADE, State
+from slotwise.tasks.rows import UNFINISHED, UNMADE, Setting, State
 from slotwise.v1.task_pb2 import Task
 
 MAX_VIOLATIONS = 20
@@ -31,6 +31,8 @@ def _head(key: str) -> str:
 def _no_item(kind: str, key: str) -> str:
     return f"NOT EXISTS (SELECT FROM push_queue AS item WHERE kind = '{kind}' AND {key})"
 
+
+_NOT_TO_BE_ALIGNED = _no_item("align", "task_key >= head.key AND task_key < element.key")
 
 # Each query gives the key of a task that breaks the invariant, and how it does.
 _QUERIES = {
@@ -100,7 +102,19 @@ _QUERIES = {
         WHERE head.key <> element.key
             AND (head.cancel_requested > element.cancel_requested
                 OR head.skip_reason IS NOT NULL OR element.blocked > head.blocked)
-            AND {_no_item("wake", "task_key >= head.key AND task_key < element.key")}
+            AND {_NOT_TO_BE_ALIGNED}
+        UNION ALL
+        SELECT element.key, 'it differs from its array in ' || name || ', for good'
+        FROM task_to_run AS element JOIN task_to_run AS head ON head.key = {_head("element.key")},
+        LATERAL (VALUES
+            ('{Setting.HELD}', element.held <> head.held),
+            ('{Setting.PRIORITY}', element.priority <> head.priority),
+            ('{Setting.QUEUE}', coalesce(element.queue_alias, element.queue)
+                <> coalesce(head.queue_alias, head.queue))
+        ) AS setting(name, differs),
+        LATERAL (SELECT coalesce(head.changes ->> name, '0') AS count) AS changed
+        WHERE differs AND element.changes ->> name IS DISTINCT FROM changed.count
+            AND (changed.count = '0' OR element.state <> 'RUNNING' AND {_NOT_TO_BE_ALIGNED})
     """,
     "attempts are numbered from 1 without gaps": f"""
         SELECT key, format('it has %s attempts, from %s to %s', count(*), min(number), max(number))

@@ -1,10 +1,11 @@
-"""Items that need only the database: arrays and dependencies."""
+"""Items that need only the database: arrays, dependencies and queues' names."""
 
 import time
 from collections.abc import Awaitable, Callable
 
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.tasks import arrays, dependencies
+from slotwise.tasks.remap import remap_page
 from slotwise.tasks.store import TaskStore
 
 # An item can be a page of an array, and a whole batch of those would keep cancels waiting.
@@ -15,11 +16,18 @@ async def expand(store: TaskStore, items: list[Item]) -> list[Verdict]:
     return await _in_turn(arrays.expand, store, items)
 
 
+async def align(store: TaskStore, items: list[Item]) -> list[Verdict]:
+    return await _in_turn(arrays.align, store, items)
+
+
+async def remap(store: TaskStore, items: list[Item]) -> list[Verdict]:
+    """The items are of one pool."""
+    return await _in_turn(lambda store, key: remap_page(store, items[0].pool, key), store, items)
+
+
 async def wake(store: TaskStore, items: list[Item]) -> list[Verdict]:
-    arrays = await dependencies.wake(store, {item.task_key for item in items if item.task_key})
-    slow = [item for item in items if item.task_key in arrays]
-    verdicts = iter(await _in_turn(dependencies.wake_array, store, slow))
-    return [next(verdicts) if item.task_key in arrays else DONE for item in items]
+    await dependencies.wake(store, {item.task_key for item in items if item.task_key})
+    return [DONE] * len(items)
 
 
 async def resolve(store: TaskStore, items: list[Item]) -> list[Verdict]:

@@ -46,6 +46,8 @@ class Worker:
             Kind.CANCEL: partial(cancel, backends),
             Kind.RECONCILE: reconciler.handle,
             Kind.EXPAND: partial(follow_ups.expand, store),
+            Kind.ALIGN: partial(follow_ups.align, store),
+            Kind.REMAP: partial(follow_ups.remap, store),
             Kind.RESOLVE: partial(follow_ups.resolve, store),
             Kind.WAKE: partial(follow_ups.wake, store),
         }

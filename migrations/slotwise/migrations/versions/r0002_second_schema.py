@@ -12,6 +12,8 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    _let_elements_follow_their_arrays()
+    _keep_real_queues()
     _abridge_large_tasks()
     op.add_column(
         "task_to_run",
@@ -32,3 +34,48 @@ def _abridge_large_tasks() -> None:
         stored = execute(sa.select(task.c.spec).where(task.c.id == number)).scalar_one()
         forms = Spec(Task.FromString(stored), len(stored)).shorter_forms()
         execute(task.update().where(task.c.id == number).values(forms))
+
+
+# An element is left behind if it has not been touched since its array was held or released, or if
+# it still has the queue or priority that its array was submitted with. Any other difference from
+# its array is taken to be a change to that element alone.
+_MARK_OWN_CHANGES = sa.text("""
+    UPDATE task_to_run AS element SET changes = json_strip_nulls(json_build_object(
+        'held', CASE WHEN element.held <> head.held AND (element.queued_at > head.queued_at
+            OR element.held AND element.queued_at = head.queued_at) THEN 1 END,
+        'queue', CASE WHEN element.queue NOT IN (head.queue, :queue) THEN 1 END,
+        'priority', CASE WHEN element.priority NOT IN (head.priority, :priority) THEN 1 END))
+    FROM task_to_run AS head
+    WHERE head.key = :key AND element.key > :key AND element.key <= :last_key
+        AND (element.held, element.queue, element.priority)
+            <> (head.held, head.queue, head.priority)""")
+
+
+def _let_elements_follow_their_arrays() -> None:
+    """A hold, release or move that was cut off part of the way through an array is finished."""
+    op.add_column("task_to_run", sa.Column("changes", sa.JSON))
+    op.execute("""
+        UPDATE task_to_run SET changes = json_build_object('held', 1, 'queue', 1, 'priority', 1)
+        WHERE array_counts IS NOT NULL""")
+    connection = op.get_bind()
+    arrays = sa.text("SELECT key FROM task_to_run WHERE array_counts IS NOT NULL")
+    spec = sa.text("SELECT spec FROM task WHERE id = :id")
+    for key in connection.scalars(arrays).all():
+        task = Task.FromString(connection.execute(spec, {"id": key >> 25}).scalar_one())
+        span = {"key": key, "last_key": key + 2**25 - 1}
+        submitted = {"queue": task.queue, "priority": task.priority}
+        connection.execute(_MARK_OWN_CHANGES, span | submitted)
+    op.execute("DELETE FROM push_queue WHERE kind = 'wake' AND task_key & (1 << 25) - 1 <> 0")
+    op.execute("""
+        INSERT INTO push_queue (kind, urgency, pool, task_key)
+        SELECT 'align', 0, '', key FROM task_to_run WHERE array_counts IS NOT NULL""")
+
+
+def _keep_real_queues() -> None:
+    """Rows hold the name that was given. A worker reads the farm file, and writes the queue."""
+    op.add_column("task_to_run", sa.Column("queue_alias", sa.Text))
+    op.add_column("task_result", sa.Column("queue_alias", sa.Text))
+    op.execute("""
+        INSERT INTO push_queue (kind, urgency, pool, task_key)
+        SELECT 'remap', -2147483647, name, 0 FROM pool
+        WHERE name IN (SELECT pool FROM task_to_run)""")

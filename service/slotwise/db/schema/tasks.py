@@ -86,6 +86,10 @@ task_to_run = Table(
     Column("claims", LargeBinary),
     # Only on an array's own row: its elements by state, with UNMADE for those that have no row yet.
     Column("array_counts", JSON),
+    # The name that was given, if its namespace maps that name to `queue`.
+    Column("queue_alias", Text),
+    # Which of an array's hold, queue and priority were changed; see `ToRun.changes`.
+    Column("changes", JSON),
     Index(None, "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
     # Room on each page lets a claim rewrite its row without touching the indexes.
     postgresql_with={**HOT_TABLE, "fillfactor": "70"},
@@ -102,6 +106,7 @@ task_result = Table(
     Column("ended_at", Timestamp, nullable=False),
     Column("message", Text),
     Column("array_counts", JSON),
+    Column("queue_alias", Text),
     Index(None, "state", "key", postgresql_where=text("state <> 'SUCCEEDED'")),
 )
 

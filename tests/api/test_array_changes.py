@@ -1,0 +1,125 @@
+"""A change to an array reaches all its elements or none, however the call ends."""
+
+import asyncio
+from contextlib import suppress
+
+import grpc
+import pytest
+
+from slotwise.api import steering
+from slotwise.v1.tasks_pb2 import BatchCancelTasksRequest, ReleaseTaskRequest
+from tests.api.support import requests, task
+from tests.support.waiting import eventually
+
+ELEMENTS = "SELECT DISTINCT state, held, priority FROM task_to_run WHERE array_counts IS NULL"
+
+
+@pytest.fixture
+def cut_off(monkeypatch):
+    """Each call gets no further than its first commit."""
+    monkeypatch.setattr(steering, "_PAGES_ALIGNED_IN_THE_CALL", 0)
+    monkeypatch.setattr(steering, "_CANCELLED_IN_THE_CALL", 0)
+
+
+async def test_a_release_that_runs_out_of_time_releases_every_element(service):
+    await service.submit(array="1-10000", hold=True)
+    await service.drain()
+    database = service.pipeline.database
+
+    # The lock on an element in the middle keeps the call from finishing.
+    async with database.transaction() as session:
+        await session.run("SELECT FROM task_to_run WHERE key = (1 << 25) + 2500 FOR UPDATE")
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            await service.pipeline.tasks.ReleaseTask(
+                ReleaseTaskRequest(id="1"), metadata=service.metadata, timeout=0.1
+            )
+    await service.drain(closed_lanes=["default"])
+
+    outcome = ((await service.get("1")).hold, await service.counts("1"))
+    assert outcome in [(False, {"PENDING": 10_000}), (True, {"WAITING": 10_000})]
+
+
+@pytest.mark.parametrize(
+    ("held", "method", "fields", "expected"),
+    [
+        (True, "ReleaseTask", {}, [("PENDING", False, 100)]),
+        (False, "HoldTask", {}, [("WAITING", True, 100)]),
+        (False, "MoveTask", {"priority": 7}, [("PENDING", False, 7)]),
+        (False, "CancelTask", {}, []),
+    ],
+)
+async def test_workers_finish_what_the_first_commit_began(
+    service, cut_off, held, method, fields, expected
+):
+    await service.submit(array="1-2600", hold=held)
+    await service.drain()
+
+    await getattr(service, method)(id="1", **fields)
+    await service.drain(closed_lanes=["default"])
+
+    assert await service.pipeline.database.rows(ELEMENTS) == expected
+
+
+@pytest.mark.parametrize(("method", "fields"), [("HoldTask", {}), ("MoveTask", {"priority": 7})])
+async def test_an_element_that_lags_behind_cannot_be_claimed(service, cut_off, method, fields):
+    await service.submit(array="1-2")
+    old = await service.reservation("1[2]")
+
+    await getattr(service, method)(id="1", **fields)
+
+    assert (await service.claim(old)).code
+
+
+async def test_of_a_change_to_an_array_and_one_to_an_element_the_later_stands(service, cut_off):
+    async def elements():
+        await service.drain()
+        tasks = [await service.get(f"1[{index}]") for index in (1, 2, 3)]
+        return [(one.hold, one.priority) for one in tasks]
+
+    await service.submit(array="1-3", hold=True)
+    await service.MoveTask(id="1[1]", priority=7)
+    await service.ReleaseTask(id="1")
+    await service.HoldTask(id="1[2]")
+    assert await elements() == [(False, 7), (True, 100), (False, 100)]
+
+    await service.MoveTask(id="1", priority=100)
+    assert await elements() == [(False, 100), (True, 100), (False, 100)]
+
+    await service.ReleaseTask(id="1")
+    assert await elements() == [(False, 100)] * 3
+
+
+async def test_a_running_element_takes_its_arrays_move_when_it_is_queued_again(service):
+    await service.submit(array="1-2", retries=1)
+    running = await service.start("1[1]")
+
+    await service.MoveTask(id="1", priority=7)
+    assert (await service.get("1[1]")).priority == 100
+    await service.report(running, "FAILED")
+
+    assert (await service.reservation("1[1]")).priority == 7
+
+
+async def test_a_cancel_of_many_tasks_goes_on_when_its_caller_has_gone(service):
+    await service.BatchEnqueueTasks(requests=requests(*[task(hold=True)] * 2100))
+    database = service.pipeline.database
+
+    async def count(sql):
+        return (await database.rows(f"SELECT count(*) FROM {sql}"))[0][0]
+
+    async with database.transaction() as session:
+        await session.run("SELECT FROM task_to_run WHERE key = 1 << 25 FOR UPDATE")
+        call = service.pipeline.tasks.BatchCancelTasks(
+            BatchCancelTasksRequest(filter={}), metadata=service.metadata
+        )
+        await eventually(lambda: count("task_result"))
+        call.cancel()
+        with suppress(asyncio.CancelledError):
+            await call
+        # The server has heard of it by the time that it answers a later call.
+        await service.get("2")
+
+    async def none_left():
+        return not await count("task_to_run")
+
+    await eventually(none_left)
