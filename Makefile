@@ -5,18 +5,23 @@ NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
 TEST_WORKERS ?= 3
-CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd
+CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd prometheus
+PYTHONS = 3.11 3.12 3.13 3.14
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: hello test lint protos tools bench constraints
+.PHONY: hello test interop lint protos tools pythons bench constraints
 
 hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
 
 test: .venv/.installed-dev tools
 	.venv/bin/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
+
+# The tests that need other people's heavy programs, or other Pythons.
+interop: .venv/.installed-dev tools pythons
+	.venv/bin/pytest tests/interop $(ARGS)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check
@@ -32,7 +37,10 @@ bench: .venv/.installed-bench
 	.venv/bin/python -m benchmarks $(ARGS)
 
 # Other people's programs, which the tests use as clients and validators.
-tools: .tools/bin .tools/buildgrid/.installed
+CONDA_STAMP := .tools/conda/.has-$(firstword $(shell echo '$(CONDA_TOOLS)' | cksum))
+tools: $(CONDA_STAMP) .tools/buildgrid/.installed
+
+pythons: $(PYTHONS:%=.tools/python-%/.complete)
 
 # Moves every pin to the newest release that pyproject.toml allows.
 constraints: | .venv/bin/python
@@ -52,9 +60,15 @@ constraints: | .venv/bin/python
 	$(INSTALL) --editable '.[$*]'
 	touch $@ .venv/.installed
 
-.tools/bin: | .venv/.installed-dev
+# The stamp's name changes with the list, so that a longer list is fetched anew.
+$(CONDA_STAMP): | .venv/.installed-dev
+	rm -rf .tools/conda
 	.venv/bin/python -m slotwise.local.conda .tools/conda $(CONDA_TOOLS)
-	ln -sfn conda/bin $@
+	ln -sfn conda/bin .tools/bin
+	touch $@
+
+.tools/python-%/.complete: | .venv/.installed-dev
+	.venv/bin/python -m slotwise.local.conda $(@D) python=$*
 
 # Only its generated stubs are used, and they have to stay apart from ours.
 .tools/buildgrid/.installed: | .venv/bin/python

@@ -11,6 +11,7 @@ from google.rpc import code_pb2
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
 from tests.backend.harness import PARENT, HandBot, code_of, reservation, seconds, secret
+from tests.support.shell import missing
 from tests.support.waiting import eventually
 
 LICENCE = {"request": "rusage[license=1]"}
@@ -323,8 +324,9 @@ async def test_a_bad_description_is_refused_and_stores_nothing(backend):
     assert await backend.count("bot") == 0
 
 
-@pytest.mark.skipif(not BUILDGRID.exists(), reason="needs .tools/buildgrid: run `make tools`")
 async def test_a_client_made_from_buildgrids_stubs_completes_a_lease(backend):
+    if not BUILDGRID.exists():
+        missing("BuildGrid")
     await backend.create("r", {"os": "Plan9"}, match_timeout=seconds(600))
     script = Path(__file__).with_name("buildgrid_bot.py")
     command = [BUILDGRID, script, backend.address, PARENT, secret("bot")]

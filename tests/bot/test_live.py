@@ -3,7 +3,6 @@
 import os
 import random
 import resource
-import shutil
 import signal
 import subprocess
 
@@ -15,6 +14,7 @@ from slotwise.v1.pools_pb2 import ApplyFarmRequest, Bot, ListBotsRequest
 from slotwise.v1.scheduling_pb2 import Eviction
 from slotwise.v1.task_pb2 import Attempt, Task
 from tests.bot.support import is_running, needs_root, numbers_in, python, sh, until_exists
+from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
 
 FARM_FILE = "scheduler: {ready_timeout: 2s, backoff_base: 100ms}"
@@ -321,10 +321,9 @@ def test_a_bot_with_no_descriptors_keeps_its_tasks_and_recovers(bench):
     assert bench.wait(task_id).state == Task.SUCCEEDED
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="shifting a clock needs a C compiler")
 def test_a_clock_ten_minutes_off_changes_nothing(bench):
     library = bench.folder / "clock.so"
-    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    build = [find_tool("cc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(build, input=SHIFTED_CLOCK, text=True, check=True)
     bench.add_bot(env={"LD_PRELOAD": str(library)})
     task = bench.run(sh("sleep 0.2; date +%s"), time_limit="1m")

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.support.local import local_farm
 from tests.support.shell import REPOSITORY, find_tool
@@ -106,3 +107,20 @@ def test_every_dependency_is_pinned():
     project = PROJECT["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
     assert {canonicalize_name(Requirement(line).name) for line in wanted} <= pinned
+
+
+@pytest.mark.parametrize(
+    ("package", "stamp"),
+    [
+        ("grpcio", r"GRPC_GENERATED_VERSION = '(.+)'"),
+        ("protobuf", r"Protobuf Python Version: (.+)"),
+    ],
+)
+def test_no_allowed_release_is_older_than_the_stubs_accept(package, stamp):
+    stubs = "".join(path.read_text() for path in REPOSITORY.glob("protos/**/*_pb2*.py"))
+    (bound,) = next(
+        one.specifier
+        for one in map(Requirement, PROJECT["project"]["dependencies"])
+        if one.name == package
+    )
+    assert Version(bound.version) >= max(map(Version, re.findall(stamp, stubs)))

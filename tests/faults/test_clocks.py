@@ -1,6 +1,5 @@
 """The wall clock of PostgreSQL and of every role steps back while the farm works."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from slotwise.v1.task_pb2 import Task
 from tests.bot.support import numbers_in, sh, until_exists
 from tests.faults.rig import running_postgres
 from tests.support.farm import running_farm
+from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
 
 STEPPING_CLOCK = """
@@ -53,10 +53,9 @@ def folder():
         yield Path(name)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="shifting a clock needs a C compiler")
 def test_the_farm_works_on_after_its_clocks_step_back_an_hour(folder):
     library, switch = str(folder / "clock.so"), folder / "stepped"
-    build = ["cc", "-shared", "-fPIC", f'-DSWITCH="{switch}"', "-xc", "-", "-o", library]
+    build = [find_tool("cc"), "-shared", "-fPIC", f'-DSWITCH="{switch}"', "-xc", "-", "-o", library]
     subprocess.run(build, input=STEPPING_CLOCK, text=True, check=True)
     with running_postgres() as postgres:
         postgres.crash()

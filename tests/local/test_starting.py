@@ -14,6 +14,7 @@ from slotwise.common.errors import InputError
 from slotwise.local.config import Config
 from slotwise.local.home import Home
 from slotwise.local.postgres import EmbeddedPostgres
+from slotwise.local.postgres_programs import find_programs
 from slotwise.local.processes import read_started
 from tests.support.databases import scratch_database
 from tests.support.farm import SLOTWISE
@@ -50,18 +51,19 @@ def test_an_ordinary_user_with_no_postgres_installed_gets_conda_forges(tmp_path)
 
 def test_a_backup_restores_into_a_farm_on_an_outside_database(farm, postgres_url, tmp_path):
     ((server_version,),) = farm.sql("SELECT current_setting('server_version_num')::int / 10000")
-    dumper = subprocess.check_output([find_tool("pg_dump"), "--version"], text=True)
-    if int(dumper.split()[2].partition(".")[0]) != server_version:
-        pytest.skip("needs the pg_dump of this server")
+    # Only the server's own release of pg_dump can read it.
+    path = {"PATH": f"{find_programs(server_version, {})}:{user_environment()['PATH']}"}
     task = farm.cli("submit", "--", "echo", "kept").stdout.strip()
     farm.cli("wait", task)
     (backup,) = shell_blocks("docs/operating.md", "Backup")
-    run_script(backup, cwd=tmp_path, env=user_environment(SLOTWISE_DATABASE_URL=farm.database_url))
+    run_script(
+        backup, cwd=tmp_path, env=user_environment(SLOTWISE_DATABASE_URL=farm.database_url, **path)
+    )
 
     with scratch_database(postgres_url) as (_, url), local_farm(tmp_path / "home") as local:
         outside = {"SLOTWISE_DATABASE_URL": url}
         (restore,) = shell_blocks("docs/operating.md", "Restore")
-        run_script(restore, cwd=tmp_path, env=local.env | outside)
+        run_script(restore, cwd=tmp_path, env=local.env | outside | path)
         local.cli("up", "--no-bot", env=outside)
 
         assert set(local.pids()) == {"api", "backend", "worker"}

@@ -14,10 +14,16 @@ from tests.support.farm import clean_environment
 REPOSITORY = Path(__file__).parents[2]
 
 
+def missing(program):
+    """Skips the test for want of a program. In CI, which installs them all, it fails instead."""
+    stop = pytest.fail if os.environ.get("SLOTWISE_TEST_REQUIRE_PROGRAMS") else pytest.skip
+    stop(f"needs {program}; .ci/run installs it")
+
+
 def find_tool(name):
-    """A program from `make tools` or the system. The test is skipped without it."""
+    """A program from `make tools` or the system."""
     found = shutil.which(name, path=REPOSITORY / ".tools/bin") or shutil.which(name)
-    return found or pytest.skip(f"needs {name}; see `make tools`")
+    return found or missing(name)
 
 
 def shell_blocks(page, heading=None):

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from slotwise.v1.pools_pb2 import ApplyFarmRequest
+from tests.support.shell import missing
 
 FARM = """
 resources: {vcs: {shared: 1}}
@@ -29,10 +30,11 @@ def site(new_farm):
 # Not for the session: while Playwright runs, no async test can.
 @pytest.fixture(scope="module")
 def chromium():
-    sync_api = pytest.importorskip("playwright.sync_api")
+    from playwright import sync_api
+
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if not program:
-        pytest.skip("Chromium is not installed")
+        missing("Chromium")
     sync_api.expect.set_options(timeout=60_000)
     with sync_api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
