@@ -1,17 +1,22 @@
 """Configuring a pool, looking into it, and who may do which."""
 
 import asyncio
+import traceback
 import urllib.request
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import grpc
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2
 
+from slotwise.backend import scheduling
 from slotwise.db.notifications import Channel, Listener
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.farm.load import load_farm
+from slotwise.scheduler.placement.search import Search
+from slotwise.scheduler.plugins.placement import Span
 from slotwise.v1 import batch_reservations_pb2, pools_pb2
 from slotwise.v1.scheduling_pb2 import Eviction
 from tests.backend.harness import code_of, free_address, refusal, reservation, seconds
@@ -356,3 +361,40 @@ async def test_each_call_is_open_to_exactly_its_roles_and_admins(backend):
         for method in service.methods
     }
     assert found == {name: {"admin", *roles} for name, roles in ALLOWED.items()}
+
+
+@pytest.mark.parametrize("broken", [(Search, "place"), (Span, "plans")], ids=["core", "built-in"])
+async def test_the_schedulers_own_error_is_logged_once_and_reported_as_ours(
+    backend, monkeypatch, broken
+):
+    def fail(*_):
+        raise KeyError("injected")
+
+    bots = [await backend.join(name, slots=1) for name in "ab"]
+    logged = []
+    monkeypatch.setattr(scheduling, "log", Mock(error=lambda _, **fields: logged.append(fields)))
+    with monkeypatch.context() as patch:
+        patch.setattr(*broken, fail)
+        await backend.create("r", demand={"task_id": "7", "min_slots": 2})
+        await backend.join("c", slots=0)
+        assert await backend.reason("r") == "INTERNAL"
+        why = await backend.pools("ExplainWait", reservation_id="r")
+        assert why.reason == "INTERNAL" and "fault in Slotwise's scheduler" in why.message
+    (entry,) = logged
+    assert entry["task"] == "7"
+    assert 'raise KeyError("injected")' in "".join(traceback.format_exception(entry["exc_info"]))
+    await backend.join("d", slots=0)
+    assert "r" in await bots[0].check_in()
+
+
+async def test_a_listing_gives_the_same_numbers_as_why(backend):
+    await backend.apply(licences(2))
+    bot = await backend.join(slots=4)
+    await backend.create_many([reservation(one, demand=LICENCE) for one in "ab"])
+    await backend.create("r", demand={"request": "rusage[license=2]"})
+    await bot.take("a")
+    await bot.complete("a")
+
+    listed = (await backend.pools("ListPendingReasons", reservation_ids=["r"])).reasons["r"]
+    why = await backend.pools("ExplainWait", reservation_id="r")
+    assert listed.message == why.message == "shared license: 1 of 2 in use, needs 2"

@@ -4,7 +4,11 @@ from datetime import UTC, datetime
 import pytest
 
 from slotwise.cli.commands.why import parse_moment
+from slotwise.client.specs import TaskSpec
 from slotwise.common.errors import InputError
+from slotwise.v1.pools_pb2 import Bot, ListBotsRequest
+from slotwise.v1.tasks_pb2 import ExplainTaskRequest, ListTasksRequest
+from tests.support.waiting import wait_until
 
 
 def test_why_explains_a_wait_while_it_lasts_and_after_it_is_over(desk):
@@ -87,3 +91,22 @@ def test_a_moment_is_read_as_people_type_it_even_across_a_clock_change(in_berlin
 def test_what_is_no_moment_is_refused_with_examples(in_berlin, text):
     with pytest.raises(InputError, match="10m ago"):
         parse_moment(text, datetime.now(UTC))
+
+
+def test_why_and_ls_name_the_frozen_bot_that_a_task_was_given_to(make_farm):
+    farm = make_farm()
+    (bot,) = farm.all("bot")
+    client = farm.client()
+    client.wait(client.submit(TaskSpec(["true"])), timeout=60)
+    wait_until(lambda: client.pools.ListBots(ListBotsRequest()).bots[0].state == Bot.IDLE)
+    bot.freeze()
+    task = client.submit(TaskSpec(["true"]))
+    wait_until(lambda: client.get(task).pending_reason.reason == "ASSIGNED")
+
+    listed = client.tasks.ListTasks(ListTasksRequest()).tasks[0]
+    for reason in (listed.pending_reason, client.tasks.ExplainTask(ExplainTaskRequest(id=task))):
+        assert reason.reason == "ASSIGNED"
+        assert f"waits to be started by the bot {bot.name} (last heard" in reason.message
+    bot.thaw()
+    client.wait(task, timeout=60)
+    assert "waits to be started" not in farm.cli("why", task).stdout

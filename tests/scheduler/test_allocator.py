@@ -99,7 +99,8 @@ def test_a_fault_at_any_call_of_any_step_leaves_nothing_and_the_session_goes_on(
         if "job" in started:
             break
         assert started == ["next"]
-        assert farm.reason("job") == "PLUGIN" and "injected" in farm.message("job")
+        assert farm.reason("job") == ("PLUGIN" if step == "plugin" else "INTERNAL")
+        assert "injected" in farm.message("job")
         farm.end("next")
         assert farm.in_use() == set()
         assert farm.started() == ["job"]

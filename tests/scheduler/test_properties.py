@@ -33,6 +33,7 @@ def steps(churn, *cores, count=STEPS):
 
 def decisions(result):
     errors = [change.message for change in result.reasons if change.reason == "PLUGIN"]
+    assert all(change.reason != "INTERNAL" for change in result.reasons), result.errors
     return result.starts, result.evictions, result.memory, errors
 
 

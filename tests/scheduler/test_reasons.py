@@ -51,8 +51,8 @@ def farm():
     return farm.at(1)
 
 
-# The tests of plugins give theirs.
-@pytest.mark.parametrize("reason", sorted(set(Reason) - {Reason.PLUGIN}))
+# Errors have tests of their own.
+@pytest.mark.parametrize("reason", sorted(set(Reason) - {Reason.PLUGIN, Reason.INTERNAL}))
 def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
     job, words = dict(CASES[reason][0]), CASES[reason][1]
     if job.pop("behind", False):
@@ -174,3 +174,14 @@ def test_the_reason_of_a_task_of_eight_slots_speaks_of_eight(request_text, busy_
     farm.add("job", request_text, 8)
     assert not farm.started()
     assert words in farm.message("job")
+
+
+def test_fresh_reasons_are_not_quick_with_many_kinds_of_task_or_a_long_request(farm):
+    assert farm.core.is_quick_to_explain()
+    farm.add("long", f"select[{' || '.join(f'mem=={n}' for n in range(500))}]")
+    assert not farm.core.is_quick_to_explain()
+    farm.end("long")
+    assert farm.core.is_quick_to_explain()
+    for limit in range(1001):
+        farm.add(f"job{limit}", limit=limit)
+    assert not farm.core.is_quick_to_explain()

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.backend import configuration, drains, queueing, reports, validation, wire
+from slotwise.backend import configuration, drains, reports, validation, wire
 from slotwise.backend.archive import Archive
 from slotwise.backend.leader import Leader, Office
 from slotwise.backend.past import Historian
+from slotwise.backend.reasons import Reasons, placed_reason
 from slotwise.backend.replaying import MAX_SECONDS
 from slotwise.backend.state import State
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
@@ -25,6 +26,7 @@ from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.server.errors import denied, failed_precondition, invalid, not_found, reading
 from slotwise.server.rpc import READERS, Call, allow
+from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
 
 DEFAULT_PAGE_SIZE = 500
@@ -40,6 +42,7 @@ class PoolsService:
         self._pool = office.settings.pool
         self._archive = Archive(database, self._pool)
         self._historian = Historian(self._archive)
+        self._reasons = Reasons()
 
     def _leader(self, pool: str) -> Leader:
         if (pool or DEFAULT) != self._pool:
@@ -133,12 +136,12 @@ class PoolsService:
         validation.check_batch("reservation_ids", len(request.reservation_ids))
 
         def reasons(state: State) -> pools_pb2.ListPendingReasonsResponse:
-            reply = pools_pb2.ListPendingReasonsResponse()
-            for one in request.reservation_ids:
-                visible = reports.is_visible(state, one, call.caller)
-                if visible and (reason := queueing.pending_reason(state, one)):
-                    reply.reasons[one].CopyFrom(reason)
-            return reply
+            ids = (
+                one
+                for one in request.reservation_ids
+                if reports.is_visible(state, one, call.caller)
+            )
+            return pools_pb2.ListPendingReasonsResponse(reasons=dict(self._reasons.of(state, ids)))
 
         return await self._leader(request.pool).ask(reasons)
 
@@ -148,7 +151,7 @@ class PoolsService:
     ) -> pools_pb2.Explanation:
         leader = self._leader(request.pool)
         present = await leader.ask(
-            lambda state: reports.explain(state, request.reservation_id, call.caller)
+            lambda state: _explain_present(state, request.reservation_id, call.caller)
         )
         if not request.task_id:
             return present
@@ -200,6 +203,13 @@ class PoolsService:
             for start in range(0, len(page), _EXPORT_MESSAGE_BYTES):
                 yield pools_pb2.RecordingChunk(data=page[start : start + _EXPORT_MESSAGE_BYTES])
         yield pools_pb2.RecordingChunk(data=frames.end_mark())
+
+
+def _explain_present(state: State, reservation_id: str, caller: Caller) -> pools_pb2.Explanation:
+    visible = reports.is_visible(state, reservation_id, caller)
+    if visible and (why := placed_reason(state, reservation_id)):
+        return pools_pb2.Explanation(reason=why.reason, message=why.message)
+    return reports.explain(state, reservation_id, caller)
 
 
 @functools.lru_cache(maxsize=1)

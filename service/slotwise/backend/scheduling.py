@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+import structlog
+
 from slotwise.backend import metrics, runs
 from slotwise.backend.changes import Kind
 from slotwise.backend.state import State
 from slotwise.scheduler.events import Evict, HostRemoved, HostSet
 from slotwise.v1.scheduling_pb2 import Eviction
+
+log = structlog.get_logger()
 
 MAX_STARTS = 1000
 """In one session, so that bots are heard between the parts of a big burst."""
@@ -24,6 +28,9 @@ def schedule(state: State, max_starts: int | None = MAX_STARTS) -> None:
     with metrics.SESSION_SECONDS.time():
         result = (state.recorder or state.core).session(state.now_ms, max_starts=max_starts)
     state.session_due = result.more
+    for job_id, error in result.errors.items():
+        task = state.reservations[job_id].job.task or job_id
+        log.error("scheduling a task raised an error", task=task, exc_info=error)
     for key, value in result.memory.items():
         state.changes.values[Kind.MEMORY, key] = value
     for start in result.starts:

@@ -21,7 +21,7 @@ from slotwise.scheduler.events import (
     Start,
     Why,
 )
-from slotwise.scheduler.explain import explain
+from slotwise.scheduler.explain import explain, why_now
 from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.placement.diagnosis import Diagnosis
 from slotwise.scheduler.placement.needs import HostFilter
@@ -48,6 +48,8 @@ from slotwise.scheduler.views import (
     SharedView,
 )
 
+_QUICK_GROUPS = 1000
+
 
 @dataclass(slots=True)
 class SessionResult:
@@ -61,6 +63,8 @@ class SessionResult:
     traces: list[JobTrace]
     more: bool
     """`max_starts` or a time budget left work undone: run another soon."""
+    errors: dict[str, Exception]
+    """By job id, what was raised while trying it. Log these: each is given only when it is new."""
 
 
 class Core:
@@ -233,7 +237,14 @@ class Core:
             judge.reservations.close()
         memory = self._pool.memory.take_changes()
         return SessionResult(
-            session.starts, session.evictions, session.reasons, budget.cuts, memory, traces, more
+            session.starts,
+            session.evictions,
+            session.reasons,
+            budget.cuts,
+            memory,
+            traces,
+            more,
+            judge.errors,
         )
 
     def next_wake_ms(self) -> int | None:
@@ -267,6 +278,17 @@ class Core:
             or not run.account.capped.isdisjoint(totals(run.allocation))
             or any(subset_cap_use(run.account, run.allocation).values())
         )
+
+    def is_quick_to_explain(self) -> bool:
+        """Whether any fresh reason is cheap. One may take a search for every group ahead."""
+        groups = self._backlog.groups
+        return len(groups) <= _QUICK_GROUPS and not any(one.is_costly for one in groups.values())
+
+    def fresh_reason_of(self, job_id: str, now_ms: int) -> Why | None:
+        """A pending job's reason as `explain` gives it, which takes a search. None if it fits."""
+        backlog, judge = self._backlog, Judge(self._pool, self._plugins, now_ms)
+        with contextlib.closing(judge.reservations):
+            return why_now(judge, backlog, self._stopped, backlog.group_of(backlog.jobs[job_id]))
 
     def explain(
         self, job_id: str, now_ms: int, holders_of: Reason | None = None

@@ -194,6 +194,7 @@ class Reason(StrEnum):
     ARRAY_THROTTLE = "ARRAY_THROTTLE"
     AWAITING_EVICTION = "AWAITING_EVICTION"
     PLUGIN = "PLUGIN"
+    INTERNAL = "INTERNAL"
 
 
 class Why(NamedTuple):

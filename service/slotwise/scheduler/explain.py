@@ -8,7 +8,6 @@ from slotwise.scheduler.events import SLOTS, Job, Reason, Why
 from slotwise.scheduler.farm.model import TASKS
 from slotwise.scheduler.placement.diagnosis import Standing, Verdict
 from slotwise.scheduler.placement.select import selection
-from slotwise.scheduler.plugins.session import PluginError
 from slotwise.scheduler.pool.ledger import totals
 from slotwise.scheduler.queues.backfill import UNKNOWN
 from slotwise.scheduler.queues.backlog import Backlog
@@ -31,7 +30,7 @@ def explain(
     judge: Judge, backlog: Backlog, stopped: set[str], job: Job, holders_of: Reason | None = None
 ) -> Explanation:
     group = backlog.group_of(job)
-    why = _why(judge, backlog, stopped, group)
+    why = why_now(judge, backlog, stopped, group)
     members = trace_members(judge, group)
     failed = next((member for member in members if member.outcome == "failed"), None)
     shown = failed or next(iter(members), None)
@@ -54,7 +53,8 @@ def explain(
     )
 
 
-def _why(judge: Judge, backlog: Backlog, stopped: set[str], group: Group) -> Why | None:
+def why_now(judge: Judge, backlog: Backlog, stopped: set[str], group: Group) -> Why | None:
+    """None if it fits."""
     job, queue = group.head(), group.queue
     backs_off = job.backoffs > 0 and job.not_before_ms > judge.now_ms
     if backs_off or job.id in judge.pool.holds:
@@ -97,7 +97,7 @@ def _first(judge: Judge, queue: ClusterQueue, last: Group | None) -> Group | Non
     for place, group in sorted(places, key=lambda each: each[0]):
         if end and place > end:
             break
-        with contextlib.suppress(PluginError):
+        with contextlib.suppress(Exception):  # That group's own reason gives the error.
             outcome = judge.attempt(group)
             if isinstance(outcome, Verdict) and outcome.standing >= least:
                 return group

@@ -24,7 +24,7 @@ from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.budget import Budget
 from slotwise.scheduler.queues.eviction import CUT_PREFIX, Evictor, Plan
 from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.judge import Judge, behind, failure, stopped_at
+from slotwise.scheduler.queues.judge import Judge, behind, stopped_at
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey
 from slotwise.scheduler.queues.shares import Shares
 from slotwise.scheduler.queues.turns import Turns
@@ -156,7 +156,7 @@ class Session:
             try:
                 outcome = self._decide(group)
             except Exception as error:
-                outcome = failure(error)
+                outcome = self._judge.failure(group, error)
             if isinstance(outcome, Verdict):
                 self._fail(walk, group, outcome)
                 continue

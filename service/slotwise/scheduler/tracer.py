@@ -9,7 +9,6 @@ from slotwise.scheduler.events import Allocation, Cut, Job, Reason, Why
 from slotwise.scheduler.placement import causes
 from slotwise.scheduler.placement.needs import Option, Part
 from slotwise.scheduler.placement.search import Search
-from slotwise.scheduler.plugins.session import PluginError
 from slotwise.scheduler.pool.ledger import Statement
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.backlog import Backlog
@@ -46,7 +45,7 @@ def trace_members(judge: Judge, group: Group) -> list[MemberTrace]:
             for at, part in enumerate(option.parts, 1)
         ]
         traces += members
-        with contextlib.suppress(PluginError):  # The job's reason gives the error.
+        with contextlib.suppress(Exception):  # The job's reason gives the error.
             placed = (
                 placed
                 or _trace_option(search, option, members)

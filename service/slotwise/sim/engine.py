@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -151,6 +152,8 @@ class _Engine:
     def _session(self) -> None:
         result = self._driver.session(self._now_ms)
         self._session_due = result.more
+        for error in result.errors.values():
+            logging.getLogger(__name__).error("scheduling a task raised an error", exc_info=error)
         for start in result.starts:
             self._run(RunningJob(start.job, start.allocation, self._now_ms))
         for evict in result.evictions:

@@ -27,7 +27,9 @@ Hooks = list[tuple[str, Plugin]]
 
 
 class PluginError(Exception):
-    pass
+    def __init__(self, plugin: str, cause: BaseException) -> None:
+        super().__init__(f"plugin {plugin}: {type(cause).__name__}: {cause}")
+        self.plugin = plugin
 
 
 class Blame:
@@ -43,7 +45,7 @@ class Blame:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception | SystemExit) and not isinstance(error, PluginError):
-            raise PluginError(f"plugin {self._name}: {type(error).__name__}: {error}") from error
+            raise PluginError(self._name, error) from error
 
 
 class PluginSession:
@@ -75,6 +77,10 @@ class PluginSession:
             for hooks in (self._subsets, self._filters, self._scores)
         )
         return plain
+
+    def is_foreign(self, error: Exception) -> bool:
+        """Whether somebody else's plugin raised it. A built-in plugin's error is our own."""
+        return isinstance(error, PluginError) and error.plugin not in self._built_in
 
     def order_hooks(self, queue: Queue) -> Hooks:
         hooks = []

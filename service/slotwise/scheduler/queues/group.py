@@ -40,7 +40,7 @@ class Group:
         self.gate: Gate | None = None
         self.entry: Entry | None = None
         """Its place in the gate's heap. Any other entry for it there is stale."""
-        self.error = ""
+        self.error: Exception | None = None
         """Set while a plugin fails to put it in order."""
         self.no_victims_at = -1
         """The pool's count of changes when a search for victims last found none."""

@@ -6,7 +6,7 @@ from slotwise.scheduler.placement.conditions import Always, ArrayBelow
 from slotwise.scheduler.placement.diagnosis import Diagnosis, Standing, Verdict
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Hosts
-from slotwise.scheduler.plugins.session import PluginError, PluginSession
+from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.backfill import UNKNOWN, Reservation, Reservations
@@ -20,6 +20,8 @@ class Judge:
     def __init__(self, pool: Pool, plugins: PluginSession, now_ms: int) -> None:
         self.pool, self.plugins, self.now_ms = pool, plugins, now_ms
         self.reservations = Reservations(pool, plugins, now_ms)
+        self.errors: dict[str, Exception] = {}
+        """By job id, for the jobs that did not already wait on such an error."""
 
     def diagnosis(self, group: Group) -> Diagnosis:
         return Diagnosis(self.pool, self.plugins, group.key.shape, group.need, group.account)
@@ -57,7 +59,7 @@ class Judge:
             self.bound(group, outcome[0])
             return None
         except Exception as error:
-            return failure(error).why()
+            return self.failure(group, error).why()
 
     def barred(self, group: Group) -> Verdict | None:
         """What stops it before any search."""
@@ -65,7 +67,7 @@ class Judge:
         if refusal := group.account.refusal:
             return Verdict(refusal.reason, refusal.message.__str__, Standing.ABSENT)
         if group.error:
-            return failure(PluginError(group.error))
+            return self.failure(group, group.error)
         if key.throttle and (running := pool.in_array[key.array]) >= key.throttle:
             message = f"array throttle: {running} of {key.throttle} running"
             conditions = (ArrayBelow(key.array, key.throttle),)
@@ -79,6 +81,19 @@ class Judge:
             if veto := self.plugins.precheck(key.shape, hosts):
                 return Verdict(Reason.PLUGIN, veto.__str__, Standing.HOPELESS, (Always(),))
         return None
+
+    def failure(self, group: Group, error: Exception) -> Verdict:
+        """An error fails one job's try, and the job is tried again in the next session."""
+        reason, text = Reason.PLUGIN, str(error)
+        if not self.plugins.is_foreign(error):
+            reason = Reason.INTERNAL
+            text = (
+                "a fault in Slotwise's scheduler, and not in this task; "
+                f"the backend's log has the traceback of {type(error).__name__}: {error}"
+            )
+        if group.why is None or group.why.reason != reason:
+            self.errors[group.head().id] = error
+        return Verdict(reason, lambda: text[:_MAX_ERROR_LENGTH], Standing.ABSENT, (Always(),))
 
     def _reserved(self, group: Group, due: list[Reservation]) -> Verdict:
         limit_ms, account = group.key.shape.time_limit_ms, group.account
@@ -112,7 +127,7 @@ class Judge:
             never = self.diagnosis(group).never()
             return group.account.refusal or (never.why() if never else why)
         except Exception as error:
-            return failure(error).why()
+            return self.failure(group, error).why()
 
     def why_alone(self, group: Group) -> Why:
         job = group.head()
@@ -123,12 +138,6 @@ class Judge:
         left = format_duration(max(0, job.not_before_ms - self.now_ms) / 1000)
         message = f"its gang was not ready in time; backoff {job.backoffs} ends in {left}"
         return self.held_back(group, Why(Reason.BACKOFF, message))
-
-
-def failure(error: Exception) -> Verdict:
-    """An error fails one job's try, and the job is tried again in the next session."""
-    text = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
-    return Verdict(Reason.PLUGIN, lambda: text[:_MAX_ERROR_LENGTH], Standing.ABSENT, (Always(),))
 
 
 def stopped_at(queue: ClusterQueue, stopped: set[str]) -> Why | None:

@@ -81,11 +81,11 @@ class ClusterQueue:
         return PluginSession.task_rank(self._hooks, job, self._history, now_ms), age(job)
 
     def place_of_group(self, group: Group, now_ms: int) -> Place:
-        group.error = ""
+        group.error = None
         try:
             return self.place_of(group.head(), now_ms)
         except PluginError as error:
-            group.error = str(error)
+            group.error = error
             return [(-math.inf,)], age(group.head())
 
     def park(self, group: Group, key: GateKey) -> None:

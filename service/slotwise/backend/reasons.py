@@ -1,0 +1,79 @@
+"""What holds up a reservation's task now, before the scheduler places it and after."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from slotwise.backend.model import Holding, Run
+from slotwise.backend.state import State
+from slotwise.common.units import format_duration
+from slotwise.scheduler.events import GroupKey
+from slotwise.v1.scheduling_pb2 import PendingReason
+
+_BOTS_NAMED = 5
+_FRESH_SECONDS = 0.05
+"""Of each second, the leader spends about this much at most on fresh reasons for listings."""
+_NEXT = PendingReason(reason="NEXT", message="it fits, and starts when its turn comes")
+
+
+class Reasons:
+    """Gives listings the reasons that `why` would. Past its budget, it gives the last reported."""
+
+    def __init__(self) -> None:
+        self._second = 0
+        self._spent_seconds = 0.0
+
+    def of(self, state: State, ids: Iterable[str]) -> Iterator[tuple[str, PendingReason]]:
+        by_group: dict[GroupKey, PendingReason | None] = {}
+        for one in ids:
+            if group := state.core.group_of(one):
+                if group not in by_group:
+                    by_group[group] = self._queued_reason(state, one)
+                reason = by_group[group]
+            else:
+                reason = placed_reason(state, one)
+            if reason:
+                yield one, reason
+
+    def _queued_reason(self, state: State, reservation_id: str) -> PendingReason | None:
+        start = time.monotonic()
+        if int(start) != self._second:
+            self._second, self._spent_seconds = int(start), 0.0
+        core = state.core
+        is_fresh = self._spent_seconds < _FRESH_SECONDS and core.is_quick_to_explain()
+        why = (
+            core.fresh_reason_of(reservation_id, state.now_ms)
+            if is_fresh
+            else core.reason_of(reservation_id)
+        )
+        self._spent_seconds += time.monotonic() - start
+        if is_fresh and why is None:
+            return _NEXT
+        return PendingReason(reason=why.reason, message=why.message) if why else None
+
+
+def placed_reason(state: State, reservation_id: str) -> PendingReason | None:
+    """For a task that has its hosts, but has not started on them. None if it has no hosts."""
+    run = state.reservations[reservation_id].run
+    if run is None:
+        return None
+    if run.decided or run.ended:
+        cause = run.outcome.status.message if run.outcome else ""
+        message = f"its place on {_listed([lease.host for lease in run.leases])} was given up"
+        return PendingReason(reason="ASSIGNED", message=message + (f": {cause}" if cause else ""))
+    return PendingReason(reason="ASSIGNED", message=_not_started(state, run))
+
+
+def _not_started(state: State, run: Run) -> str:
+    leases = [lease for lease in run.leases if lease.holding is Holding.ROOM]
+    late = [lease.host for lease in leases if not lease.acknowledged]
+    bots = []
+    for name in late or [lease.host for lease in leases]:
+        silent_seconds = (state.awake_ms - state.bots[name].heard_ms) / 1000
+        bots.append(f"{name} (last heard {format_duration(silent_seconds)} ago)")
+    since = format_duration((state.now_ms - run.started_ms) / 1000)
+    return f"it was placed {since} ago, and waits to be started by {_listed(bots)}"
+
+
+def _listed(bots: list[str]) -> str:
+    more = f" and {len(bots) - _BOTS_NAMED} more" if len(bots) > _BOTS_NAMED else ""
+    return f"the bot{'s' if len(bots) > 1 else ''} {', '.join(bots[:_BOTS_NAMED])}{more}"
