@@ -76,7 +76,8 @@ def install(uv, wheel, tmp_path):
 
 
 def use_a_local_farm(programs, folder):
-    with local_farm(folder / "home", [programs / "slotwise"]) as local:
+    # uv compiles nothing, so without a cache each command would compile every library anew.
+    with local_farm(folder / "home", [programs / "slotwise"], PYTHONDONTWRITEBYTECODE="") as local:
         script = "echo out; echo err >&2; exit 7"
         done = local.cli("run", "--", "sh", "-c", script, cwd=folder, check=False)
         assert (done.returncode, done.stdout) == (7, "out\n"), done.stderr
