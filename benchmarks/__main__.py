@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import scale, startup, throughput
+from benchmarks import neighbours, scale, startup, throughput
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.postgres import Postgres, running_postgres
@@ -38,6 +38,7 @@ PARTS = {
     "submit": startup.submit_process,
     "core": scheduler_core,
     "bots": scale.many_bots,
+    "neighbour": neighbours.heavy_neighbour,
     "million": scale.full_database,
 }
 

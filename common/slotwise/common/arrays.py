@@ -11,6 +11,7 @@ MAX_ARRAY_SIZE = 1_000_000
 MAX_ARRAY_INDEX = 2**31 - 1
 MAX_ARRAY_RANGES = 100_000
 
+_QUICK_LENGTH = 1000
 _RANGE = re.compile(r"([0-9]{1,20})(?:\s*-\s*([0-9]{1,20})(?:\s*:\s*([0-9]{1,20}))?)?")
 
 
@@ -60,6 +61,11 @@ def parse_array(text: str) -> ArraySpec:
         raise InputError(f"the array has {size:,} elements; the limit is {MAX_ARRAY_SIZE:,}")
     _refuse_overlaps(ranges)
     return ArraySpec(ranges, size, _parse_throttle(throttle.strip()) if percent else 0)
+
+
+def is_slow_to_parse(text: str) -> bool:
+    """Whether it has many ranges, or ranges with steps, which may interleave."""
+    return len(text) > _QUICK_LENGTH or (":" in text and "," in text)
 
 
 def _parse_range(text: str) -> range:

@@ -5,18 +5,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from slotwise.api.farms import Farms, Rules, check_caps
+from slotwise.api.reader import FEW_KEYS
 from slotwise.api.validation import MAX_TASK_BYTES, check_task, check_text
+from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import DEFAULT, parse_task_id
 from slotwise.common.units import format_duration
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
+from slotwise.server.turns import aside, in_slices, turn
 from slotwise.tasks.enqueue import NewTask, digest
 from slotwise.tasks.store import TaskStore
 from slotwise.tasks.views import read_views
 from slotwise.v1.task_pb2 import Dependency, Task
 
 DEFAULT_GRACE_SECONDS = 30
+_QUICK_BYTES = 2**15
 
 
 class Admission:
@@ -31,29 +35,34 @@ class Admission:
             raise invalid("task", f"it is over the limit of {MAX_TASK_BYTES >> 20} MiB")
         # A copy, because a part of a message keeps the whole batch in memory.
         task = Task.FromString(encoded)
-        check_task(task)
+        if len(encoded) > _QUICK_BYTES or is_slow_to_parse(task.array):
+            array = await aside(caller.name, _check, task)
+        else:
+            array = _check(task)
         task.user = user or caller.name
         task.pool = task.pool or DEFAULT
         rules = await self._farms.rules(task.pool)
-        _apply_rules(rules, task, caller, is_retry=bool(user))
+        await _apply_rules(rules, task, caller, is_retry=bool(user))
         queue = rules.queue_name(task.namespace, task.queue)
         if task.after:
-            await self._check_dependencies(task, caller)
+            async with turn(caller.name, heavy=len(task.after) > FEW_KEYS):
+                await self._check_dependencies(task, caller)
         if task.inputs:
-            await self._check_inputs(task)
+            async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
+                await self._check_inputs(task)
         if not request_id:
-            return NewTask(task, queue=queue)
+            return NewTask(task, queue=queue, array=array)
         try:
             check_text(request_id)
         except InputError as error:
             raise invalid("request_id", str(error)) from None
         request_key = digest(f"{caller.name}\0{request_id}".encode())
-        return NewTask(task, request_key, _fingerprint(sent), queue=queue)
+        return NewTask(task, request_key, _fingerprint(sent), queue=queue, array=array)
 
     async def _check_dependencies(self, task: Task, caller: Caller) -> None:
-        ids = {parse_task_id(after.id): after.id for after in task.after if after.id}
+        ids = {parse_task_id(one.id): one.id async for one in in_slices(task.after) if one.id}
         views = await read_views(self._store, ids) if ids else {}
-        for key, task_id in ids.items():
+        async for key, task_id in in_slices(ids.items()):
             if key not in views or not caller.sees(views[key].spec.task.namespace):
                 raise not_found("task.after", f"there is no task {task_id}")
         for after in task.after:
@@ -72,7 +81,13 @@ class Admission:
                 raise not_found("task.inputs", f"{quoted(file.path)} has not been uploaded")
 
 
-def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) -> None:
+def _check(task: Task) -> ArraySpec | None:
+    """Gives its array, parsed."""
+    check_task(task)
+    return parse_array(task.array) if task.array else None
+
+
+async def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) -> None:
     if not task.namespace:
         task.namespace = DEFAULT if caller.sees(DEFAULT) else caller.namespaces[0]
     elif not caller.sees(task.namespace):
@@ -101,7 +116,7 @@ def _apply_rules(rules: Rules, task: Task, caller: Caller, *, is_retry: bool) ->
             part.expire.FromMilliseconds(int(queue.default_expire * 1000))
         if part.request or part.max_slots:
             with reading(f"task.slices[{position}].{'request' if part.request else 'max_slots'}"):
-                rules.resolve(part.request, part.slots, part.max_slots)
+                await rules.read_request(part, caller.name)
 
 
 def link_names(batch: Sequence[NewTask]) -> None:

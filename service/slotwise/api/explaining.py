@@ -109,7 +109,7 @@ class Explainer:
         for number, part in enumerate(task.slices, 1):
             lines: list[str] = []
             if part.request or part.slots > 1 or part.max_slots > 1:
-                lines += rules.resolve(part.request, part.slots, part.max_slots).lines
+                lines += await rules.read_request(part, call.caller.name)
                 lines += await self._obstacles(task, part, call)
             prefix = f"slice {number}: " if len(task.slices) > 1 else ""
             notes += [prefix + line for line in lines]

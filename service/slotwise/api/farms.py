@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from functools import lru_cache
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 
 import grpc
 
@@ -16,13 +15,17 @@ from slotwise.db.notifications import Channel, Listener
 from slotwise.scheduler.farm.load import load_farm
 from slotwise.scheduler.farm.model import Farm, Queue
 from slotwise.scheduler.request.parser import parse_request
-from slotwise.scheduler.request.resolve import Resolved, check_resources, resolve
+from slotwise.scheduler.request.resolve import check_resources, resolve
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.tokens import Caller, Role
-from slotwise.v1.task_pb2 import Task
+from slotwise.server.turns import aside, next_slice
+from slotwise.v1.task_pb2 import Slice, Task
 
 # A change arrives by notification. This bounds its delay if the notification is lost.
 _TRUST_SECONDS = 10.0
+
+_QUICK_REQUEST_LENGTH = 500
+_REQUESTS_KEPT = 1024
 
 # Every bot of ours has these, so they are fine to ask for before the first has joined.
 _ALWAYS_KNOWN = ("slots", "mem")
@@ -36,12 +39,27 @@ class Rules:
         self.farm_text = farm_text
         self.known_resources = known_resources
         self._known = {*_ALWAYS_KNOWN, *known_resources, *self.farm.resources}
-        self.resolve: Callable[[str, int, int], Resolved] = lru_cache(4096)(self._resolve)
+        self._lines: OrderedDict[tuple[str, int, int], Sequence[str]] = OrderedDict()
 
-    def _resolve(self, request: str, min_slots: int, max_slots: int) -> Resolved:
+    async def read_request(self, part: Slice, user: str) -> Sequence[str]:
+        """How a slice's request is understood, in words. Raises `InputError`."""
+        key = (part.request, part.slots, part.max_slots)
+        if (lines := self._lines.get(key)) is not None:
+            return lines
+        if len(part.request) > _QUICK_REQUEST_LENGTH:
+            lines = await aside(user, self._resolve, *key)
+        else:
+            await next_slice()
+            lines = self._resolve(*key)
+        self._lines[key] = lines
+        if len(self._lines) > _REQUESTS_KEPT:
+            self._lines.popitem(last=False)
+        return lines
+
+    def _resolve(self, request: str, min_slots: int, max_slots: int) -> Sequence[str]:
         resolved = resolve(parse_request(request), min_slots, max_slots, self.farm)
         check_resources(resolved.resources, self._known)
-        return resolved
+        return resolved.lines
 
     def queue_name(self, namespace: str, given: str) -> str:
         """The queue of the farm file that a name stands for in this namespace."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
 from slotwise.api.reader import Reader
 from slotwise.api.watching import OutputNews
@@ -10,9 +12,10 @@ from slotwise.common.waiting import wait_for
 from slotwise.db.database import Database
 from slotwise.server.errors import failed_precondition, invalid, not_found, reading
 from slotwise.server.tokens import Caller
+from slotwise.server.turns import TURNS_PER_USER, turn
 from slotwise.tasks.output import Cursor, read_output
 from slotwise.tasks.views import View
-from slotwise.v1.task_pb2 import Attempt
+from slotwise.v1.task_pb2 import Attempt, OutputChunk
 from slotwise.v1.tasks_pb2 import StreamOutputRequest, StreamOutputResponse
 
 _POLL_SECONDS = 1.0
@@ -25,8 +28,28 @@ class Follower:
         self._database = database
         self._reader = reader
         self._news = news
+        self._streams: Counter[str] = Counter()
 
     async def stream(
+        self, request: StreamOutputRequest, caller: Caller
+    ) -> AsyncIterator[StreamOutputResponse]:
+        self._streams[caller.name] += 1
+        try:
+            async for reply in self._replies(request, caller):
+                yield reply
+        finally:
+            self._streams[caller.name] -= 1
+
+    def _turn(self, caller: Caller) -> AbstractAsyncContextManager[None]:
+        return turn(caller.name, heavy=self._streams[caller.name] > TURNS_PER_USER)
+
+    async def _read(
+        self, view: View, cursor: Cursor, ranks: int, caller: Caller
+    ) -> list[OutputChunk]:
+        async with self._turn(caller):
+            return await read_output(self._database, view.key, cursor, ranks)
+
+    async def _replies(
         self, request: StreamOutputRequest, caller: Caller
     ) -> AsyncIterator[StreamOutputResponse]:
         news, read_at = self._news.next, 0.0
@@ -38,7 +61,7 @@ class Follower:
             if cursor.attempt <= len(attempts):
                 attempt = attempts[cursor.attempt - 1]
                 ranks = len(attempt.allocation.hosts) or 1
-                while chunks := await read_output(self._database, view.key, cursor, ranks):
+                while chunks := await self._read(view, cursor, ranks, caller):
                     yield StreamOutputResponse(
                         attempt=cursor.attempt, chunks=chunks, cursor=str(cursor)
                     )
@@ -52,7 +75,8 @@ class Follower:
             await wait_for(news, _POLL_SECONDS)
             await asyncio.sleep(read_at + _SECONDS_BETWEEN_READS - time.monotonic())
             news, read_at = self._news.next, time.monotonic()
-            view = await self._reader.one(request.id, caller)
+            async with self._turn(caller):
+                (view,) = await self._reader.visible([view.key], caller)
 
 
 def _first_cursor(request: StreamOutputRequest, view: View) -> Cursor:

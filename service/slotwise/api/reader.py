@@ -9,12 +9,16 @@ from slotwise.common.errors import InputError
 from slotwise.common.ids import format_task_id, parse_task_id, task_number
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
+from slotwise.server.turns import turn
 from slotwise.tasks.listing import list_elements, list_tasks
 from slotwise.tasks.specs import Detail
-from slotwise.tasks.store import PAGE_SIZE, TaskStore
-from slotwise.tasks.views import View, in_detail, read_views
+from slotwise.tasks.store import TaskStore
+from slotwise.tasks.views import VIEWS_READ_AT_ONCE, View, in_detail, read_views
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
+
+FEW_KEYS = 20
+"""Reading more tasks than this is heavy work."""
 
 _NEWEST = 2**37
 # Keeps a reply within the 4 MiB that gRPC clients accept by default, as far as one task allows.
@@ -73,19 +77,27 @@ def as_many_as_fit(views: Iterable[View], caller: Caller) -> list[Task]:
 class Reader:
     def __init__(self, store: TaskStore) -> None:
         self._store = store
-        self._reads: Batcher[Sequence[int], dict[int, View]] = Batcher(self._read, PAGE_SIZE)
+        self._reads: Batcher[Sequence[int], dict[int, View]] = Batcher(
+            self._read, VIEWS_READ_AT_ONCE
+        )
 
     async def _read(self, group: list[Sequence[int]]) -> list[dict[int, View]]:
         views = await read_views(self._store, {key for keys in group for key in keys})
         return [views] * len(group)
 
+    async def _views(self, keys: Sequence[int]) -> dict[int, View]:
+        """Small reads share a query, and never wait for a large one."""
+        if len(keys) > FEW_KEYS:
+            return await read_views(self._store, keys)
+        return await self._reads.submit(keys, len(keys))
+
     async def existing(self, keys: Sequence[int]) -> list[View]:
-        views = await self._reads.submit(keys, len(keys))
+        views = await self._views(keys)
         return [views[key] for key in keys if key in views]
 
     async def visible(self, keys: Sequence[int], caller: Caller, field: str = "id") -> list[View]:
         """A task outside the caller's namespaces is not found, like one that does not exist."""
-        views = await self._reads.submit(keys, len(keys))
+        views = await self._views(keys)
         for key in keys:
             if key not in views or not caller.sees(views[key].spec.task.namespace):
                 raise not_found(field, f"there is no task {format_task_id(key)}")
@@ -94,14 +106,34 @@ class Reader:
     async def one(self, task_id: str, caller: Caller, field: str = "id") -> View:
         """With its outline, where the calls for many tasks give summaries."""
         (view,) = await self.visible([key_of(task_id, field)], caller, field)
-        return await self.in_detail(view, Detail.OUTLINE)
+        return await self.in_detail(view, Detail.OUTLINE, caller)
 
     async def whole(self, task_id: str, caller: Caller) -> View:
         (view,) = await self.visible([key_of(task_id)], caller)
-        return await self.in_detail(view, Detail.WHOLE)
+        return await self.in_detail(view, Detail.WHOLE, caller)
 
-    async def in_detail(self, view: View, detail: Detail) -> View:
-        return await in_detail(self._store, view, detail)
+    async def in_detail(self, view: View, detail: Detail, caller: Caller) -> View:
+        if view.spec.detail >= detail:
+            return view
+        async with turn(caller.name):
+            return await in_detail(self._store, view, detail)
+
+    async def first_that_fit(
+        self, keys: Sequence[int], caller: Caller
+    ) -> tuple[list[View], list[Task], int | None]:
+        """The views and public tasks that fill one reply, and the first key that was left out."""
+        views: list[View] = []
+        tasks: list[Task] = []
+        room_bytes = _REPLY_BYTES
+        for start in range(0, len(keys), VIEWS_READ_AT_ONCE):
+            for view in await self.existing(keys[start : start + VIEWS_READ_AT_ONCE]):
+                task = hide_details(view.to_task(), caller)
+                room_bytes -= task.ByteSize()
+                if tasks and room_bytes < 0:
+                    return views, tasks, view.key
+                views.append(view)
+                tasks.append(task)
+        return views, tasks, None
 
     async def owned(self, task_id: str, caller: Caller, action: str) -> View:
         view = await self.one(task_id, caller)

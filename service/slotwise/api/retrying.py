@@ -2,10 +2,10 @@
 
 from slotwise.api.intake import Intake
 from slotwise.api.reader import Reader
-from slotwise.common.arrays import parse_array
 from slotwise.common.ids import INDEX_MASK, format_task_id, head_key, parse_task_id, task_key
 from slotwise.server.errors import failed_precondition
 from slotwise.server.tokens import Caller
+from slotwise.server.turns import in_slices
 from slotwise.tasks.enqueue import NewTask, digest
 from slotwise.tasks.retry import dependent_retries, skipped_dependants, task_to_repeat
 from slotwise.tasks.rows import State
@@ -29,19 +29,19 @@ class Retrier:
         first = await self._admit(view, request.request_id, caller)
         if view.row.state == State.SKIPPED:
             await self._refuse_if_doomed(
-                await self._reader.in_detail(view, Detail.WHOLE), first.task
+                await self._reader.in_detail(view, Detail.WHOLE, caller), first.task
             )
         dependants = await self._callers(await skipped_dependants(self._store, view.key), caller)
         batch = {view.key: first}
         room_bytes = _MAX_DEPENDANTS_BYTES
-        for other in dependants if request.with_dependants else ():
+        async for other in in_slices(dependants if request.with_dependants else ()):
             if room_bytes <= 0:
                 break
             request_id = request.request_id and digest(f"{request.request_id}/{other.key}".encode())
             batch[other.key] = await self._admit(other, request_id, caller)
             room_bytes -= batch[other.key].task.ByteSize()
         _point_at_each_other(batch)
-        await self._intake.store(list(batch.values()), atomic=True)
+        await self._intake.store(list(batch.values()), caller, atomic=True)
         for new in batch.values():
             if new.refusal:
                 raise new.refusal
@@ -63,7 +63,9 @@ class Retrier:
         ]
 
     async def _admit(self, view: View, request_id: str, caller: Caller) -> NewTask:
-        task = await task_to_repeat(self._store, await self._reader.in_detail(view, Detail.WHOLE))
+        task = await task_to_repeat(
+            self._store, await self._reader.in_detail(view, Detail.WHOLE, caller)
+        )
         new = await self._intake.admission.admit(task, request_id, caller, view.spec.task.user)
         new.task.retry_of = format_task_id(view.key)
         if request_id:
@@ -88,9 +90,9 @@ def _point_at_each_other(batch: dict[int, NewTask]) -> None:
         for position, after in enumerate(new.task.after):
             key = parse_task_id(after.id)
             other = batch.get(key) or batch.get(head_key(key))
-            if other and (not key & INDEX_MASK or _has_element(other.task, key)):
+            if other and (not key & INDEX_MASK or _has_element(other, key)):
                 new.named.append((position, other))
 
 
-def _has_element(array: Task, key: int) -> bool:
-    return (key & INDEX_MASK) - 1 in parse_array(array.array)
+def _has_element(new: NewTask, key: int) -> bool:
+    return new.array is not None and (key & INDEX_MASK) - 1 in new.array

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 from google.rpc.status_pb2 import Status
 
 from slotwise.api.commits import Transitions
 from slotwise.api.explaining import Explainer
 from slotwise.api.following import Follower
+from slotwise.api.heavy import heavy
 from slotwise.api.intake import Intake
 from slotwise.api.reader import (
+    FEW_KEYS,
     Reader,
     as_many_as_fit,
     hide_details,
@@ -26,10 +28,11 @@ from slotwise.common.errors import InputError
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
+from slotwise.server.turns import in_slices, turn
 from slotwise.tasks.expire import FINAL_STATE, expire_slice
 from slotwise.tasks.hold import hold
 from slotwise.tasks.specs import Detail
-from slotwise.tasks.views import View
+from slotwise.tasks.views import VIEWS_READ_AT_ONCE, View
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.task_pb2 import Task
@@ -106,20 +109,21 @@ class TasksService:
         return task
 
     @allow(*READERS)
+    @heavy
     async def list_tasks(
         self, request: tasks_pb2.ListTasksRequest, call: Call
     ) -> tasks_pb2.ListTasksResponse:
         size, position = page_size(request.page_size), page_position(request.page_token)
         found = await self._reader.find(request.filter, call.caller, position, size + 1)
-        views = await self._reader.existing([key for _, key in found[:size]])
-        tasks = as_many_as_fit(views, call.caller)
-        reasons = await self._explainer.reasons(views[: len(tasks)], call)
-        for view, task in zip(views, tasks, strict=False):
+        keys = [key for _, key in found[:size]]
+        views, tasks, left_out = await self._reader.first_that_fit(keys, call.caller)
+        reasons = await self._explainer.reasons(views, call)
+        for view, task in zip(views, tasks, strict=True):
             if view.key in reasons:
                 task.pending_reason.CopyFrom(reasons[view.key])
         reply = tasks_pb2.ListTasksResponse(tasks=tasks)
-        if len(tasks) < len(views):
-            reply.next_page_token = next(str(at) for at, k in found if k == views[len(tasks)].key)
+        if left_out is not None:
+            reply.next_page_token = str(found[keys.index(left_out)][0])
         elif len(found) > size:
             reply.next_page_token = str(found[size][0])
         return reply
@@ -131,25 +135,27 @@ class TasksService:
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else None
         view = await self._reader.one(request.id, call.caller)
         if view.live:
-            with self._watcher.watch([view.key]) as watch:
+            with self._watcher.watch(call.caller.name, [view.key]) as watch:
                 await watch.take(seconds)
             view = await self._reader.one(request.id, call.caller)
-        return _shown(await self._reader.in_detail(view, Detail.WHOLE), call)
+        return _shown(await self._reader.in_detail(view, Detail.WHOLE, call.caller), call)
 
     @allow(*READERS)
     async def watch_tasks(
         self, request: tasks_pb2.WatchTasksRequest, call: Call
     ) -> AsyncIterator[tasks_pb2.WatchTasksResponse]:
         check_batch("ids", request.ids)
-        keys = list(dict.fromkeys(key_of(task_id, "ids") for task_id in request.ids))
-        views = await self._reader.visible(keys, call.caller, "ids")
+        user = call.caller.name
+        async with turn(user, heavy=len(request.ids) > FEW_KEYS):
+            keys = list({key_of(task_id, "ids"): None async for task_id in in_slices(request.ids)})
+            views = await self._reader.visible(keys, call.caller, "ids")
         unfinished = {view.key for view in views if view.live}
         progress: dict[int, object] = {}
-        with self._watcher.watch(unfinished) as watch:
+        with self._watcher.watch(user, unfinished) as watch:
             while True:
                 news = _news(views, progress)
                 while news:
-                    tasks = as_many_as_fit(news, call.caller)
+                    tasks = as_many_as_fit(news[:VIEWS_READ_AT_ONCE], call.caller)
                     yield tasks_pb2.WatchTasksResponse(tasks=tasks)
                     news = news[len(tasks) :]
                 unfinished -= {view.key for view in views if not view.live}
@@ -158,16 +164,22 @@ class TasksService:
                 started = time.monotonic()
                 ended = await watch.take(_PROGRESS_SECONDS if progress else None)
                 due = progress if time.monotonic() - started >= _PROGRESS_SECONDS / 2 else ()
-                views = await self._reader.existing(list(unfinished.intersection([*ended, *due])))
+                keys = list(unfinished.intersection([*ended, *due]))
+                async with turn(user, heavy=len(keys) > FEW_KEYS):
+                    views = await self._reader.existing(keys)
 
     @allow(Role.USER)
     async def cancel_task(self, request: tasks_pb2.CancelTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "cancel")
-        cancelled = view.live is not None and await self._steering.cancel(view.key, request.force)
+        async with _turn_to_change(view, call):
+            cancelled = view.live is not None and await self._steering.cancel(
+                view.key, request.force
+            )
         view = await self._reader.one(request.id, call.caller)
         return _after_change(view, call, had_ended=not cancelled)
 
     @allow(Role.USER)
+    @heavy
     async def batch_cancel_tasks(
         self, request: tasks_pb2.BatchCancelTasksRequest, call: Call
     ) -> tasks_pb2.BatchCancelTasksResponse:
@@ -178,25 +190,30 @@ class TasksService:
 
     @allow(Role.USER)
     async def hold_task(self, request: tasks_pb2.HoldTaskRequest, call: Call) -> Task:
-        await self._steering.change(await self._reader.owned(request.id, call.caller, "hold"), hold)
+        view = await self._reader.owned(request.id, call.caller, "hold")
+        async with _turn_to_change(view, call):
+            await self._steering.change(view, hold)
         return _shown(await self._reader.whole(request.id, call.caller), call)
 
     @allow(Role.USER)
     async def release_task(self, request: tasks_pb2.ReleaseTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "release")
-        await self._steering.release(view)
+        async with _turn_to_change(view, call):
+            await self._steering.release(view)
         released = await self._reader.whole(request.id, call.caller)
         return _after_change(released, call, had_ended=view.live is None)
 
     @allow(Role.USER)
     async def move_task(self, request: tasks_pb2.MoveTaskRequest, call: Call) -> Task:
         view = await self._reader.owned(request.id, call.caller, "move")
-        await self._steering.move(view, request, call.caller)
+        async with _turn_to_change(view, call):
+            await self._steering.move(view, request, call.caller)
         task = _shown(await self._reader.whole(request.id, call.caller), call)
         task.notes.extend(await self._explainer.grace_notes(task))
         return task
 
     @allow(Role.USER)
+    @heavy
     async def retry_task(
         self, request: tasks_pb2.RetryTaskRequest, call: Call
     ) -> tasks_pb2.RetryTaskResponse:
@@ -232,6 +249,11 @@ class TasksService:
         check_batch("requests", request.requests)
         outcomes = await self._transitions.run_each(request.requests, _key_to_expire, expire_slice)
         return tasks_pb2.BatchExpireSlicesResponse(statuses=statuses(outcomes))
+
+
+def _turn_to_change(view: View, call: Call) -> AbstractAsyncContextManager[None]:
+    """A change to an array, or to an element that has no row yet, can take many commits."""
+    return turn(call.caller.name, heavy=bool(view.spec.task.array))
 
 
 def _shown(view: View, call: Call) -> Task:

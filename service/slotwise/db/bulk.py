@@ -27,7 +27,7 @@ def _wire_form(column: Column[Any]) -> tuple[str, str]:
         return f"{name} bigint", f"substr(blob, ({name} >> 32)::int, ({name} << 32 >> 32)::int)"
     value = name
     if isinstance(column.default, ColumnDefault):
-        value = f"coalesce({name}, {column.default.arg})"
+        value = f"coalesce({name}, {column.default.arg!r})"
     return f"{name} {column.type.compile(_DIALECT)}", value
 
 

@@ -40,6 +40,8 @@ class NewItem(TypedDict):
     task_key: NotRequired[int]
     reservation_id: NotRequired[str]
     body: NotRequired[bytes]
+    user_name: NotRequired[str]
+    """Whose turn it uses. Items that have none share one."""
 
 
 _INSERT = insert_sql(push_queue, NewItem.__annotations__)

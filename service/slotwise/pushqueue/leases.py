@@ -11,28 +11,44 @@ from slotwise.pushqueue.outcomes import Item
 ITEM_COLUMNS = "kind, urgency, pool, task_key, reservation_id, body"
 """What an item and a dead letter have in common."""
 
+_FEW_ITEMS = 20
+_BYTES_PER_USER = 2**20
+_MAX_TAKEN = 5000
+
 # Rows are found through `= ANY` and LATERAL, never by a free join, so the plan is the same for a
-# queue of any size. `lanes` hops through the index from each lane to the next.
-EXCHANGE = """
+# queue of any size. `lines` hops through the index from each user of each lane to the next. Users
+# with a backlog split a lane's batch evenly, and those with a few items get theirs on top.
+EXCHANGE = f"""
 WITH RECURSIVE
 deleted AS (DELETE FROM push_queue WHERE id = ANY(%s::bigint[])),
-lanes AS (
-    SELECT min(lane) AS lane FROM push_queue
+lines AS (
+    (SELECT lane, user_name FROM push_queue ORDER BY lane, user_name LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(lane) FROM push_queue WHERE lane > lanes.lane)
-    FROM lanes WHERE lane IS NOT NULL
+    SELECT next.* FROM lines, LATERAL (
+        SELECT lane, user_name FROM push_queue
+        WHERE (lane, user_name) > (lines.lane, lines.user_name) ORDER BY lane, user_name LIMIT 1
+    ) AS next
 ),
 taken AS (
     UPDATE push_queue
     SET available_at = now() + make_interval(secs => %s), tries = tries + 1, backing_off = false
     WHERE id = ANY(ARRAY(
-        SELECT due.id FROM lanes, LATERAL (
-            SELECT id FROM push_queue
-            WHERE lane = lanes.lane AND available_at <= now()
-            ORDER BY urgency, available_at, id
-            LIMIT %s FOR UPDATE SKIP LOCKED
+        SELECT due.id FROM (
+            SELECT lane, user_name, ceil(%s::float8 / greatest(1, count((
+                SELECT true FROM push_queue
+                WHERE lane = lines.lane AND user_name = lines.user_name AND available_at <= now()
+                ORDER BY urgency, available_at, id OFFSET {_FEW_ITEMS} LIMIT 1
+            )) OVER (PARTITION BY lane)))::bigint AS share
+            FROM lines WHERE lane <> ALL(%s::text[])
+        ) AS line, LATERAL (
+            SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
+                SELECT id, coalesce(octet_length(body), 0) AS size FROM push_queue
+                WHERE lane = line.lane AND user_name = line.user_name AND available_at <= now()
+                ORDER BY urgency, available_at, id
+                LIMIT line.share FOR UPDATE SKIP LOCKED
+            ) AS first
         ) AS due
-        WHERE lanes.lane <> ALL(%s::text[])
+        WHERE bytes_before < {_BYTES_PER_USER} ORDER BY bytes_before LIMIT {_MAX_TAKEN}
     ))
     RETURNING *
 )
@@ -102,7 +118,7 @@ async def exchange(
     lease_seconds: float = 0,
     closed_lanes: Collection[str] = (),
 ) -> list[Item]:
-    """Writes the settlement, and leases the most urgent items that are due in each open lane.
+    """Writes the settlement, and leases each user's most urgent items in each open lane.
 
     When every item went well, which is nearly always, this is one round trip.
     """

@@ -134,6 +134,9 @@ class Change:
             *numbers, data = zip(*self._output, strict=True)
             writes.add(_INSERT_OUTPUT, *map(integers, numbers), list(data))
             writes.notify(Channel.OUTPUT)
+        for item in self.items:
+            if spec := self.specs.get(item.get("task_key", 0) >> INDEX_BITS):
+                item["user_name"] = spec.task.user
         push(writes, self.items)
         await writes.run(self.session)
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import grpc
 import psycopg
 
+from slotwise.common.arrays import ArraySpec
 from slotwise.common.ids import parse_task_id, task_key
 from slotwise.db.bulk import insert_sql
 from slotwise.db.schema import files, tasks
 from slotwise.server.errors import RefusedError
+from slotwise.server.turns import in_slices
 from slotwise.tasks.arrays import make_elements, make_rest_later
 from slotwise.tasks.change import Change
 from slotwise.tasks.dependencies import Edge, add_dependencies
@@ -45,6 +47,8 @@ class NewTask:
     """Positions in `task.after` that mean another task of the same atomic batch."""
     queue: str = ""
     """The queue of the farm file that `task.queue` stands for."""
+    array: ArraySpec | None = None
+    """`task.array`, parsed."""
     number: int = 0
     """Set by `enqueue`."""
     view: View | None = None
@@ -83,9 +87,10 @@ async def _enqueue(
 ) -> None:
     now, numbers, known = allotment
     fresh = _assign_numbers(submissions, numbers, known)
-    edges = {edge for new in fresh if new.task.after for edge in _edges(new)}
+    edges = {edge async for new in in_slices(fresh) if new.task.after for edge in _edges(new)}
     async with _change(store, {on_key for _, on_key, _ in edges}, now) as change:
-        change.writes.add_rows(_INSERT_TASKS, [_add_task(change, new) for new in fresh])
+        rows = [_add_task(change, new) async for new in in_slices(fresh)]
+        change.writes.add_rows(_INSERT_TASKS, rows)
         add_dependencies(change, edges)
         inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs}
         change.writes.add_rows(_INSERT_INPUTS, [{"task_id": n, "sha256": s} for n, s in inputs])
@@ -160,9 +165,10 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
     row.held, row.blocked = task.hold, bool(task.after)
     change.add(row)
     new.view = View(row.key, spec, row, [])
-    if task.array and spec.array:
+    if new.array:
+        spec.array = new.array
         row.queued_at = change.now
-        row.array_counts = {UNMADE: spec.array.size}
+        row.array_counts = {UNMADE: new.array.size}
         make_elements(change, row, max(0, _ELEMENTS_MADE_AT_ONCE - len(change.rows)))
         make_rest_later(change, row)
     else:

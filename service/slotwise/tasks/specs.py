@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from enum import IntEnum
 from functools import cached_property
 
-from slotwise.common.arrays import ArraySpec, parse_array
+from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database, Session
 from slotwise.tasks.abridging import SMALL_BYTES, outline_of, summary_of
@@ -136,8 +136,8 @@ class SpecCache:
                 integers(wanted - found.keys()),
             ):
                 spec = Spec(Task.FromString(stored), len(stored), Detail(held), shards)
-                if detail is Detail.OUTLINE and len(spec.task.array) > SMALL_BYTES:
-                    # So many ranges would hold up the event loop when they are first used.
+                if detail is Detail.OUTLINE and is_slow_to_parse(spec.task.array):
+                    # It would otherwise hold up the event loop when it is first used.
                     spec.array = await asyncio.to_thread(parse_array, spec.task.array)
                 found[number] = spec
                 self.add(number, spec)

@@ -20,6 +20,9 @@ from slotwise.tasks.store import TaskStore
 from slotwise.tasks.tries import set_time
 from slotwise.v1.task_pb2 import Attempt, Task
 
+VIEWS_READ_AT_ONCE = 250
+"""So many hold up the event loop for only a few milliseconds."""
+
 # One statement, so one snapshot: a task is never seen between its two tables.
 _READ = f"""
     SELECT k, live.*, ended.*,
@@ -114,6 +117,14 @@ def state_of_unmade(head: ToRun) -> State:
 
 async def read_views(store: TaskStore, keys: Collection[int]) -> dict[int, View]:
     """Those of the keys that are tasks, each with its summary."""
+    ordered = list(keys)
+    views: dict[int, View] = {}
+    for start in range(0, len(ordered), VIEWS_READ_AT_ONCE):
+        views |= await _read_page(store, ordered[start : start + VIEWS_READ_AT_ONCE])
+    return views
+
+
+async def _read_page(store: TaskStore, keys: list[int]) -> dict[int, View]:
     found = await store.database.rows(_READ, integers({*keys, *map(head_key, keys)}))
     specs = await store.specs.load(
         store.database, (key >> INDEX_BITS for key in keys), Detail.SUMMARY

@@ -15,6 +15,7 @@ def upgrade() -> None:
     _let_elements_follow_their_arrays()
     _keep_real_queues()
     _abridge_large_tasks()
+    _give_users_turns_in_the_push_queue()
     op.add_column(
         "task_to_run",
         sa.Column("cancel_forced", sa.Boolean, nullable=False, server_default="false"),
@@ -79,3 +80,13 @@ def _keep_real_queues() -> None:
         INSERT INTO push_queue (kind, urgency, pool, task_key)
         SELECT 'remap', -2147483647, name, 0 FROM pool
         WHERE name IN (SELECT pool FROM task_to_run)""")
+
+
+def _give_users_turns_in_the_push_queue() -> None:
+    op.add_column("push_queue", sa.Column("user_name", sa.Text, nullable=False, server_default=""))
+    op.drop_index("push_queue_lane_urgency_available_at_id_idx")
+    op.create_index(
+        "push_queue_lane_user_name_urgency_available_at_id_idx",
+        "push_queue",
+        ["lane", "user_name", "urgency", "available_at", "id"],
+    )

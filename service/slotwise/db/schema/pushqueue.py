@@ -38,7 +38,9 @@ push_queue = Table(
         Computed("CASE WHEN kind IN ('resolve', 'wake') THEN '' ELSE pool END", persisted=True),
         nullable=False,
     ),
-    Index(None, "lane", "urgency", "available_at", "id"),
+    # Whose task it is about, where that is known. Within a lane, users take turns.
+    Column("user_name", Text, nullable=False, default="", server_default=""),
+    Index(None, "lane", "user_name", "urgency", "available_at", "id"),
     Index(None, "lane", postgresql_where=text("backing_off")),
     Index(None, "task_key"),
     postgresql_with=HOT_TABLE,
