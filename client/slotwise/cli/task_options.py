@@ -81,6 +81,8 @@ class TaskOptions:
         _LIMIT, "--mem-limit", "16G", "Kill it if it uses more memory.")] = None
     retries: Annotated[int, _option(
         _LIMIT, "--retries", "N", "Further attempts after a failure.")] = 0
+    no_rerun: Annotated[bool, _option(
+        _LIMIT, "--no-rerun", None, "Once started, never queue it again, even if evicted.")] = False
 
     array: Annotated[str | None, _option(
         _FLOW, "--array", "1-100%10", "A task for each index; % caps how many run at once.")] = None

@@ -66,6 +66,7 @@ class _Task(_Slice):
     time_limit: str | None = None
     grace: str | None = None
     retries: int = 0
+    no_rerun: bool = False
     array: str = ""
     launch: str = ""
     mem_limit: str | None = None

@@ -83,6 +83,8 @@ class TaskSpec(_Command):
     output: PathLike = ""
     error: PathLike = ""
     merge_streams: bool = False
+    no_rerun: bool = False
+    """Once started, it is never queued again: an eviction ends it."""
 
 
 def to_message(spec: TaskSpec) -> Task:
@@ -102,6 +104,7 @@ def to_message(spec: TaskSpec) -> Task:
             array=spec.array,
             exclusive=spec.exclusive,
             hold=spec.hold,
+            no_rerun=spec.no_rerun,
         )
         _add_limits(task, spec)
         _add_slices(task, spec)

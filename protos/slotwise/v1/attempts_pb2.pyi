@@ -34,7 +34,7 @@ class ClaimTasksRequest(_message.Message):
         ATTEMPT_TOKEN_FIELD_NUMBER: _builtins.int
         PLACEMENT_FIELD_NUMBER: _builtins.int
         attempt_token: _builtins.str
-        """Random, made by the bot for this lease and kept only in its memory. The winning claim
+        """Random, made by the bot for this lease and kept on its host. The winning claim
         registers it, and every later write for the attempt carries it.
         """
         @_builtins.property
@@ -141,17 +141,24 @@ class AttemptRef(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     ATTEMPT_TOKEN_FIELD_NUMBER: _builtins.int
+    EVEN_IF_LATE_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     attempt_token: _builtins.str
+    even_if_late: _builtins.bool
+    """Take the write even if the farm has given up waiting for this member's result. It is then added
+    to the ended attempt, whose state does not change. A bot leaves this unset while the command
+    runs, so that a refusal tells it to stop.
+    """
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         attempt_token: _builtins.str = ...,
+        even_if_late: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "even_if_late", b"even_if_late", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -576,7 +576,7 @@ class Recording(_message.Message):
 
     @_typing.final
     class Cut(_message.Message):
-        """Where a time budget ended a search for victims."""
+        """Where a time budget ended a search for victims or, with the action `turn`, left a job untried."""
 
         DESCRIPTOR: _descriptor.Descriptor
 

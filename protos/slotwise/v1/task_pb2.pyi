@@ -155,6 +155,7 @@ class Task(_message.Message):
     STDERR_FILE_FIELD_NUMBER: _builtins.int
     LSF_ENVIRONMENT_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    NO_RERUN_FIELD_NUMBER: _builtins.int
     SUBMIT_DIR_STAMP_FIELD_NUMBER: _builtins.int
     MERGE_STREAMS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
@@ -197,6 +198,8 @@ class Task(_message.Message):
     """Give the command LSF's `LSB_` variables."""
     exclusive: _builtins.bool
     """Share no host with another task."""
+    no_rerun: _builtins.bool
+    """Once started, never queue it again: an eviction ends it as FAILED. It cannot have `retries`."""
     merge_streams: _builtins.bool
     """Give the command one pipe for both streams, which keeps their order. All is then STDOUT."""
     id: _builtins.str
@@ -308,6 +311,7 @@ class Task(_message.Message):
         stderr_file: Global___StreamFile | None = ...,
         lsf_environment: _builtins.bool = ...,
         exclusive: _builtins.bool = ...,
+        no_rerun: _builtins.bool = ...,
         submit_dir_stamp: Global___DirectoryStamp | None = ...,
         merge_streams: _builtins.bool = ...,
         id: _builtins.str = ...,
@@ -329,7 +333,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "lsf_environment", b"lsf_environment", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "lsf_environment", b"lsf_environment", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -1,7 +1,10 @@
 """The Attempts service, which bots call."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
+
+import grpc
 
 from slotwise.api.commits import Transitions
 from slotwise.api.farms import Farms
@@ -16,6 +19,7 @@ from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
 from slotwise.tasks.change import Change
 from slotwise.tasks.claims import claim
+from slotwise.tasks.late import store_late
 from slotwise.tasks.output import MAX_CHUNK_BYTES, SEQUENCES
 from slotwise.tasks.results import append_output, report_result
 from slotwise.tasks.specs import Detail, Spec
@@ -34,6 +38,9 @@ _CLAIM_REPLY_BYTES = 16 * 2**20
 _SPECS_READ_AT_ONCE = 8
 _OUTCOMES = set(Attempt.State.values()) - {Attempt.STATE_UNSPECIFIED, Attempt.RUNNING}
 _STREAMS = (OutputChunk.STDOUT, OutputChunk.STDERR)
+_TOO_LATE = grpc.StatusCode.FAILED_PRECONDITION
+
+_Write = AppendOutputRequest.Output | ReportResultsRequest.Report
 
 
 class _Claimed(NamedTuple):
@@ -113,7 +120,7 @@ class AttemptsService:
         outcomes = await self._transitions.run_each(
             request.outputs, _written_to, append, request.ByteSize()
         )
-        return AttemptsResponse(statuses=statuses(outcomes))
+        return await self._reply_after_late(request.outputs, outcomes)
 
     @allow(Role.BOT)
     async def report_results(self, request: ReportResultsRequest, call: Call) -> AttemptsResponse:
@@ -125,6 +132,19 @@ class AttemptsService:
         outcomes = await self._transitions.run_each(
             request.reports, _reported, report, request.ByteSize()
         )
+        return await self._reply_after_late(request.reports, outcomes)
+
+    async def _reply_after_late(
+        self, writes: Sequence[_Write], outcomes: list[RefusedError | None]
+    ) -> AttemptsResponse:
+        """Gives a second chance to the writes that found their attempt ended, and ask for one."""
+        for position, (one, refusal) in enumerate(zip(writes, outcomes, strict=True)):
+            if refusal and refusal.code == _TOO_LATE and one.attempt.even_if_late:
+                key, token = _written_to(one), one.attempt.attempt_token
+                result = one.result if isinstance(one, ReportResultsRequest.Report) else None
+                with suppress(RefusedError):
+                    await store_late(self._store.database, key, token, one.chunks, result)
+                    outcomes[position] = None
         return AttemptsResponse(statuses=statuses(outcomes))
 
 
@@ -139,7 +159,7 @@ def _claimed(one: ClaimTasksRequest.Claim) -> int:
     return key_of(one.payload.task_id, "payload.task_id")
 
 
-def _written_to(one: AppendOutputRequest.Output | ReportResultsRequest.Report) -> int:
+def _written_to(one: _Write) -> int:
     for chunk in one.chunks:
         is_placed = chunk.stream in _STREAMS and chunk.sequence in SEQUENCES
         if not is_placed or len(chunk.data) > MAX_CHUNK_BYTES:

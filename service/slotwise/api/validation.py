@@ -46,6 +46,8 @@ def check_task(task: Task) -> None:
                 check(value)
             except InputError as error:
                 raise invalid(f"task.{field.name}", str(error)) from None
+    if task.no_rerun and task.retries:
+        raise invalid("task.retries", "a task that may not run again cannot have retries")
     if task.inputs and task.cwd:
         raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
     if task.merge_streams and task.stderr_file.path:

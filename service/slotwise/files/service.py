@@ -16,6 +16,7 @@ from slotwise.server.errors import RefusedError, denied, invalid, not_found, rea
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Caller, Role
 from slotwise.tasks.claims import member_of
+from slotwise.tasks.late import find_awaited
 from slotwise.tasks.store import TaskStore
 from slotwise.v1 import files_pb2
 from slotwise.v1.attempts_pb2 import AttemptRef
@@ -114,17 +115,25 @@ class FilesService:
 
     async def _collect(self, upload: Upload, ref: AttemptRef, pieces: AsyncIterator[bytes]) -> None:
         key = _key("attempt.task_id", ref.task_id)
-        attempt = await self._running_attempt(key, ref.attempt_token)
+        attempt = await self._collecting_attempt(key, ref)
         for total in await self._database.rows(
             _TOTAL_WITH, upload.size_bytes, key, attempt, task_number(key), upload.sha256
         ):
             _check_total(*total)
         await upload.receive(pieces)
         # A long upload can outlast its attempt.
-        await self._running_attempt(key, ref.attempt_token)
+        await self._collecting_attempt(key, ref)
         async with self._database.transaction() as session:
             await upload.publish(session)
             await _add_to_task(session, upload, key, attempt)
+
+    async def _collecting_attempt(self, key: int, ref: AttemptRef) -> int:
+        try:
+            return await self._running_attempt(key, ref.attempt_token)
+        except RefusedError:
+            if not ref.even_if_late:
+                raise
+        return (await find_awaited(self._database, key, ref.attempt_token)).attempt.number
 
     async def _running_attempt(self, key: int, attempt_token: str) -> int:
         """Its number."""

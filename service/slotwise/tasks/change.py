@@ -101,7 +101,7 @@ class Change:
         else:
             self.items.append(dependency_item(Kind.RESOLVE, row.pool, row.key))
 
-    def record_attempt(self, row: ToRun, attempt: Attempt) -> None:
+    def record_attempt(self, row: ToRun, attempt: Attempt, unreported: bytes = b"") -> None:
         slots = sum(host.resources.get("slots", 0) for host in attempt.allocation.hosts)
         self._attempts.append(
             {
@@ -116,9 +116,11 @@ class Change:
                 "detail": attempt.SerializeToString(),
             }
         )
+        if unreported:
+            self._attempts[-1]["unreported"] = unreported
 
-    def record_output(self, row: ToRun, rank: int, chunk: OutputChunk) -> None:
-        self._output.append((row.key, row.attempts, rank, chunk.sequence, chunk.stream, chunk.data))
+    def record_output(self, key: int, attempt: int, rank: int, chunk: OutputChunk) -> None:
+        self._output.append((key, attempt, rank, chunk.sequence, chunk.stream, chunk.data))
 
     async def write(self) -> None:
         for head in [row for row in self._saved.values() if row.array_counts is not None]:

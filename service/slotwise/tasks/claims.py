@@ -10,18 +10,23 @@ from slotwise.v1.attempts_pb2 import ClaimTasksRequest
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt
 
+ATTEMPT_OVER = "that attempt has ended or was replaced"
+
 
 def _same(secret: str, shown: str) -> bool:
     return hmac.compare_digest(secret.encode(), shown.encode())
 
 
+def find_member(claims: Claims, attempt_token: str) -> Claims.Member | None:
+    return next((one for one in claims.members if _same(one.attempt_token, attempt_token)), None)
+
+
 def member_of(row: ToRun | None, attempt_token: str) -> Claims.Member:
     """The member of the row's running attempt that the token belongs to. Refuses any other."""
-    if row and row.claims and row.state == State.RUNNING:
-        for member in row.claims.members:
-            if _same(member.attempt_token, attempt_token):
-                return member
-    raise failed_precondition("that attempt has ended or was replaced")
+    claims = row.claims if row and row.state == State.RUNNING else None
+    if claims and (member := find_member(claims, attempt_token)):
+        return member
+    raise failed_precondition(ATTEMPT_OVER)
 
 
 def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) -> int:

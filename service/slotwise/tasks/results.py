@@ -40,27 +40,32 @@ def append_output(
     member = member_of(change.rows.get(key), token)
     row = change.rows[key]
     assert row.claims
-    for chunk in chunks:
-        if chunk.sequence >= member.next_sequence:
-            _store_chunk(change, row, member, chunk)
+    if store_chunks(change, key, row.claims.attempt, member, chunks):
+        change.save(row)
     if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
         change.save(row)
     return member
 
 
-def _store_chunk(change: Change, row: ToRun, member: Claims.Member, chunk: OutputChunk) -> None:
-    """What is over the limit is dropped, as a bot should have done itself."""
-    assert row.claims
-    size_bytes, room_bytes = len(chunk.data), files.MAX_OUTPUT_BYTES - member.output_bytes
-    if size_bytes > room_bytes:
-        row.claims.attempt.output_truncated = True
-        chunk.data = chunk.data[:room_bytes]
-    if room_bytes:
-        change.record_output(row, member.rank, chunk)
-    member.output_bytes += min(size_bytes, room_bytes)
-    member.next_sequence += chunk.sequence == member.next_sequence
-    change.save(row)
+def store_chunks(
+    change: Change, key: int, attempt: Attempt, member: Claims.Member, chunks: Iterable[OutputChunk]
+) -> bool:
+    """Whether any was new. What is over the limit is dropped, as a bot should have done itself."""
+    any_was_new = False
+    for chunk in chunks:
+        if chunk.sequence < member.next_sequence:
+            continue
+        size_bytes, room_bytes = len(chunk.data), files.MAX_OUTPUT_BYTES - member.output_bytes
+        if size_bytes > room_bytes:
+            attempt.output_truncated = True
+            chunk.data = chunk.data[:room_bytes]
+        if room_bytes:
+            change.record_output(key, attempt.number, member.rank, chunk)
+        member.output_bytes += min(size_bytes, room_bytes)
+        member.next_sequence += chunk.sequence == member.next_sequence
+        any_was_new = True
+    return any_was_new
 
 
 def report_result(
@@ -102,6 +107,12 @@ def merge_result(attempt: Attempt, result: Attempt, rank: int | None = None) -> 
             attempt.exit_code = result.exit_code
         if result.HasField("eviction"):
             attempt.eviction.CopyFrom(result.eviction)
+    merge_details(attempt, result, rank)
+
+
+def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
+    """Adds all of one host's result but how it ended."""
+    source = "" if rank is None else _name_of_member(attempt, rank)
     if result.HasField("cpu_time"):
         total = attempt.cpu_time.ToNanoseconds() + result.cpu_time.ToNanoseconds()
         attempt.cpu_time.FromNanoseconds(total)
@@ -128,12 +139,15 @@ def end_attempt(change: Change, row: ToRun) -> None:
     attempt = row.claims.attempt
     outcome = attempt.state
     set_time(attempt.end_time, change.now)
-    change.record_attempt(row, attempt)
+    change.record_attempt(row, attempt, _unreported(row.claims, change.spec(row).task))
 
     if outcome == Attempt.SUCCEEDED:
         change.finish(row, State.SUCCEEDED, attempt.message)
     elif row.cancel_requested or change.head(row).cancel_requested:
         change.finish(row, _FINAL_STATE.get(outcome, State.CANCELLED))
+    elif outcome == Attempt.EVICTED and change.spec(row).task.no_rerun:
+        ending = "it was evicted, and may not run again"
+        change.finish(row, State.FAILED, ": ".join(filter(None, (ending, attempt.message))))
     elif outcome == Attempt.EVICTED:
         _queue_again(change, row)
     elif outcome == Attempt.SETUP_FAILED and row.resubmits < MAX_RESUBMITS:
@@ -151,6 +165,14 @@ def end_attempt(change: Change, row: ToRun) -> None:
         _queue_again(change, row)
     else:
         change.finish(row, _FINAL_STATE.get(outcome, State.BOT_DIED), attempt.message)
+
+
+def _unreported(claims: Claims, task: Task) -> bytes:
+    """The members whose commands' results may yet come, as a serialised `Claims`."""
+    on_each_host = task.launch == Task.ALL
+    members = [one for one in claims.members if not one.outcome and (on_each_host or not one.rank)]
+    size = claims.size if on_each_host else 1
+    return Claims(members=members, size=size).SerializeToString() if members else b""
 
 
 def _queue_again(change: Change, row: ToRun) -> None:

@@ -57,6 +57,7 @@ def _request(task: Task) -> Fields:
         else:
             yield f"Slice {number}", _slice(one) + (" (current)" if is_current else "")
     yield "Launch", "on every host" if task.launch == Task.ALL else None
+    yield "Rerun", "never" if task.no_rerun else None
     yield "Exclusive", "yes" if task.exclusive else None
     yield "Time limit", _duration(task.time_limit)
     yield "Memory limit", format_mebibytes(task.mem_limit_mib) if task.mem_limit_mib else None
