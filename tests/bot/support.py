@@ -57,10 +57,16 @@ def until_exists(path):
     return f"until [ -e {path} ]; do sleep 0.02; done"
 
 
+def take(output):
+    chunks = output.offer()
+    output.confirm()
+    return chunks
+
+
 def take_all(output):
     chunks = []
     while output.unsent_bytes:
-        chunks += output.take()
+        chunks += take(output)
     return chunks
 
 
@@ -93,6 +99,7 @@ class Host:
     async def _finish(self, job):
         result = await self.runner.run(job)
         chunks = take_all(job.output)
+        job.close()
         return Ran(
             result, stream_of(chunks, OutputChunk.STDOUT), stream_of(chunks, OutputChunk.STDERR)
         )

@@ -16,12 +16,11 @@ from slotwise.v1.scheduling_pb2 import Placement
 from slotwise.v1.task_pb2 import Attempt, File, StreamFile
 from tests.bot.support import (
     TOKEN,
-    is_running,
     needs_root,
-    numbers_in,
     open_host,
     python,
     sh,
+    take,
     until_exists,
 )
 from tests.support.waiting import eventually
@@ -221,16 +220,17 @@ async def test_a_stream_file_that_cannot_be_written_fails_the_attempt(host):
     assert "No space left" in ran.result.message
 
 
-async def test_with_no_room_for_output_the_command_waits_and_loses_nothing(host, tmp_path):
-    spool = Spool(tmp_path / "missing", free_bytes=0)
-    job, done = host.start(["seq", "1000000"], spool=spool)
+async def test_with_no_room_for_output_the_command_waits_and_loses_nothing(host):
+    outbox = host.runner.work_dir.outbox.path
+    outbox.rmdir()
+    job, done = host.start(["seq", "1000000"], spool=Spool(free_bytes=0))
     await eventually(lambda: job.output.on_room)
     assert not done.done()
     taken = bytearray()
 
     def take_more():
-        taken.extend(b"".join(chunk.data for chunk in job.output.take()))
-        spool.folder = tmp_path
+        taken.extend(b"".join(chunk.data for chunk in take(job.output)))
+        outbox.mkdir(exist_ok=True)
         return done.done()
 
     await eventually(take_more)
@@ -295,12 +295,9 @@ async def test_collecting_has_only_the_users_rights(open_folder):
     assert "cannot collect 'secret': Permission denied" in result.message
 
 
-async def test_a_stop_ends_transfers_that_wait_for_an_absent_server(host, tmp_path):
-    fetching = host.start(["true"], inputs=[File(path="a")])
-    storing = host.start(sh("echo $$ > pid"), cwd=str(tmp_path), collect=["pid"])
-    (pid,) = await eventually(lambda: numbers_in(tmp_path / "pid"))
-    await eventually(lambda: not is_running(pid))
-    for job, done in (fetching, storing):
-        job.request_stop(Stop(Attempt.EVICTED, max_grace_seconds=0))
-        assert (await done).result.state == Attempt.EVICTED
+async def test_a_stop_ends_a_download_that_waits_for_an_absent_server(host):
+    job, done = host.start(["true"], inputs=[File(path="a")])
+    await eventually(lambda: os.listdir(host.runner.work_dir.path / "scratch"))
+    job.request_stop(Stop(Attempt.EVICTED, max_grace_seconds=0))
+    assert (await done).result.state == Attempt.EVICTED
     assert os.listdir(host.runner.work_dir.path / "scratch") == []

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotwise.bot.output import MAX_PIECE_BYTES, Output, Spool
+from slotwise.bot.output import MAX_PIECE_BYTES, Output, Position, Spool
 from slotwise.tasks.output import MAX_CHUNK_BYTES
-from tests.bot.support import stream_of, take_all
+from tests.bot.support import stream_of, take, take_all
 
 TAKE = None
 writes = st.tuples(
@@ -13,14 +13,20 @@ writes = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+quick = settings(derandomize=True, max_examples=60, deadline=None)
+
+
+@quick
 @given(st.lists(writes | st.just(TAKE), max_size=20), st.sampled_from([0, 100_000, 10**9]))
-def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(steps, memory_bytes):
+def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(
+    tmp_path_factory, steps, memory_bytes
+):
     spool = Spool(free_bytes=memory_bytes)
     output, chunks, written = Output(spool, 0, lambda: None), [], []
+    output.path = str(tmp_path_factory.mktemp("output") / "file")
     for number, step in enumerate(steps):
         if step is TAKE:
-            chunks += output.take()
+            chunks += take(output)
             continue
         stream, size, count = step
         for _ in range(count):
@@ -33,6 +39,36 @@ def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(steps, m
     assert [chunk.sequence for chunk in chunks] == list(range(len(chunks)))
     assert all(len(chunk.data) <= MAX_CHUNK_BYTES for chunk in chunks)
     assert spool.free_bytes == memory_bytes
+    output.close()
+
+
+@quick
+@given(
+    st.lists(writes | st.sampled_from(["offer", "confirm"]), max_size=20),
+    st.sampled_from([0, 10**9]),
+    st.sampled_from([1_500_000, 10**9]),
+)
+def test_a_later_bot_sends_the_very_chunks_that_this_one_would_have(
+    tmp_path_factory, steps, memory_bytes, limit_bytes
+):
+    first, later = (Output(Spool(memory_bytes, limit_bytes), 0, lambda: None) for _ in range(2))
+    first.path = later.path = str(tmp_path_factory.mktemp("output") / "file")
+    positions, written = [Position(room_bytes=limit_bytes)], []
+    first.on_position = positions.append
+    for number, step in enumerate(steps):
+        if step == "offer":
+            first.offer()
+            first.tell_position()
+        elif step == "confirm":
+            take(first)
+        else:
+            for _ in range(step[2]):
+                written.append((step[0], bytes([number]) * step[1]))
+                first.write(*written[-1])
+    later.restore(positions[-1], written[positions[-1].safe_writes :])
+    assert (take_all(later), later.truncated) == (take_all(first), first.truncated)
+    first.close()
+    later.close()
 
 
 def test_output_past_the_cap_is_dropped_and_flagged():

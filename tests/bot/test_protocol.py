@@ -144,10 +144,11 @@ async def test_a_refused_result_leaves_the_lease_unsettled(peer):
     assert not (await peer.completion("1")).settled
 
 
-async def test_refused_output_stops_the_command(peer):
-    peer.runs_until_stopped, peer.codes["append"] = True, [code_pb2.FAILED_PRECONDITION]
+async def test_refused_output_stops_the_command_and_is_offered_once_more_as_late(peer):
+    peer.runs_until_stopped, peer.codes["append"] = True, [code_pb2.FAILED_PRECONDITION] * 2
     peer.offer("1")
     assert not (await peer.completion("1")).settled
+    assert [one.outputs[0].attempt.even_if_late for one in peer.appends] == [False, True]
     assert peer.reports == []
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from slotwise.bot.output import Output
 from slotwise.v1.attempts_pb2 import AttemptRef
@@ -40,9 +40,31 @@ class Job:
     stop: Stop | None = None
     on_stop: Callable[[Stop], object] | None = None
     """The runner's, to set while it has something to interrupt."""
+    session: str = ""
+    lease_id: str = ""
+    record: dict[str, Any] | None = None
+    """From the outbox, if the command ran under an earlier bot."""
+    is_position_unsent: Callable[[], bool] = lambda: False
+    """Whether the last word on the output's position has yet to leave this process."""
+    on_close: list[Callable[[], object]] = field(default_factory=list)
+    command_ended: bool = False
+    is_given_up: bool = False
+    """The service refused its output while the command ran."""
+    delivered_bytes: int = 0
+    """Rises for as long as its output and files are getting through."""
 
     def ref(self) -> AttemptRef:
-        return AttemptRef(task_id=self.task_id, attempt_token=self.token)
+        return AttemptRef(
+            task_id=self.task_id,
+            attempt_token=self.token,
+            even_if_late=self.command_ended or self.is_given_up,
+        )
+
+    def close(self) -> None:
+        """The farm has the result, or has refused it for good."""
+        while self.on_close:
+            self.on_close.pop()()
+        self.output.close()
 
     def request_stop(self, stop: Stop) -> None:
         """The first reason is the one reported. A later one can only shorten the grace period."""
@@ -60,7 +82,7 @@ class Job:
 
 class Runner(Protocol):
     async def run(self, job: Job) -> Attempt:
-        """Returns how it went, once nothing of the command is left."""
+        """Returns how it went, once nothing of the command is left and its files are stored."""
 
     async def trouble(self) -> str | None:
         """What would keep it from setting up a task now, if anything."""

@@ -70,18 +70,29 @@ class Context:
 
 
 class HeldLease:
-    def __init__(self, offer: bots_pb2.Lease, context: Context) -> None:
+    def __init__(
+        self, offer: bots_pb2.Lease, session: str, context: Context, recovered: Job | None = None
+    ) -> None:
         self._offer = offer
+        self._session = session
         self._context = context
-        self._job: Job | None = None
+        self._job = recovered
         self._stop: Stop | None = None
         self._refused = False
         self._sender: asyncio.Task[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
         self._announced_scratch_dir = ""
-        self.command_running = False
+        self._in_runner = False
         self.entry = bots_pb2.Lease(id=offer.id, state=bots_pb2.ACTIVE)
         """What the next update says of it."""
+
+    @property
+    def command_running(self) -> bool:
+        return self._in_runner and self._job is not None and not self._job.command_ended
+
+    @property
+    def delivered_bytes(self) -> int:
+        return self._job.delivered_bytes if self._job else 0
 
     def stop(self, stop: Stop) -> None:
         self._stop = self._stop or stop
@@ -98,7 +109,7 @@ class HeldLease:
 
     async def work(self) -> None:
         try:
-            if job := await self._claim():
+            if job := self._job or await self._claim():
                 await self._run(job)
             else:
                 self._complete_unclaimed()
@@ -129,10 +140,9 @@ class HeldLease:
             await asyncio.sleep(delay_seconds)
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
         output = Output(self._context.spool, placement.rank, self._on_output)
-        self._job = Job(
-            granted[1], payload.task_id, token, granted[0], placement, output, self._stop
-        )
-        return self._job
+        job = self._job = Job(granted[1], payload.task_id, token, granted[0], placement, output)
+        job.stop, job.session, job.lease_id = self._stop, self._session, self.entry.id
+        return job
 
     async def _run(self, job: Job) -> None:
         in_gang = len(job.placement.allocation.hosts) > 1
@@ -143,18 +153,21 @@ class HeldLease:
         if runs_once and job.placement.rank:
             await self._hold(job)
             return
-        result = job.stop.result() if job.stop else await self._run_command(job)
+        if job.stop and not job.command_ended:
+            result = job.stop.result()
+        else:
+            result = await self._run_command(job)
         settled = await self._deliver(job, result)
         self.entry.ends_gang = runs_once or (in_gang and result.state != Attempt.SUCCEEDED)
         self._complete(settled=settled)
 
     async def _run_command(self, job: Job) -> Attempt:
         cohort = self._context.cohorts.join()
-        self.command_running = True
+        self._in_runner = True
         try:
             result = await self._context.runner.run(job)
         finally:
-            self.command_running = False
+            self._in_runner = False
         self._context.health.record(result)
         await cohort.finish()
         return result
@@ -177,15 +190,17 @@ class HeldLease:
             await self._sender
         if output.unsent_bytes > _MAX_BYTES_WITH_RESULT:
             await self._send_output(job)
+        chunks = output.offer()
+        if not output.offered_all:
+            await self._send_output(job)
+            chunks = []
         if self._refused:
             return False
         result.output_truncated = output.truncated
-        report = Report(result=result)
-        report.attempt.task_id, report.attempt.attempt_token = job.task_id, job.token
-        while output.unsent_bytes:
-            report.chunks.extend(output.take())
         try:
-            await self._context.attempts.report(report)
+            await self._context.attempts.report(
+                Report(attempt=job.ref(), result=result, chunks=chunks)
+            )
         except RefusedError as error:
             log.warning("a result was refused", task=job.task_id, cause=str(error))
             return False
@@ -206,19 +221,36 @@ class HeldLease:
         output = job.output
         try:
             while output.unsent_bytes or output.scratch_dir != self._announced_scratch_dir:
-                append = Append(attempt=job.ref(), chunks=output.take())
-                if output.scratch_dir != self._announced_scratch_dir:
-                    append.scratch_dir = self._announced_scratch_dir = output.scratch_dir
-                await self._context.attempts.append(append)
+                await self._append(job)
                 if output.unsent_bytes < _MAX_BYTES_WITH_RESULT and self.command_running:
                     await asyncio.sleep(_LINGER_SECONDS)
         except RefusedError as error:
-            log.warning("output was refused; stopping", task=job.task_id, cause=str(error))
+            log.warning("output was refused", task=job.task_id, cause=str(error))
             self._refused = True
-            output.discard()
-            self.stop(ABANDONED)
+            output.close()
         finally:
             self._sender = None
+
+    async def _append(self, job: Job) -> None:
+        output = job.output
+        append = Append(attempt=job.ref(), chunks=output.offer())
+        if output.scratch_dir != self._announced_scratch_dir:
+            append.scratch_dir = self._announced_scratch_dir = output.scratch_dir
+        # Where the chunks are cut depends on timing, and a later bot must send the same ones.
+        output.tell_position()
+        while job.is_position_unsent():
+            await asyncio.sleep(_LINGER_SECONDS)
+        try:
+            await self._context.attempts.append(append)
+        except RefusedError:
+            if append.attempt.even_if_late:
+                raise
+            log.warning("the farm gave up on an attempt; stopping it", task=job.task_id)
+            job.is_given_up = True
+            self.stop(ABANDONED)
+        else:
+            job.delivered_bytes += sum(len(chunk.data) for chunk in append.chunks)
+            output.confirm()
 
     def _complete_unclaimed(self) -> None:
         if self._stop and self._stop.ends_gang:
@@ -232,6 +264,8 @@ class HeldLease:
         entry.result.CopyFrom(_packed(TaskResult(bot_internal_error=error)) if error else _NO_ERROR)
         if error and len(self._offer.placement.allocation.hosts) > 1:
             entry.ends_gang = True
+        if self._job:
+            self._job.close()
         # The job points back here, and without the cycle both are freed at once.
         self._job = None
         self._context.on_news()

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import AsyncExitStack
 
 from slotwise.bot.host import detect_worker
 from slotwise.bot.keeper.tree import PR_SET_DUMPABLE, prctl
@@ -19,9 +20,20 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
     worker = detect_worker(settings)
     async with (
         open_async_channel(settings.server, settings.tls_ca) as api,
-        open_runner(settings, api) as runner,
+        AsyncExitStack() as stack,
     ):
-        bot = Bot(settings, api, worker, runner, Spool(runner.work_dir.path))
+        # Opening waits for an earlier bot's keepers, and a signal must be able to end that wait.
+        opening = asyncio.create_task(stack.enter_async_context(open_runner(settings, api)))
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: opening.cancel())
+        await asyncio.wait([opening])
+        stopping.cancel()
+        if stop.is_set():
+            return
+        runner = opening.result()
+        spool = Spool()
+        bot = Bot(settings, api, worker, runner, spool)
+        bot.resume(runner.recover(spool))
 
         async def drain_when_stopped() -> None:
             await stop.wait()

@@ -16,6 +16,8 @@ Reply = TypeVar("Reply")
 
 # A server that shuts down cancels its open calls, and an overloaded one asks for patience.
 RETRIED_CODES = TRANSIENT_CODES | {grpc.StatusCode.CANCELLED, grpc.StatusCode.RESOURCE_EXHAUSTED}
+# A refused token ends the session and so the bot. The next bot can still deliver the result.
+_PERSISTED_CODES = RETRIED_CODES | {grpc.StatusCode.UNAUTHENTICATED}
 
 _FIRST_DELAY_SECONDS = 0.05
 _MAX_DELAY_SECONDS = 1.0
@@ -48,7 +50,7 @@ async def persist(what: str, call: Callable[[], Awaitable[Reply]]) -> Reply:
         try:
             reply = await call()
         except grpc.aio.AioRpcError as error:
-            if error.code() not in RETRIED_CODES:
+            if error.code() not in _PERSISTED_CODES:
                 raise
             await backoff.wait(error.details())
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 
 import grpc
 import structlog
@@ -10,7 +11,7 @@ import structlog
 from slotwise.bot.attempts import Attempts
 from slotwise.bot.backend import BackendLink
 from slotwise.bot.health import Health
-from slotwise.bot.job import Runner, Stop
+from slotwise.bot.job import Job, Runner, Stop
 from slotwise.bot.lease import ABANDONED, Context, HeldLease, stop_for
 from slotwise.bot.output import Spool
 from slotwise.bot.retries import RETRIED_CODES, Backoff
@@ -36,7 +37,7 @@ _FULL_PAUSE_SECONDS = 0.1
 _START_PAUSE_SECONDS = 0.01
 _WATCH_SECONDS = 0.02
 _PATIENCE_SECONDS = 10
-"""How long a bot that is leaving tries to reach the farm, if it has no result to lose by going."""
+"""How long a bot that is leaving tries to reach the farm. Undelivered results go to its outbox."""
 
 # A bot that has just taken its name from another this often gives way when it loses it again.
 _MAX_TAKEOVERS = 2
@@ -63,6 +64,8 @@ class Bot:
             Attempts(api, settings), runner, spool or Spool(), self._health, self._wake.set
         )
         self._session_name = ""
+        self._is_resuming = False
+        """The session is an earlier bot's, and is kept only until its results are delivered."""
         self._leases: dict[str, HeldLease] = {}
         self._working: dict[asyncio.Task[None], HeldLease] = {}
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
@@ -89,6 +92,20 @@ class Bot:
             lease.stop(self._eviction)
         self.drain()
 
+    def resume(self, jobs: Sequence[Job]) -> None:
+        """Takes over an earlier bot's undelivered jobs, and the session of the last of them.
+
+        Opening a new session first would make the farm give those attempts up.
+        """
+        if jobs:
+            log.info("delivering results from before the restart", count=len(jobs))
+            self._session_name, self._is_resuming = jobs[-1].session, True
+        for job in jobs:
+            offer = bots_pb2.Lease(id=job.lease_id, placement=job.placement)
+            lease = self._start(HeldLease(offer, job.session, self._context, job))
+            if job.session == self._session_name:
+                self._leases[offer.id] = lease
+
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._lose_patience())]
         try:
@@ -103,13 +120,16 @@ class Bot:
             await self._backend.close()
 
     async def _lose_patience(self) -> None:
+        """Returns when a bot that is leaving has got nowhere for a while."""
         await self._leaving.wait()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline, before = time.monotonic() + _PATIENCE_SECONDS, None
         while time.monotonic() < deadline:
             await asyncio.sleep(_PATIENCE_SECONDS / 100)
-            if self._commands_running() or (self._working and not self._eviction):
-                deadline = time.monotonic() + _PATIENCE_SECONDS
-        log.warning("leaving without the farm's answer", results_lost=len(self._working))
+            progress = [lease.delivered_bytes for lease in self._working.values()]
+            is_draining = self._working and not self._eviction
+            if progress != before or self._commands_running() or is_draining:
+                deadline, before = time.monotonic() + _PATIENCE_SECONDS, progress
+        log.warning("leaving without the farm's answer", undelivered=len(self._working))
 
     async def _poll(self) -> None:
         backoff = Backoff("the bot's session")
@@ -138,7 +158,7 @@ class Bot:
         reply = await self._backend.stub.CreateBotSession(
             request, metadata=self._metadata, timeout=_CREATE_TIMEOUT_SECONDS
         )
-        self._session_name = reply.name
+        self._session_name, self._is_resuming = reply.name, False
         if reply.replaced_another:
             self._takeovers.append(time.monotonic())
         log.info("joined", bot=self._settings.name, session=reply.name)
@@ -153,7 +173,8 @@ class Bot:
         completed = [
             name for name, lease in self._leases.items() if lease.entry.state == bots_pb2.COMPLETED
         ]
-        is_farewell = self._leaving.is_set() and len(completed) == len(self._leases)
+        is_ending = self._leaving.is_set() or self._is_resuming
+        is_farewell = is_ending and len(completed) == len(self._leases)
         session.hold = not is_farewell
         call = self._backend.stub.UpdateBotSession(
             request, metadata=self._metadata, timeout=_POLL_TIMEOUT_SECONDS
@@ -192,6 +213,9 @@ class Bot:
         session.worker.CopyFrom(self._worker)
         if self._leaving.is_set():
             session.status, session.status_message = bots_pb2.BOT_TERMINATING, "shutting down"
+        elif self._is_resuming and self._session_name:
+            session.status = bots_pb2.MAINTENANCE
+            session.status_message = "delivering results from before its restart"
         elif self._health.trouble:
             session.status, session.status_message = bots_pb2.UNHEALTHY, self._health.trouble
         else:
@@ -213,9 +237,15 @@ class Bot:
         return has_new_work
 
     def _accept(self, offer: bots_pb2.Lease) -> HeldLease:
-        lease = self._leases[offer.id] = HeldLease(offer, self._context)
-        if self._eviction:
+        lease = self._leases[offer.id] = HeldLease(offer, self._session_name, self._context)
+        if self._is_resuming:
+            message = f"bot {self._settings.name} restarted"
+            lease.stop(Stop(Attempt.BOT_DIED, message, ends_gang=True))
+        elif self._eviction:
             lease.stop(self._eviction)
+        return self._start(lease)
+
+    def _start(self, lease: HeldLease) -> HeldLease:
         task = asyncio.create_task(lease.work())
         self._working[task] = lease
         task.add_done_callback(self._working.pop)

@@ -21,7 +21,7 @@ class Collection:
         """Why a file that matched could not be kept."""
         self.notices: list[str] = []
         """What was passed over."""
-        self._real_paths: list[str] = []
+        self.real_paths: list[str] = []
         self._total_bytes = 0
         try:
             self._root = os.path.join(os.getcwd(), "")
@@ -30,9 +30,18 @@ class Collection:
         except (InputError, OSError, RecursionError) as error:
             _note(self.errors, f"stopped collecting: {error}")
 
+    @classmethod
+    def reopened(
+        cls, found: list[tuple[str, str, int, bool]], real_paths: list[str]
+    ) -> "Collection":
+        """What another keeper found."""
+        collection = cls([])
+        collection.files, collection.real_paths = found, real_paths
+        return collection
+
     def read(self, index: int, offset: int, size: int) -> bytes | str:
         try:
-            with open(self._real_paths[index], "rb", opener=_open_plainly) as file:
+            with open(self.real_paths[index], "rb", opener=_open_plainly) as file:
                 return os.pread(file.fileno(), size, offset)
         except OSError as error:
             return describe("read", self.files[index][0], error)
@@ -111,7 +120,7 @@ class Collection:
             sha256, size_bytes = files.hash_file(file)
         self._total_bytes += size_bytes
         self.files.append((path, sha256, size_bytes, bool(status.st_mode & stat.S_IXUSR)))
-        self._real_paths.append(real_path)
+        self.real_paths.append(real_path)
 
 
 def _note(notes: list[str], text: str) -> None:

@@ -4,10 +4,11 @@ import os
 import resource
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.identity import Identity, acting_as
+from slotwise.bot.keeper.custody import Custody
+from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.bot.keeper.link import BotGoneError, Link
 from slotwise.bot.keeper.marks import set_mark
 from slotwise.bot.keeper.start import CATCHABLE_SIGNALS, Launch, Setup, StartError
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 class Keeper:
     def __init__(self) -> None:
-        self._link = Link()
+        self._custody = Custody()
+        self._link = Link(self._custody)
         self._setup = Setup(*self._link.wait_for_message()[1:])
         set_mark(self._setup.mark)
         _limit_open_files(self._setup.max_open_files)
@@ -30,13 +32,38 @@ class Keeper:
 
     def serve(self) -> None:
         self._link.queue(wire.READY)
-        while True:
-            kind, *arguments = self._link.wait_for_message()
-            if kind == wire.RUN:
-                self._link.queue(wire.ENDED, *self._run(wire.Order(*arguments)))
-            elif kind == wire.READ and self._collection:
-                with acting_as(self._identity):
-                    self._link.queue(wire.DATA, self._collection.read(*arguments))
+        try:
+            while True:
+                self._obey(*self._link.wait_for_message())
+        except BotGoneError:
+            self._link.hear_out()
+            self._custody.write_before_exit()
+
+    def _obey(self, kind: int, *arguments: Any) -> None:
+        if kind == wire.RUN:
+            order, self._collection = wire.Order(*arguments), None
+            self._custody.begin(order)
+            outcome = self._run(order)
+            self._custody.keep_outcome(outcome, self._real_paths())
+            self._link.queue(wire.ENDED, *outcome)
+        elif kind == wire.REOPEN:
+            self._reopen(*arguments)
+        elif kind == wire.READ and self._collection:
+            with acting_as(self._identity):
+                self._link.queue(wire.DATA, self._collection.read(*arguments))
+        elif kind == wire.READ:
+            self._link.queue(wire.DATA, "this host no longer has the user who collected the files")
+
+    def _real_paths(self) -> list[str]:
+        return self._collection.real_paths if self._collection else []
+
+    def _reopen(self, user: str | None, files: list[Any], real_paths: list[str]) -> None:
+        from slotwise.bot.keeper.collect import Collection
+
+        self._collection = None
+        with suppress(KeyError):
+            self._identity = find_identity(user) if user else None
+            self._collection = Collection.reopened(files, real_paths)
 
     def _run(self, order: wire.Order) -> wire.Outcome:
         launch = Launch(order, self._setup)

@@ -6,7 +6,6 @@ variable, a session or a parent, it is inherited by every descendant, and no pro
 
 import os
 import resource
-import signal
 import sys
 from collections.abc import Container
 from contextlib import suppress
@@ -29,12 +28,12 @@ def marked(marks: Container[int]) -> list[int]:
     return [pid for pid in pids if pid != os.getpid() and _has_mark(pid, marks)]
 
 
-def kill_marked(marks: Container[int]) -> int:
+def signal_marked(marks: Container[int], number: int) -> int:
     """Returns how many it signalled."""
     count = 0
     for pid in marked(marks):
         with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, number)
             count += 1
     return count
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.identity import acting_as
-from slotwise.bot.keeper.link import Link
+from slotwise.bot.keeper.link import BotGoneError, Link
 from slotwise.bot.keeper.start import Launch, describe
 from slotwise.bot.keeper.tree import Tree
 from slotwise.common.errors import quoted
@@ -52,6 +52,8 @@ class Watch:
                 self._wait()
                 if not self._tree.gone:
                     self._act_on_deadlines()
+        except BotGoneError:
+            self._end(wire.STOPPED, 0)
         finally:
             # Only if the bot died, or this code failed, is anything left to kill.
             while not self._tree.gone:

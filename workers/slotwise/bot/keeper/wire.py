@@ -11,6 +11,11 @@ HELLO = 0  # a Setup
 RUN = 1  # an Order
 STOP = 2  # the longest grace period, in seconds
 READ = 3  # the index of a collected file, an offset, a size
+POSITION = 4  # the fields of the output's Position
+STOP_REASON = 5  # the result to report if the command is stopped, serialised
+WRITE_DOWN = 6  # put the result in the outbox now
+FORGET = 7  # the result is delivered
+REOPEN = 8  # for READ: the user, the files that an earlier keeper collected, their real paths
 
 # From the keeper.
 READY = 9
@@ -55,6 +60,10 @@ class Order(NamedTuple):
     makes_cwd: bool = False
     merges_streams: bool = False
     cwd_stamp: Stamp | None = None
+    outbox_path: str = ""
+    """Where to write the result down, if it comes to that."""
+    ticket: dict[str, Any] | None = None
+    """The bot's own notes, to write down with it."""
 
 
 class Outcome(NamedTuple):

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import resource
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import structlog
 
@@ -32,15 +30,13 @@ class Descriptors:
         self._commands = asyncio.Semaphore(self._max_commands)
         self._has_warned = False
 
-    @asynccontextmanager
-    async def turn(self, job: Job) -> AsyncIterator[None]:
-        """Waits until there are descriptors for the job's command, or the job is stopped."""
-        has_turn = await (self._wait(job) if self._commands.locked() else self._commands.acquire())
-        try:
-            yield
-        finally:
-            if has_turn:
-                self._commands.release()
+    async def take_turn(self, job: Job) -> None:
+        """Waits until there are descriptors for the job, which has them until it is closed.
+
+        A job that is stopped waits no longer.
+        """
+        if await (self._wait(job) if self._commands.locked() else self._commands.acquire()):
+            job.on_close.append(self._commands.release)
 
     async def _wait(self, job: Job) -> bool:
         if not self._has_warned:

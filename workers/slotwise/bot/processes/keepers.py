@@ -12,8 +12,9 @@ import structlog
 
 import slotwise
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.marks import kill_marked
+from slotwise.bot.keeper.marks import signal_marked
 from slotwise.bot.output import Output
+from slotwise.bot.retries import Backoff
 
 log = structlog.get_logger()
 
@@ -43,6 +44,10 @@ class Keeper(asyncio.Protocol):
         self._received = bytearray()
         self._reply: asyncio.Future[Any] | None = None
         self._running: tuple[Output, str] | None = None
+
+    @property
+    def has_unsent(self) -> bool:
+        return self.alive and self._transport.get_write_buffer_size() > 0
 
     async def greet(self, env: dict[str, str], cgroup: str | None, max_open_files: int) -> None:
         await self._ask(wire.HELLO, env, self.mark, cgroup, max_open_files)
@@ -137,6 +142,14 @@ class Keepers:
             await self.retire(keeper)
         return await self.start()
 
+    async def acquire_patiently(self) -> Keeper:
+        backoff = Backoff("starting a keeper")
+        while True:
+            try:
+                return await self.acquire()
+            except OSError as error:
+                await backoff.wait(str(error))
+
     def release(self, keeper: Keeper) -> None:
         self._idle.append(keeper)
 
@@ -169,8 +182,11 @@ class Keepers:
             await asyncio.sleep(_KILL_AGAIN_SECONDS)
 
     def close(self) -> None:
+        """Those that are not idle write down what they hold, and then exit."""
         self._checker.cancel()
         self.end_idle()
+        for keeper in self._all:
+            keeper.close()
 
     def end_idle(self) -> None:
         """Frees the descriptors and the memory that idle keepers hold."""
@@ -218,7 +234,7 @@ async def kill_all(marks: range) -> None:
     while True:
         # Out of descriptors, it can't tell yet.
         with suppress(OSError):
-            if not (count := kill_marked(marks)):
+            if not (count := signal_marked(marks, signal.SIGKILL)):
                 return
             if count > most:
                 log.warning("killing processes that were left behind", count=count)

@@ -6,14 +6,22 @@ import pwd
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
+from typing import Any
 
 import grpc
+import structlog
 
 from slotwise.bot.host import visible_gpus
 from slotwise.bot.job import Job, Stop
 from slotwise.bot.keeper import wire
+from slotwise.bot.keeper.custody import remove_entry
+from slotwise.bot.keeper.marks import signal_marked
+from slotwise.bot.outbox import Outbox, ticket_of
+from slotwise.bot.output import Spool
 from slotwise.bot.processes.cgroups import claim_cgroup
+from slotwise.bot.processes.custody import Custodian
 from slotwise.bot.processes.descriptors import Descriptors
 from slotwise.bot.processes.environment import (
     inherited_environment,
@@ -28,8 +36,11 @@ from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import format_duration, format_mebibytes
 from slotwise.v1.task_pb2 import Attempt, File, Task
 
+log = structlog.get_logger()
+
 _DEFAULT_GRACE_SECONDS = 30.0
-_MAX_UPLOAD_AFTER_STOP_SECONDS = 30.0
+_KEEPERS_EXIT_SECONDS = 5.0
+_MAX_KEEPERS_WAIT_SECONDS = 300.0
 # What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
 _STRAGGLER_SECONDS = 10.0
 _SIGNALLED = {128 + number: f"ended by {number.name}" for number in signal.Signals}
@@ -54,8 +65,16 @@ class ProcessRunner:
         self._visible_gpus = visible_gpus()
 
     async def run(self, job: Job) -> Attempt:
-        async with self._descriptors.turn(job):
-            return job.stop.result() if job.stop else await self._set_up_and_run(job)
+        if job.record is not None:
+            return await self._finish_recovered(job, job.record)
+        await self._descriptors.take_turn(job)
+        return job.stop.result() if job.stop else await self._set_up_and_run(job)
+
+    def recover(self, spool: Spool) -> list[Job]:
+        """The jobs whose commands ended under an earlier bot, and that are still undelivered."""
+        jobs = self.work_dir.outbox.recover(spool)
+        self.work_dir.spare({job.record["scratch_dir"] for job in jobs if job.record})
+        return jobs
 
     async def _set_up_and_run(self, job: Job) -> Attempt:
         order = self._order(job)
@@ -91,25 +110,44 @@ class ProcessRunner:
             download.result()
 
     async def _run_with(self, keeper: Keeper, job: Job, order: wire.Order) -> Attempt:
-        job.on_stop = lambda stop: keeper.tell(wire.STOP, stop.max_grace_seconds)
+        custodian = Custodian(job, order.outbox_path, keeper, self._keepers)
+        job.on_stop = custodian.stop_command
         try:
             outcome = await keeper.run(order, job.output)
-            result = _result(job, order, outcome)
-            if outcome.collected and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED):
-                async with _until_soon_after_stop(job):
-                    await self._store_files(job, keeper, outcome, result)
-        except (KeeperDiedError, TimeoutError) as error:
-            await self._keepers.retire(keeper)
+        except KeeperDiedError as error:
+            await custodian.retire_keeper()
             self.work_dir.keep(order.scratch_dir)
             return (job.stop or Stop(Attempt.BOT_DIED, str(error))).result()
         finally:
             job.on_stop = None
+        job.command_ended = True
+        custodian.write_down_soon()
+        result = _result(job, order, outcome)
+        if _has_files_to_store(outcome, result):
+            await self._store_files(job, keeper, outcome, result)
         if outcome.left_scratch:
             self.work_dir.keep(order.scratch_dir)
         if outcome.ending == wire.SETUP_FAILED:
-            await self._keepers.retire(keeper)
-        else:
+            await custodian.retire_keeper()
+        return result
+
+    async def _finish_recovered(self, job: Job, record: dict[str, Any]) -> Attempt:
+        order = self._order(job)._replace(scratch_dir=record["scratch_dir"])
+        job.on_close.append(partial(remove_entry, order.outbox_path))
+        outcome = wire.Outcome(**record["outcome"])
+        job.stop = Stop(Attempt.BOT_DIED, f"bot {self._bot_name} died, and restarted")
+        if "stop" in record:
+            reason = Attempt.FromString(bytes.fromhex(record["stop"]))
+            eviction = reason.eviction if reason.HasField("eviction") else None
+            job.stop = Stop(reason.state, reason.message, eviction)
+        result = _result(job, order, outcome)
+        if _has_files_to_store(outcome, result):
+            keeper = await self._keepers.acquire_patiently()
+            keeper.tell(wire.REOPEN, order.user, outcome.collected, record["real_paths"])
+            await self._store_files(job, keeper, outcome, result)
             self._keepers.release(keeper)
+        if outcome.left_scratch:
+            self.work_dir.keep(order.scratch_dir)
         return result
 
     async def _store_files(
@@ -152,6 +190,8 @@ class ProcessRunner:
             makes_cwd=cwd != task.cwd,
             merges_streams=task.merge_streams,
             cwd_stamp=None if cwd else _stamp(task),
+            outbox_path=self.work_dir.outbox.entry_path(job),
+            ticket=ticket_of(job),
         )
 
 
@@ -166,21 +206,8 @@ def _with_ids(path: str, task_id: str) -> str:
     return path.replace("%J", number).replace("%I", index or "0")
 
 
-@asynccontextmanager
-async def _until_soon_after_stop(job: Job) -> AsyncIterator[None]:
-    """Raises TimeoutError, so that an upload to a server that is down can't pin a stopped job."""
-    async with asyncio.timeout(None) as limit:
-
-        def shorten(stop: Stop) -> None:
-            left_seconds = min(_MAX_UPLOAD_AFTER_STOP_SECONDS, stop.max_grace_seconds)
-            deadline = asyncio.get_running_loop().time() + left_seconds
-            if not limit.expired():
-                limit.reschedule(min(deadline, limit.when() or deadline))
-
-        job.on_stop = shorten
-        if job.stop:
-            shorten(job.stop)
-        yield
+def _has_files_to_store(outcome: wire.Outcome, result: Attempt) -> bool:
+    return bool(outcome.collected) and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
 
 
 def _stream_files(job: Job) -> dict[int, tuple[str, bool]]:
@@ -256,19 +283,31 @@ def _task_user(wanted: str | None) -> str | None:
     return wanted
 
 
+async def _wait_for_earlier_keepers(outbox: Outbox, marks: range) -> None:
+    """They may be hashing files, or waiting for room on the disk to write a result down."""
+    if await outbox.wait_for_keepers(1):
+        return
+    log.warning("waiting for the last bot's keepers", unwritten=sorted(outbox.unwritten_ids()))
+    signal_marked(marks, signal.SIGCONT)
+    while not await outbox.wait_for_keepers(_MAX_KEEPERS_WAIT_SECONDS) and outbox.unwritten_ids():
+        log.warning("results are waiting for room on the disk", folder=str(outbox.path))
+
+
 @asynccontextmanager
 async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIterator[ProcessRunner]:
     """First ends whatever an earlier bot of this name left running."""
     user = _task_user(settings.user)
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         work_dir = stack.enter_context(closing(WorkDir(settings)))
         if user:
             work_dir.check_only_root_can_move()
         marks = await work_dir.lock()
+        await _wait_for_earlier_keepers(work_dir.outbox, marks)
         await kill_all(marks)
         descriptors = Descriptors()
         env = inherited_environment(settings.token)
         keepers = Keepers(env, marks, claim_cgroup(), descriptors.original_limit)
+        stack.push_async_callback(work_dir.outbox.wait_for_keepers, _KEEPERS_EXIT_SECONDS)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
         keepers.release(await keepers.start())

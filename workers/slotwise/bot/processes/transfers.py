@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from slotwise.bot.job import Job
-from slotwise.bot.processes.keepers import Keeper
+from slotwise.bot.processes.keepers import Keeper, KeeperDiedError
 from slotwise.bot.retries import persist
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
@@ -56,10 +56,13 @@ class Transfers:
             raise failures.exceptions[0] from None
 
     async def upload(self, job: Job, file: File, keeper: Keeper, index: int) -> None:
+        call = partial(self._upload, job, file, keeper, index, job.delivered_bytes)
         try:
-            await persist("UploadFile", partial(self._upload, job, file, keeper, index))
+            await persist("UploadFile", call)
         except grpc.aio.AioRpcError as error:
             raise _failure("store", file, error) from None
+        except KeeperDiedError:
+            raise _failure("store", file, OSError("the process reading it was killed")) from None
 
     async def _download(self, job: Job, file: File, folder: Path) -> None:
         request = DownloadFileRequest(
@@ -78,11 +81,16 @@ class Transfers:
         finally:
             call.cancel()
 
-    async def _upload(self, job: Job, file: File, keeper: Keeper, index: int) -> None:
+    async def _upload(
+        self, job: Job, file: File, keeper: Keeper, index: int, delivered_bytes: int
+    ) -> None:
         call = self._stub.UploadFile(metadata=self._metadata)
         try:
             async for request in _upload_requests(job, file, keeper, index):
                 await call.write(request)
+                # A try that gets no further than the one before it is no progress.
+                delivered_bytes += len(request.data) or 1
+                job.delivered_bytes = max(job.delivered_bytes, delivered_bytes)
             await call.done_writing()
         except asyncio.InvalidStateError:
             pass  # The server has answered already.

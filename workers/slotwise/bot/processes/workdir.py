@@ -1,4 +1,4 @@
-"""The bot's folder: the lock on its name, and its scratch directories."""
+"""The bot's folder: the lock on its name, its outbox and its scratch directories."""
 
 import asyncio
 import fcntl
@@ -9,11 +9,13 @@ import stat
 import tempfile
 import time
 from collections import deque
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+from slotwise.bot.outbox import FOLDER_NAME, Outbox
 from slotwise.bot.settings import BotSettings
 from slotwise.common.errors import InputError, quoted
 
@@ -51,6 +53,8 @@ class WorkDir:
             status = folder.lstat()
             if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 raise InputError(f"others can change {folder}; choose another --work-dir")
+        self.outbox = Outbox(self.path / FOLDER_NAME)
+        self.outbox.path.mkdir(0o700, exist_ok=True)
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     def check_only_root_can_move(self) -> None:
@@ -91,6 +95,10 @@ class WorkDir:
     def keep(self, scratch_dir: str) -> None:
         """The attempt is over, and its directory may go when its time or the disk runs out."""
         self._kept.append((time.monotonic() + KEEP_SCRATCH_SECONDS, scratch_dir))
+
+    def spare(self, scratch_dirs: Container[str]) -> None:
+        """These hold files that are yet to be delivered, so they stay until `keep` is called."""
+        self._kept = deque(one for one in self._kept if one[1] not in scratch_dirs)
 
     async def sweep_forever(self) -> None:
         while True:

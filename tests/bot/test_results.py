@@ -1,0 +1,152 @@
+"""A result reaches the farm whatever happens to the bot that holds it."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from slotwise.client.errors import SlotwiseError
+from slotwise.v1.task_pb2 import Attempt, Task
+from tests.bot.bench import Bench
+from tests.bot.support import is_running, numbers_in, sh, until_exists
+from tests.support.waiting import wait_until
+
+SCRIPT = f"echo first; echo $$ $PPID > pids; {until_exists('go')}; seq $LINES; echo made > made"
+
+
+@pytest.fixture(scope="module")
+def farm(new_farm):
+    with new_farm(bots=0, settings={"SLOTWISE_SESSION_TIMEOUT": "8s"}) as own:
+        yield own
+
+
+@pytest.fixture
+def bench(farm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bench = Bench(farm, tmp_path)
+    yield bench
+    bench.close()
+
+
+def start(bench, lines=3, **options):
+    task_id = bench.submit(sh(SCRIPT), env={"LINES": str(lines)}, collect="made", **options)
+    bench.pids(2)
+    wait_until(lambda: bench.client.read_output(task_id)[0])
+    return task_id
+
+
+def let_it_end(bench):
+    (bench.folder / "go").touch()
+    wait_until(lambda: not is_running(bench.pids(2)[0]))
+
+
+def outbox(bench, bot, pattern="*"):
+    return list((bench.farm.folder / bot.name).glob(f"*/outbox/{pattern}"))
+
+
+@contextmanager
+def api_down(bench):
+    (api,) = bench.farm.all("api")
+    api.kill()
+    try:
+        yield
+    finally:
+        api.start()
+
+
+def assert_whole(bench, task_id, lines=3):
+    (attempt,) = bench.client.get(task_id).attempts
+    assert (attempt.HasField("exit_code"), attempt.exit_code) == (True, 0)
+    wanted = b"first\n" + b"".join(b"%d\n" % number for number in range(1, lines + 1))
+    is_whole = bench.client.read_output(task_id)[0] == wanted
+    assert is_whole
+    (bench.folder / "made").unlink()
+    bench.client.fetch(task_id)
+    assert (bench.folder / "made").read_text() == "made\n"
+
+
+def test_a_result_that_is_delivered_at_once_touches_no_disk(bench):
+    bot = bench.add_bot()
+    (folder,) = (bench.farm.folder / bot.name).glob("*/outbox")
+    bench.run(["true"])
+    before = folder.stat().st_mtime_ns
+    # On a busy machine one of them may be slow enough to be written down.
+    for _ in range(10):
+        bench.run(["echo", "hello"])
+        if before == (before := folder.stat().st_mtime_ns):
+            return
+    pytest.fail("every task changed the outbox")
+
+
+def test_a_result_outlives_a_bot_that_never_heard_of_it(bench):
+    bot = bench.add_bot()
+    task_id = start(bench)
+    bot.freeze()
+    let_it_end(bench)
+    bot.kill()
+    bot.start()
+    assert bench.wait(task_id).state == Task.SUCCEEDED
+    assert_whole(bench, task_id)
+    assert bench.run(["true"]).state == Task.SUCCEEDED
+    assert not outbox(bench, bot)
+
+
+def test_a_result_that_waits_outlives_both_the_bot_and_its_keeper(bench):
+    bot = bench.add_bot()
+    task_id = start(bench, lines=1_000_000)
+    with api_down(bench):
+        let_it_end(bench)
+        wait_until(lambda: outbox(bench, bot, "*.json"))
+        bot.freeze()
+        os.kill(bench.pids(2)[1], signal.SIGKILL)
+        bot.kill()
+        bot.start()
+    assert bench.wait(task_id).state == Task.SUCCEEDED
+    assert_whole(bench, task_id, lines=1_000_000)
+
+
+def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):
+    bot = bench.add_bot()
+    task_id = start(bench, lines=100_000)
+    with api_down(bench):
+        let_it_end(bench)
+        bot.kill()
+    ended = bench.wait(task_id)
+    assert (ended.state, ended.attempts[0].HasField("exit_code")) == (Task.BOT_DIED, False)
+    bot.start()
+    wait_until(lambda: "came later: SUCCEEDED" in bench.client.get(task_id).attempts[0].message)
+    assert_whole(bench, task_id, lines=100_000)
+    task = bench.client.get(task_id)
+    assert (task.state, task.attempts[0].state) == (Task.BOT_DIED, Attempt.BOT_DIED)
+    assert task.end_time == ended.end_time
+    wait_until(lambda: not outbox(bench, bot))
+
+
+def test_a_command_that_dies_with_its_bot_keeps_its_output(bench):
+    bot = bench.add_bot()
+    script = f"echo $$ > pids; {until_exists('go')}; echo last words; echo $$ > said; sleep 600"
+    task_id = bench.submit(sh(script))
+    bench.pids()
+    bot.freeze()
+    (bench.folder / "go").touch()
+    wait_until(lambda: numbers_in(bench.folder / "said"))
+    bot.kill()
+    bot.start()
+    assert bench.wait(task_id).state == Task.BOT_DIED
+    assert bench.client.read_output(task_id)[0] == b"last words\n"
+
+
+def test_a_task_that_must_not_run_again_ends_when_it_is_evicted(bench):
+    bot = bench.add_bot()
+    task_id = start(bench, no_rerun=True)
+    assert bot.stop(signal.SIGINT) == 0
+    task = bench.wait(task_id)
+    assert (task.state, [one.state for one in task.attempts]) == (Task.FAILED, [Attempt.EVICTED])
+    assert "evicted" in task.message
+    assert f"the bot {bot.name} was stopped" in task.message
+
+
+def test_a_task_that_must_not_run_again_cannot_have_retries(bench):
+    with pytest.raises(SlotwiseError, match="cannot have retries"):
+        bench.submit(["true"], no_rerun=True, retries=1)
