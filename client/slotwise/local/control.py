@@ -190,7 +190,7 @@ def _failure(home: Home, role: str, problem: str) -> InputError:
 def _apply(home: Home, plan: Plan) -> None:
     write_plan(home, plan)
     if home.is_supervised():
-        _signal_supervisor(home, signal.SIGHUP)
+        signal_supervisor(home, signal.SIGHUP)
         return
     with locked(home.supervisor_lock) as lock, home.log("supervisor").open("ab") as log:
         os.ftruncate(lock, 0)
@@ -205,7 +205,7 @@ def _apply(home: Home, plan: Plan) -> None:
         )
 
 
-def _signal_supervisor(home: Home, number: int) -> None:
+def signal_supervisor(home: Home, number: int) -> None:
     if pid := home.supervisor_pid():
         with suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -214,7 +214,7 @@ def _signal_supervisor(home: Home, number: int) -> None:
 
 def _stop(home: Home) -> None:
     while home.is_supervised():
-        _signal_supervisor(home, signal.SIGTERM)
+        signal_supervisor(home, signal.SIGTERM)
         time.sleep(_POLL_SECONDS)
     # This finds something left only if the supervisor was killed.
     supervisor.Supervisor(home).stop_all()

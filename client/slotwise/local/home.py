@@ -66,6 +66,10 @@ class Home:
     def log(self, role: str) -> Path:
         return self.logs / f"{role}.log"
 
+    def outboxes(self) -> list[Path]:
+        """Where its bot keeps undelivered results: a folder for each name that the bot has had."""
+        return list(self.bot.glob("*/outbox"))
+
     def is_supervised(self) -> bool:
         try:
             with self.supervisor_lock.open("rb") as lock:

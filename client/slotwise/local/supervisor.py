@@ -1,6 +1,9 @@
 """Keeps the plan's programs running: `python -m slotwise.local.supervisor HOME LOCK_DESCRIPTOR`.
 
 The programs outlive a supervisor that is killed, and the next one adopts them.
+
+SIGHUP says that there is a new plan. SIGUSR1 has the bot finish its tasks and leave, and SIGUSR2
+has it interrupt them. After either, no bot is started until the next SIGHUP.
 """
 
 import os
@@ -44,7 +47,7 @@ _STOP_ORDER = (
     (("postgres",), signal.SIGINT, 120),
 )
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
-_WAKING_SIGNALS = {signal.SIGCHLD, signal.SIGHUP, *_STOP_SIGNALS}
+_WAKING_SIGNALS = {signal.SIGCHLD, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *_STOP_SIGNALS}
 
 
 class Supervisor:
@@ -54,6 +57,8 @@ class Supervisor:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._restart_times: dict[str, float] = {}
         self._plan = read_plan(home)
+        self._wants_bot = True
+        self._draining_bot: Started | None = None
 
     def run(self) -> None:
         """Returns when told to stop, or when the plan is gone, with everything stopped."""
@@ -67,8 +72,9 @@ class Supervisor:
             self._follow(read_plan(self._home))
             self._trim_logs()
             seconds = _POLL_SECONDS if self._restart_times else _IDLE_POLL_SECONDS
-            if _STOP_SIGNALS & _signals_within(wakeups, seconds):
+            if _STOP_SIGNALS & (received := _signals_within(wakeups, seconds)):
                 break
+            self._steer_bot(received)
         self.stop_all()
 
     def stop_all(self) -> None:
@@ -77,6 +83,19 @@ class Supervisor:
         self._stop(list(self._started))
         self._home.plan.unlink(missing_ok=True)
         self._home.processes.unlink(missing_ok=True)
+
+    def _steer_bot(self, received: set[int]) -> None:
+        if signal.SIGHUP in received:
+            self._wants_bot = True
+        if received & {signal.SIGUSR1, signal.SIGUSR2}:
+            self._wants_bot = False
+        bot = self._started.get("bot")
+        # To a bot, a second SIGTERM is an interruption.
+        if signal.SIGUSR1 in received and bot and bot is not self._draining_bot:
+            self._draining_bot = bot
+            self._signal("bot", signal.SIGTERM)
+        if signal.SIGUSR2 in received and bot:
+            self._stop(["bot"])
 
     def _follow(self, plan: Plan) -> None:
         outdated = [
@@ -90,7 +109,7 @@ class Supervisor:
 
     def _start_missing(self) -> None:
         for role, program in self._plan.items():
-            if self._is_alive(role):
+            if self._is_alive(role) or (role == "bot" and not self._wants_bot):
                 continue
             quick_exits = self._quick_exits(role)
             if time.monotonic() >= self._restart_times.get(role, 0):
@@ -150,7 +169,8 @@ class Supervisor:
             deadline = time.monotonic() + seconds
             while alive := [role for role in stopping if self._is_alive(role)]:
                 for role in alive if time.monotonic() > deadline else ():
-                    self._signal(role, signal.SIGKILL)
+                    if not self._is_delivering(role):
+                        self._signal(role, signal.SIGKILL)
                 if self._home.plan.exists():
                     self._start_missing()
                 time.sleep(_POLL_SECONDS)
@@ -159,6 +179,10 @@ class Supervisor:
                 self._children.pop(role, None)
                 self._restart_times.pop(role, None)
             self._save()
+
+    def _is_delivering(self, role: str) -> bool:
+        """Such a bot leaves by itself once its uploads stop making progress."""
+        return role == "bot" and any(any(box.glob("*")) for box in self._home.outboxes())
 
     def _signal(self, role: str, number: int) -> None:
         if process := self._started[role].process():
