@@ -106,6 +106,23 @@ def drop_until_lost(rig, bot, seconds):
         time.sleep(seconds)
 
 
+def kill_with_results(rig, bot, seconds):
+    """The bot is killed while it holds results that it could not deliver."""
+    with rig.network.harming(Harm.DROP, caller=bot, destination="api"):
+        time.sleep(seconds)
+        bot.kill()
+    _start_again(bot)
+
+
+def kill_until_lost(rig, bot, seconds):
+    """The same, but the results come only after the farm has given up on them."""
+    with rig.network.harming(Harm.DROP, caller=bot, destination="api"):
+        time.sleep(seconds)
+        bot.kill()
+    _wait_until_lost(rig, bot)
+    _start_again(bot)
+
+
 def strand_claims(rig, bot, seconds):
     """The bot takes leases that it cannot claim, and its claims arrive after it was called lost."""
     stall = partial(rig.network.harming, Harm.STALL, caller=bot)
@@ -130,12 +147,13 @@ class Kind:
 
     @property
     def outlasts_the_session(self):
-        return self.inject in (freeze_until_lost, drop_until_lost, strand_claims)
+        return self.inject in (freeze_until_lost, drop_until_lost, kill_until_lost, strand_claims)
 
     @property
     def loses_the_bot(self):
         """Only these faults may cost a running command."""
-        return self.outlasts_the_session or (self.victim, self.inject) == ("bot", kill)
+        is_killed = self.victim == "bot" and self.inject in (kill, kill_with_results)
+        return self.outlasts_the_session or is_killed
 
 
 KINDS = (
@@ -144,6 +162,8 @@ KINDS = (
     Kind("kill-standby", "standby", kill, _AN_INSTANT),
     Kind("kill-worker", "worker", kill, _BRIEFLY),
     Kind("kill-bot", "bot", kill, _AN_INSTANT),
+    Kind("kill-bot-with-results", "bot", kill_with_results, _A_WHILE),
+    Kind("kill-bot-until-lost", "bot", kill_until_lost, _A_WHILE),
     Kind("crash-postgres", "postgres", crash, _AN_INSTANT, ends_the_term=True),
     Kind("freeze-api", "api", freeze, _PAST_THE_LOCKS),
     Kind("freeze-leader", "leader", freeze, _PAST_THE_TERM, ends_the_term=True),

@@ -1,4 +1,4 @@
-"""Shows that the fault suite can fail: `python -m tests.faults.mutants [epoch] [claim]`.
+"""Shows that the fault suite can fail: `python -m tests.faults.mutants [NAME ...]`.
 
 Each mutant is a temporary copy of the source with one guard taken out. It exits 0 only if the suite
 catches every one.
@@ -51,6 +51,13 @@ MUTANTS = {
         "--tasks 500 --faults 8 --gap 10 --only strand-claims",
         "promise 2",
     ),
+    # A result that the bot has not delivered dies with it.
+    "outbox": Mutant(
+        "workers/slotwise/bot/keeper/custody.py",
+        {'if not self._path or "outcome" not in self._record:': "if True:"},
+        "--tasks 500 --faults 8 --gap 3 --only kill-bot-with-results",
+        "promise 5",
+    ),
 }
 
 
@@ -80,7 +87,7 @@ def main():
         parser.error(f"there is no mutant {unknown.pop()!r}")
     caught = {name: is_caught(MUTANTS[name], options.seed) for name in options.names or MUTANTS}
     for name, verdict in caught.items():
-        print(f"without the {name} check: {'caught' if verdict else 'NOT CAUGHT'}")
+        print(f"the mutant {name}: {'caught' if verdict else 'NOT CAUGHT'}")
     return 0 if all(caught.values()) else 1
 
 

@@ -1,4 +1,4 @@
-"""The four promises, checked against what the commands themselves wrote down."""
+"""The five promises, checked against what the commands themselves wrote down."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -140,11 +140,34 @@ def servers_cost_no_command(evidence):
                     f"attempt {attempt.number} on {attempt.bot} lost no bot, yet: "
                     f"{attempt.message}; {_story(task)}"
                 )
-    for (task_id, number), found in evidence.outputs.items():
-        wanted = evidence.orders[task_id].output(task_id, number)
-        if found != wanted:
-            sizes = [sum(map(len, streams)) for streams in (found, wanted)]
-            yield f"attempt {number} of {task_id} has wrong output: {sizes[0]} B of {sizes[1]}"
+    for task_id, number in evidence.outputs:
+        if task_id in evidence.tasks and _succeeded(evidence.tasks[task_id], number):
+            yield from _wrong_output(evidence, task_id, number)
+
+
+def _succeeded(task, number):
+    return any(one.number == number and one.state == Attempt.SUCCEEDED for one in task.attempts)
+
+
+def _wrong_output(evidence, task_id, number):
+    found = evidence.outputs[task_id, number]
+    if found != (wanted := evidence.orders[task_id].output(task_id, number)):
+        sizes = [sum(map(len, streams)) for streams in (found, wanted)]
+        yield f"attempt {number} of {task_id} has wrong output: {sizes[0]} B of {sizes[1]}"
+
+
+def no_result_is_lost(evidence):
+    """Whatever became of its bot, a command that reached its end has its exit code and output."""
+    for run in evidence.runs:
+        order, attempt = evidence.orders.get(run.task_id), evidence.attempt(run)
+        # The ranks of one attempt have a single exit code between them.
+        if not (run.finished and order and attempt) or order.options.get("launch") == "all":
+            continue
+        if not attempt.HasField("exit_code"):
+            story = _story(evidence.tasks[run.task_id])
+            yield f"attempt {run.attempt} ran to its end, and has no exit code: {story}"
+        elif (run.task_id, run.attempt) in evidence.outputs:
+            yield from _wrong_output(evidence, run.task_id, run.attempt)
 
 
 PROMISES = {
@@ -152,4 +175,5 @@ PROMISES = {
     "promise 2": nothing_starts_twice,
     "promise 3": nothing_is_over_committed,
     "promise 4": servers_cost_no_command,
+    "promise 5": no_result_is_lost,
 }

@@ -106,6 +106,8 @@ def _run(rig, client, plan, rounds, say, recording):
     if not report.failures:
         following.result(_STUCK_SECONDS)
 
+    # A bot that is told to leave first delivers the results that nothing waits for any more.
+    unclean_exits = list(_stop_all(farm, "bot"))
     runs, notes = journal.read()
     evidence = _gather(farm.client(), workload, runs, injector.bot_outages)
     for name, promise in promises.PROMISES.items():
@@ -117,7 +119,7 @@ def _run(rig, client, plan, rounds, say, recording):
         replaying = exporting or _complaints(farm, "replay", "run.rec", "--verify")
         report.violations["replay --verify"] = replaying
     ((terms,),) = farm.sql("SELECT epoch FROM leader")
-    report.violations["SIGTERM"] = list(_stop_all(farm))
+    report.violations["SIGTERM"] = [*unclean_exits, *_stop_all(farm, "worker", "backend", "api")]
     report.violations["logs"] = list(_logged_errors(farm))
 
     report.figures = _figures(evidence, notes["healed"][0]) | {
@@ -195,11 +197,12 @@ def _gather(client, workload, runs, bot_outages):
             element = replace(order, elements=0)
             orders |= {f"{array_id}[{index + 1}]": element for index in range(order.elements)}
             tasks |= {task.id: task for task in client.list_tasks(task_filter(array=array_id))}
+    finished = {(run.task_id, run.attempt) for run in runs if run.finished}
     outputs = {
         (task_id, attempt.number): client.read_output(task_id, attempt=attempt.number)
         for task_id, task in tasks.items()
         for attempt in task.attempts
-        if task_id in orders and orders[task_id].lines and attempt.state == Attempt.SUCCEEDED
+        if task_id in orders and orders[task_id].lines and (task_id, attempt.number) in finished
     }
     return promises.Evidence(
         orders=orders,
@@ -220,8 +223,8 @@ def _complaints(farm, *arguments):
     return found or [f"it exited with {done.returncode}"] if done.returncode else []
 
 
-def _stop_all(farm):
-    for kind in ("bot", "worker", "backend", "api"):
+def _stop_all(farm, *kinds):
+    for kind in kinds:
         for role in farm.all(kind):
             role.send(signal.SIGTERM)
         for role in farm.all(kind):
@@ -258,6 +261,7 @@ def _figures(evidence, healed_line):
         "cancelled while pending": sum(
             not (reply.attempts or reply.array_counts) for reply in evidence.cancel_replies.values()
         ),
+        "results that came late": sum("came later" in one.message for one in attempts),
         "outputs compared": len(evidence.outputs),
         "most in use at once": {
             name: f"{peak} of {cap}"

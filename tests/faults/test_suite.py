@@ -49,10 +49,10 @@ RUN = Run("1", attempt=1, rank=0, hosts=["bot1"], slots=1, first=0, last=9, fini
 ORDER = Order(ticks=1, lines=1, licensed=True)
 
 
-def ended(state, *attempts):
+def ended(state, *attempts, exit_code=0):
     on_bot1 = {"hosts": [{"host": "bot1"}]}
     made = [
-        Attempt(number=number, state=one, allocation=on_bot1)
+        Attempt(number=number, state=one, allocation=on_bot1, exit_code=exit_code)
         for number, one in enumerate(attempts, 1)
     ]
     return {"1": Task(id="1", state=state, attempts=made)}
@@ -69,6 +69,7 @@ GOOD = Evidence(
     slots=8,
 )
 DIED = {"tasks": ended(Task.BOT_DIED, Attempt.BOT_DIED), "first_seen_ended": {}}
+LOST = DIED | {"bot_outages": {"bot1": [(0, 1)]}}
 GANG = [replace(RUN, rank=rank, hosts=list("abcdefgh")) for rank in range(LICENCES + 1)]
 
 
@@ -90,8 +91,10 @@ GANG = [replace(RUN, rank=rank, hosts=list("abcdefgh")) for rank in range(LICENC
         ({"runs": GANG[:-1]}, ""),
         (DIED, "4"),
         (DIED | {"bot_outages": {"bot2": [(0, 1)]}}, "4"),
-        (DIED | {"bot_outages": {"bot1": [(0, 1)]}}, ""),
-        ({"outputs": {("1", 1): (b"", b"1\n")}}, "4"),
+        (LOST, ""),
+        ({"outputs": {("1", 1): (b"", b"1\n")}}, "45"),
+        (LOST | {"outputs": {("1", 1): (b"", b"1\n")}}, "5"),
+        (LOST | {"tasks": ended(Task.BOT_DIED, Attempt.BOT_DIED, exit_code=None)}, "5"),
     ],
 )
 def test_doctored_evidence_breaks_the_promise_that_it_is_about(change, broken):
