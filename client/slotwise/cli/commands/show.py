@@ -41,6 +41,7 @@ def _standing(task: Task) -> Fields:
     yield "Command", describe.command_line(task)
     yield "User", task.user
     yield "Submitted", format_time(task.create_time)
+    yield "Expires", format_time(task.task_to_run.expire_time)
     yield "Started", format_time(task.start_time)
     yield "Ended", format_time(task.end_time)
     yield "Retry of", task.retry_of
