@@ -119,7 +119,7 @@ def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):
     assert_whole(bench, task_id, lines=100_000)
     task = bench.client.get(task_id)
     assert (task.state, task.attempts[0].state) == (Task.BOT_DIED, Attempt.BOT_DIED)
-    assert task.end_time == ended.end_time
+    assert (task.end_time, task.HasField("exit_code")) == (ended.end_time, False)
     wait_until(lambda: not outbox(bench, bot))
 
 

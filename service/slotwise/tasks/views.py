@@ -92,7 +92,10 @@ class View:
             task.array_counts.update(row.array_counts or {})
             set_time(task.end_time, row.ended_at)
             last = attempts[-1] if attempts else Attempt()
-            if last.HasField("exit_code") and Attempt.State.Name(last.state) == row.state:
+            # A late result's exit code of 0 must not make a lost task look as if it succeeded.
+            is_telling = last.exit_code or last.state != Attempt.BOT_DIED
+            is_cause = Attempt.State.Name(last.state) == row.state
+            if last.HasField("exit_code") and is_cause and is_telling:
                 task.exit_code = last.exit_code
         return task
 
