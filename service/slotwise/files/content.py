@@ -11,6 +11,7 @@ import psycopg
 
 from slotwise.db.database import OUTAGE_ERRORS, Database, Session
 from slotwise.server.errors import invalid, not_found, unavailable
+from slotwise.server.turns import turn
 
 CHUNK_BYTES = 2**20
 
@@ -96,7 +97,8 @@ def _given_up() -> Exception:
     return unavailable(f"the upload stood still for over {_ABANDONED_AFTER}; send it again")
 
 
-async def read(database: Database, sha256: str) -> AsyncIterator[bytes]:
+async def read(database: Database, sha256: str, user: str) -> AsyncIterator[bytes]:
+    """The chunks of a large file are read in that user's turns."""
     found = await database.rows(
         "SELECT id, size_bytes FROM upload JOIN file USING (sha256) WHERE sha256 = %s", sha256
     )
@@ -104,11 +106,12 @@ async def read(database: Database, sha256: str) -> AsyncIterator[bytes]:
         raise _deleted()
     ((upload_id, size_bytes),) = found
     for position in range(-(-size_bytes // CHUNK_BYTES)):
-        rows = await database.rows(
-            "SELECT data FROM file_chunk WHERE upload_id = %s AND position = %s",
-            upload_id,
-            position,
-        )
+        async with turn(user, heavy=size_bytes > CHUNK_BYTES):
+            rows = await database.rows(
+                "SELECT data FROM file_chunk WHERE upload_id = %s AND position = %s",
+                upload_id,
+                position,
+            )
         if not rows:
             raise _deleted()
         yield rows[0][0]

@@ -102,7 +102,7 @@ class FilesService:
             "SELECT FROM task_file WHERE task_id = %s AND sha256 = %s", task_number(key), sha256
         ):
             raise not_found("sha256", f"task {request.task_id} has no such file")
-        async for data in content.read(self._database, sha256):
+        async for data in content.read(self._database, sha256, call.caller.name):
             yield files_pb2.FileChunk(data=data)
 
     async def _take_input(
