@@ -18,6 +18,20 @@ groups:
         annotations:
           summary: No API is up, or none can read the database.
 
+      - alert: SlotwiseCannotStore
+        expr: min(slotwise_can_store) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The database is full, read-only, stuck or away. `slotwise status` says which.
+
+      - alert: SlotwiseNoWorker
+        expr: max(slotwise_has_worker) == 0 and min(slotwise_can_store) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker is running, so tasks reach no backend.
+
       - alert: SlotwisePushQueueStalled
         expr: max(slotwise_push_queue_age_seconds) > 300
         for: 5m
@@ -33,6 +47,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The pool {{ $labels.pool }} has pending tasks and no bot in service.
+
+      - alert: SlotwiseFarmHasNoBots
+        expr: sum(slotwise_bots{state=~"idle|busy"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No pool has a bot in service. See `slotwise bots`.
 
       - alert: SlotwiseDeadLetters
         expr: max(slotwise_dead_letters) > 0

@@ -57,7 +57,7 @@ spec:
             tcpSocket: {port: grpc}
           livenessProbe:
             exec:
-              command: [slotwise, health, "localhost:7470"]
+              command: [slotwise, health, --alive, "localhost:7470"]
             periodSeconds: 30
             timeoutSeconds: 10
           resources:

@@ -67,7 +67,7 @@ spec:
             tcpSocket: {port: grpc}
           livenessProbe:
             exec:
-              command: [slotwise, health, "localhost:7471"]
+              command: [slotwise, health, --alive, "localhost:7471"]
             periodSeconds: 30
             timeoutSeconds: 10
           resources:

@@ -91,7 +91,7 @@ def test_an_old_snapshot_shows_in_status_and_its_harm_clears_by_itself(rig):
 
 async def test_notifications_flow_again_after_postgres_crashes_under_idle_bots(rig):
     def listeners():
-        query = "SELECT pid FROM pg_stat_activity WHERE query = 'SELECT' OR query LIKE 'LISTEN %'"
+        query = "SELECT pid FROM pg_stat_activity WHERE query ~ '^(LISTEN|SHOW transaction_read)'"
         return len(rig.farm.sql(query))
 
     def sessions():

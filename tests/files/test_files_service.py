@@ -91,7 +91,7 @@ class Files:
 @pytest.fixture
 async def files(database):
     settings = ListenSettings(database_url=database.url, listen="127.0.0.1:0")
-    server = RpcServer(settings, Authenticator(database, Listener(database.url)))
+    server = RpcServer(settings, Authenticator(database, Listener(database.url)), database.storage)
     server.add(
         pb.DESCRIPTOR.services_by_name["Files"], service.FilesService(database, TaskStore(database))
     )

@@ -8,14 +8,14 @@ from slotwise.client.connection import Connection, NoFarmError, find_connection
 _RETRY_SECONDS = 15
 
 
-def connect(*, start_local_farm: bool = False) -> Client:
+def connect(*, start_local_farm: bool = False, retry_seconds: float = _RETRY_SECONDS) -> Client:
     """Use as `with connect() as client: client.pools.ListBots(request)`."""
     connection = _find_or_start() if start_local_farm else find_connection()
     return Client(
         connection.server,
         connection.token,
         tls_ca=connection.tls_ca,
-        retry_seconds=_RETRY_SECONDS,
+        retry_seconds=retry_seconds,
         on_outage=lambda error: say(f"{error}; still trying"),
     )
 

@@ -9,6 +9,11 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 KEEPALIVE_MS = 5000
 
+STORAGE_HEALTH = "slotwise.Storage"
+"""The name under which a server's health service says whether it can store work."""
+HEALTH_CAUSE_KEY = "slotwise-cause"
+"""The trailer that says why not."""
+
 TRANSIENT_CODES = frozenset(
     {
         grpc.StatusCode.INTERNAL,

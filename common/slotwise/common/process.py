@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -15,6 +16,9 @@ import uvloop
 
 # macOS has no hard limit to speak of, and refuses a soft one above this.
 _MAX_OPEN_FILES = 10_240 if sys.platform == "darwin" else 2**20
+
+SERVER_STOP_SECONDS = 4.0
+"""How long an API, backend or worker may take to wind down. A hard exit loses no work."""
 
 
 def configure_logging(role: str) -> None:
@@ -43,8 +47,16 @@ def raise_open_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 
 
-def run_role(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
-    """Runs `main`, which should wind down and return once SIGTERM or SIGINT sets its event."""
+def run_role(
+    role: str,
+    main: Callable[[asyncio.Event], Coroutine[Any, Any, None]],
+    *,
+    stop_seconds: float | None = None,
+) -> None:
+    """Runs `main`, which should wind down and return once SIGTERM or SIGINT sets its event.
+
+    After `stop_seconds` of that the process exits anyway, so that no frozen peer can keep it.
+    """
     configure_logging(role)
     # Batches make many short-lived objects, and the collector would spend its time rescanning them.
     gc.freeze()
@@ -52,8 +64,22 @@ def run_role(role: str, main: Callable[[asyncio.Event], Coroutine[Any, Any, None
 
     async def until_stopped() -> None:
         stop = asyncio.Event()
+
+        def begin_stopping() -> None:
+            if stop_seconds is not None and not stop.is_set():
+                # A thread, since closing the event loop also waits for what hangs.
+                timer = threading.Timer(stop_seconds, _exit_now, [role])
+                timer.daemon = True
+                timer.start()
+            stop.set()
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, begin_stopping)
         await main(stop)
 
     uvloop.run(until_stopped())
+
+
+def _exit_now(role: str) -> None:
+    structlog.get_logger().warning("exiting without waiting any longer for its peers", role=role)
+    os._exit(0)

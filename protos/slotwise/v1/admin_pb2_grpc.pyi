@@ -39,6 +39,7 @@ class AdminStub:
     GetCaller: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.Token]
     """The caller's own token."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.FarmStatus]
+    """UNAVAILABLE, with the cause, while the database can't be read."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.Usage]
     CheckState: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]
     """Tests the stored state against every invariant."""
@@ -59,6 +60,7 @@ class AdminAsyncStub(AdminStub):
     GetCaller: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.Token]  # type: ignore[assignment]
     """The caller's own token."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.FarmStatus]  # type: ignore[assignment]
+    """UNAVAILABLE, with the cause, while the database can't be read."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.Usage]  # type: ignore[assignment]
     CheckState: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]  # type: ignore[assignment]
     """Tests the stored state against every invariant."""
@@ -93,7 +95,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _empty_pb2.Empty,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.FarmStatus, _abc.Awaitable[_admin_pb2.FarmStatus]]: ...
+    ) -> _typing.Union[_admin_pb2.FarmStatus, _abc.Awaitable[_admin_pb2.FarmStatus]]:
+        """UNAVAILABLE, with the cause, while the database can't be read."""
 
     @_abc_1.abstractmethod
     def GetUsage(

@@ -579,13 +579,37 @@ class PoolUsage(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class BotsOutOfServiceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUEUES_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     BOTS_ONLINE_FIELD_NUMBER: _builtins.int
+    BOTS_IN_SERVICE_FIELD_NUMBER: _builtins.int
+    BOTS_OUT_OF_SERVICE_FIELD_NUMBER: _builtins.int
     bots_online: _builtins.int
+    bots_in_service: _builtins.int
+    """Those that would take a task, if they had room."""
     @_builtins.property
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUsage.Queue]: ...
     @_builtins.property
@@ -598,6 +622,12 @@ class PoolUsage(_message.Message):
 
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def bots_out_of_service(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The rest, by cause: `draining`, `drained`, `unhealthy`, `offline`, or `silent` for one that has
+        stopped polling and is not yet called lost.
+        """
+
     def __init__(
         self,
         *,
@@ -607,10 +637,12 @@ class PoolUsage(_message.Message):
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         bots_online: _builtins.int = ...,
+        bots_in_service: _builtins.int = ...,
+        bots_out_of_service: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_online", b"bots_online", "capacity", b"capacity", "limits", b"limits", "queues", b"queues", "shared", b"shared", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_in_service", b"bots_in_service", "bots_online", b"bots_online", "bots_out_of_service", b"bots_out_of_service", "capacity", b"capacity", "limits", b"limits", "queues", b"queues", "shared", b"shared", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

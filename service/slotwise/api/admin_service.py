@@ -5,7 +5,7 @@ from datetime import timedelta
 from google.protobuf.empty_pb2 import Empty
 from sqlalchemy import func, literal, select
 
-from slotwise.api.health import farm_status
+from slotwise.api.health import GetPoolUsage, farm_status
 from slotwise.api.reader import page_position, page_size
 from slotwise.api.retrying import Retrier
 from slotwise.api.validation import check_duration, check_text
@@ -27,11 +27,18 @@ _DEFAULT_USAGE_PERIOD = timedelta(days=30)
 
 
 class AdminService:
-    def __init__(self, store: TaskStore, authenticator: Authenticator, retrier: Retrier) -> None:
+    def __init__(
+        self,
+        store: TaskStore,
+        authenticator: Authenticator,
+        retrier: Retrier,
+        get_usage: GetPoolUsage,
+    ) -> None:
         self._store = store
         self._database = store.database
         self._authenticator = authenticator
         self._retrier = retrier
+        self._get_pool_usage = get_usage
 
     @allow(*Role)
     async def find_backend(
@@ -56,7 +63,7 @@ class AdminService:
 
     @allow(*READERS)
     async def get_status(self, request: Empty, call: Call) -> admin_pb2.FarmStatus:
-        return await farm_status(self._database)
+        return await farm_status(self._database, self._get_pool_usage, call.caller)
 
     @allow(*READERS)
     async def get_usage(self, request: admin_pb2.GetUsageRequest, call: Call) -> admin_pb2.Usage:

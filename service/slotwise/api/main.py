@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from slotwise.api.metrics import StateMetrics
 from slotwise.api.services import Services
 from slotwise.api.settings import ApiSettings
-from slotwise.db.database import Database
+from slotwise.db.database import watched_database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.server.metrics import serve_metrics
 from slotwise.server.roll_call import Presence
@@ -17,7 +17,7 @@ from slotwise.server.rpc import RpcServer
 @asynccontextmanager
 async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[int]:
     """Serves gRPC for the length of the block, and gives the port."""
-    server = RpcServer(settings, services.authenticator)
+    server = RpcServer(settings, services.authenticator, services.database.storage)
     services.add_to(server)
     port = await server.start()
     jobs = (Presence(services.database, services.listener), services.listener, services.watcher)
@@ -35,12 +35,9 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
 
 
 async def serve(settings: ApiSettings, stop: asyncio.Event) -> None:
-    database = Database(settings.database_url)
-    try:
+    async with watched_database(settings.database_url) as database:
         if await wait_for_schema(database, stop):
             serve_metrics(settings)
             services = Services(settings, database)
             async with services.dashboard.serving(), listening(settings, services):
                 await stop.wait()
-    finally:
-        await database.close()

@@ -9,7 +9,7 @@ import time
 import structlog
 from prometheus_client import Gauge
 
-from slotwise.api.health import farm_status
+from slotwise.api.health import stored_status
 from slotwise.db.database import Database
 
 log = structlog.get_logger()
@@ -29,6 +29,8 @@ class StateMetrics:
         self._age = Gauge("slotwise_push_queue_age_seconds", "The age of its oldest item.")
         self._dead = Gauge("slotwise_dead_letters", "Items that failed for good.")
         self._led = Gauge("slotwise_pool_has_leader", "1 while a backend leads it.", ["pool"])
+        self._can_store = Gauge("slotwise_can_store", "1 while the database takes writes.")
+        self._has_worker = Gauge("slotwise_has_worker", "1 while a worker runs.")
         self._read_at = Gauge(
             "slotwise_state_read_timestamp_seconds", "When these gauges were last read."
         )
@@ -44,7 +46,9 @@ class StateMetrics:
             await asyncio.sleep(max(_INTERVAL_SECONDS, (time.monotonic() - started) / _MAX_DUTY))
 
     async def _read(self) -> None:
-        status = await farm_status(self._database)
+        self._can_store.set(await self._database.storage.trouble() is None)
+        status = await stored_status(self._database)
+        self._has_worker.set(status.has_worker)
         for state, count in status.tasks.items():
             self._tasks.labels(state).set(count)
         for backend in status.backends:

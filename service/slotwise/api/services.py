@@ -45,7 +45,7 @@ class Services:
 
         self.pools = PoolsService(database, self.leaders, farms)
         self.attempts = AttemptsService(store, transitions, farms)
-        self.admin = AdminService(store, self.authenticator, retrier)
+        self.admin = AdminService(store, self.authenticator, retrier, self.pools.get_pool_usage)
         self.tasks = TasksService(
             intake=intake,
             reader=reader,

@@ -19,7 +19,7 @@ from slotwise.backend.samples import keep_samples
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.upkeep import delete_old_rows, excuse_bots_while_no_api_is_up, update_gauges
 from slotwise.common.waiting import wait_for
-from slotwise.db.database import OUTAGE_ERRORS, Database
+from slotwise.db.database import OUTAGE_ERRORS, Database, watched_database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.db.notifications import Channel, Listener
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
@@ -36,12 +36,9 @@ _RESIGN_SECONDS = 2.0
 
 
 async def serve(settings: BackendSettings, stop: asyncio.Event) -> None:
-    database = Database(settings.database_url)
-    try:
+    async with watched_database(settings.database_url) as database:
         if await wait_for_schema(database, stop):
             await Backend(settings, database).run(stop)
-    finally:
-        await database.close()
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
@@ -73,7 +70,9 @@ class Backend:
         self._listener = Listener(database.url)
         self._listener.subscribe(Channel.POOLS, self._pools_changed.set)
         self._roll_call = RollCall(database, self._listener)
-        self._server = RpcServer(settings, Authenticator(database, self._listener))
+        self._server = RpcServer(
+            settings, Authenticator(database, self._listener), database.storage
+        )
         reservations = ReservationsService(self.office)
         for module, name, service in (
             (reservations_pb2, "Reservations", reservations),

@@ -74,12 +74,24 @@ def _open_queues(state: State, caller: Caller) -> set[str]:
     return {queue for queue in farm.queues if any(farm.admits(queue, one) for one in spaces)}
 
 
+def _why_out_of_service(bot: Bot) -> str:
+    state = bot_state(bot)
+    if state in (pools_pb2.Bot.IDLE, pools_pb2.Bot.BUSY):
+        return "silent"
+    return pools_pb2.Bot.State.Name(state).lower()
+
+
 def usage(state: State, caller: Caller) -> pools_pb2.PoolUsage:
     online = [bot for bot in state.bots.values() if bot.session]
     capacity: Counter[str] = Counter()
     for bot in online:
         capacity.update(bot.host.resources)
     reply = pools_pb2.PoolUsage(capacity=capacity, used=_used(online), bots_online=len(online))
+    for bot in state.bots.values():
+        if bot.accepting and bot.session:
+            reply.bots_in_service += 1
+        else:
+            reply.bots_out_of_service[_why_out_of_service(bot)] += 1
     open_queues = _open_queues(state, caller)
     for queue in state.core.queues(state.now_ms):
         line = reply.queues.add(

@@ -1,5 +1,6 @@
-"""Connections to PostgreSQL."""
+"""Running SQL on pools of connections to PostgreSQL."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, cast
@@ -8,7 +9,9 @@ import psycopg
 import sqlalchemy
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-Row = tuple[Any, ...]
+from slotwise.db.connections import Connections
+from slotwise.db.connections import Row as Row
+from slotwise.db.storage import StorageProbe
 
 OUTAGE_ERRORS = (
     psycopg.OperationalError,
@@ -38,24 +41,11 @@ _KEYED_SESSION = {
 _REPORT_SESSION = {"statement_timeout": "120s", "idle_in_transaction_session_timeout": "60s"}
 
 
-async def connect(url: str) -> psycopg.AsyncConnection[Row]:
-    """One connection that notices, within about 20 s, a server that has gone silent."""
-    return await psycopg.AsyncConnection.connect(
-        url,
-        autocommit=True,
-        connect_timeout=10,
-        keepalives_idle=10,
-        keepalives_interval=3,
-        keepalives_count=3,
-        tcp_user_timeout=20_000,
-        fallback_application_name="slotwise",
-        client_encoding="utf8",
-    )
-
-
-def _engine(url: str, settings: dict[str, str], prepare: bool, **options: Any) -> AsyncEngine:
+def _engine(
+    connections: Connections, settings: dict[str, str], prepare: bool, **options: Any
+) -> AsyncEngine:
     async def open_session() -> psycopg.AsyncConnection[Row]:
-        connection = await connect(url)
+        connection = await connections.open()
         wanted = _EVERY_SESSION | settings
         await connection.execute("; ".join(f"SET {name} = '{to}'" for name, to in wanted.items()))
         connection.prepare_threshold = 0 if prepare else None
@@ -88,8 +78,10 @@ class Database:
 
     def __init__(self, url: str, connections: int = 6) -> None:
         self.url = url
+        self.connections = Connections(url)
+        self.storage = StorageProbe(self.connections)
         self._keyed = _engine(
-            url,
+            self.connections,
             _KEYED_SESSION,
             prepare=True,
             pool_size=connections,
@@ -99,22 +91,38 @@ class Database:
             isolation_level="AUTOCOMMIT",
         )
         self._reports = _engine(
-            url, _REPORT_SESSION, prepare=False, pool_size=2, max_overflow=2, pool_pre_ping=True
+            self.connections,
+            _REPORT_SESSION,
+            prepare=False,
+            pool_size=2,
+            max_overflow=2,
+            pool_pre_ping=True,
         )
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[Session]:
         pooled = await self._keyed.raw_connection()
         connection = cast(psycopg.AsyncConnection[Row], pooled.driver_connection)
+        read_only = False
         try:
             yield Session(connection)
+        except psycopg.errors.DiskFull:
+            self.storage.note_full_disk()
+            raise
+        except psycopg.errors.ReadOnlySqlTransaction:
+            # A session can stay read-only after its database has stopped being so.
+            read_only = True
+            raise
         finally:
-            if connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
-                broken = connection.broken
+            if (
+                read_only
+                or connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
+            ):
+                others_too = read_only or connection.broken
                 await connection.close()
                 await sqlalchemy.util.greenlet_spawn(pooled.invalidate)
-                if broken:
-                    # After a restart of the server the idle connections are dead too.
+                if others_too:
+                    # The idle connections have most likely met the same fate.
                     await self._keyed.dispose()
             else:
                 pooled.close()
@@ -152,5 +160,19 @@ class Database:
             return (await connection.execute(query)).all()
 
     async def close(self) -> None:
+        self.storage.close()
         await self._keyed.dispose()
         await self._reports.dispose()
+
+
+@asynccontextmanager
+async def watched_database(url: str) -> AsyncIterator[Database]:
+    """A database for a long-running role, which notices a silent server and follows a new one."""
+    database = Database(url)
+    watching = asyncio.create_task(database.connections.watch())
+    try:
+        yield database
+    finally:
+        watching.cancel()
+        await asyncio.wait([watching])
+        await database.close()

@@ -8,7 +8,7 @@ from enum import StrEnum
 import psycopg
 import structlog
 
-from slotwise.db.database import connect
+from slotwise.db.connections import Connections, ask
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ class Listener:
     """Subscribe first, then keep `run` going in a task."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self._connections = Connections(url)
         self._callbacks: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
 
     def subscribe(self, channel: Channel, callback: Callable[[], object]) -> None:
@@ -43,12 +43,12 @@ class Listener:
         while True:
             try:
                 await self._listen()
-            except (psycopg.Error, TimeoutError) as error:
+            except psycopg.Error as error:
                 log.debug("listening for notifications failed", error=str(error))
                 await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _listen(self) -> None:
-        connection = await connect(self._url)
+        connection = await self._connections.open()
         try:
             await connection.execute("; ".join(f"LISTEN {name}" for name in self._callbacks))
             for channel in self._callbacks:
@@ -57,8 +57,9 @@ class Listener:
                 async for notification in connection.notifies(timeout=_PROBE_SECONDS):
                     self._wake(notification.channel)
                 # A connection that died in silence looks just like one with no news.
-                async with asyncio.timeout(_PROBE_SECONDS):
-                    await connection.execute("SELECT")
+                # A server that has been made read-only may have a successor, where the news is.
+                if await ask(connection, "SHOW transaction_read_only") == "on":
+                    return
         finally:
             await connection.close()
 

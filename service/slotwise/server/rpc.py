@@ -23,7 +23,9 @@ from slotwise.common.channels import KEEPALIVE_MS, SHARED_OPTIONS, is_loopback
 from slotwise.common.errors import InputError
 from slotwise.common.process import raise_open_file_limit
 from slotwise.db.database import OUTAGE_ERRORS
+from slotwise.db.storage import StorageProbe, outage_cause
 from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
+from slotwise.server.health import Health
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Caller, Role
 
@@ -85,7 +87,7 @@ def as_refusal(error: Exception) -> RefusedError:
     if isinstance(error, InputError):
         return RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     if isinstance(error, OUTAGE_ERRORS):
-        return unavailable("the database is not answering; try again")
+        return unavailable(f"{outage_cause(error)}; try again")
     log.error("a call failed", exc_info=error)
     return RefusedError(grpc.StatusCode.INTERNAL, "internal error; see the server's log")
 
@@ -107,11 +109,13 @@ def _decoded(kind: type[Message], data: bytes) -> Message:
 
 
 class RpcServer:
-    def __init__(self, settings: ListenSettings, authenticator: Authenticator) -> None:
+    def __init__(
+        self, settings: ListenSettings, authenticator: Authenticator, storage: StorageProbe
+    ) -> None:
         self._settings = settings
         self._authenticator = authenticator
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()
+        self._health = Health(storage)
         self._service_names: list[str] = []
         self._open_calls = 0
 

@@ -136,7 +136,7 @@ class Authenticator:
     async def caller(self, secret: str) -> Caller:
         if self._trusted_until.get(secret, 0) < time.monotonic():
             try:
-                await self._lookups.submit(secret)
+                await self._database.connections.unless_silent(self._lookups.submit(secret))
             except OUTAGE_ERRORS:
                 # Nothing can be revoked while the database is down, and bots must be heard.
                 if secret not in self._known:

@@ -102,7 +102,7 @@ async def _answer(handler: OpenHandler, backing: Backing, request: Request) -> R
         if "%00" in f"{request.scope['raw_path']}{request.scope['query_string']}":
             raise invalid("address", "it holds a NUL character")
         async with asyncio.timeout(CALL_SECONDS):
-            return await handler(backing, request)
+            return await backing.database.connections.unless_silent(handler(backing, request))
     except (TimeoutError, ClientDisconnect):
         return _failure(request, unavailable("this took too long; try again"))
     except Exception as error:

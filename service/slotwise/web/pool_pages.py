@@ -4,7 +4,7 @@ import heapq
 
 from starlette.responses import JSONResponse, Response
 
-from slotwise.api.health import service_status
+from slotwise.api.health import farm_status
 from slotwise.common.queue_tree import in_tree_order, totals
 from slotwise.common.times import to_duration
 from slotwise.common.units import parse_duration
@@ -31,7 +31,10 @@ async def overview(visit: Visit) -> Response:
         raise invalid("span", f"the span must be one of {', '.join(_SPANS)}")
     # What GetStatus says, without its count of every unfinished task.
     check_role(visit.admin.get_status, visit.caller)
-    warnings = list((await service_status(visit.database)).warnings)
+    status = await farm_status(
+        visit.database, visit.pools.get_pool_usage, visit.caller, count_tasks=False
+    )
+    warnings = list(status.warnings)
     try:
         usage = await _usage(visit)
     except RefusedError as refusal:

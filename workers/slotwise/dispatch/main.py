@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from slotwise.common.channels import open_async_channel
-from slotwise.db.database import Database
+from slotwise.db.database import Database, watched_database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.db.notifications import Listener
 from slotwise.dispatch import follow_ups
@@ -27,6 +27,7 @@ from slotwise.tasks.store import TaskStore
 from slotwise.upkeep import retention
 from slotwise.upkeep.chores import keep_doing
 from slotwise.upkeep.clock import clock_watch
+from slotwise.upkeep.heartbeat import HEARTBEAT
 
 log = structlog.get_logger()
 
@@ -59,6 +60,7 @@ class Worker:
             *self.sweeper.chores(),
             *retention.chores(database, settings.retention),
             clock_watch(database),
+            HEARTBEAT,
         ]
         self._consumer = Consumer(database, self._listener, self.handle, settings.queue_lease)
 
@@ -80,8 +82,7 @@ class Worker:
 
 async def serve(settings: WorkerSettings, stop: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
-        database = Database(settings.database_url)
-        stack.push_async_callback(database.close)
+        database = await stack.enter_async_context(watched_database(settings.database_url))
         if await wait_for_schema(database, stop):
             serve_metrics(settings)
             worker = Worker(settings, database)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.common.process import run_role
+from slotwise.common.process import SERVER_STOP_SECONDS, run_role
 
 app = typer.Typer(
     help="Run the API or a backend in the foreground, on the database at SLOTWISE_DATABASE_URL.",
@@ -27,7 +27,8 @@ def api(
     from slotwise.api.main import serve
     from slotwise.api.settings import ApiSettings
 
-    run_role("api", partial(serve, ApiSettings.load(listen=listen, web_listen=web_listen)))
+    settings = ApiSettings.load(listen=listen, web_listen=web_listen)
+    run_role("api", partial(serve, settings), stop_seconds=SERVER_STOP_SECONDS)
 
 
 @app.command()
@@ -43,4 +44,4 @@ def backend(
     from slotwise.backend.settings import BackendSettings
 
     settings = BackendSettings.load(listen=listen, advertise=advertise, pool=pool)
-    run_role("backend", partial(serve, settings))
+    run_role("backend", partial(serve, settings), stop_seconds=SERVER_STOP_SECONDS)

@@ -1,40 +1,68 @@
 import os
+import shutil
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.cli.connect import connect
 from slotwise.cli.output import JsonOption, print_fields, print_json, say, to_json
+from slotwise.cli.probe import find_trouble
+from slotwise.client.blocking import Client
 from slotwise.client.connection import NoFarmError
 from slotwise.client.errors import SlotwiseError
+from slotwise.client.retries import CALL_TIMEOUT_SECONDS, is_transient
 from slotwise.common.units import format_duration
 from slotwise.local.config import Config
 from slotwise.local.home import Home, read_json
 from slotwise.local.processes import is_running, live_pids, read_plan
 from slotwise.v1.admin_pb2 import FarmStatus
 
+_TROUBLED_SECONDS = 3
+# PostgreSQL takes room for its log 16 MB at a time, and stops when it can't.
+_FULL_DISK_BYTES = 32 * 2**20
+
 
 def status(json: JsonOption = False) -> None:
-    """Show health and backlog, and the local farm's processes. Exits 1 if the API is silent."""
+    """Show health and backlog, and the local farm's processes.
+
+    Exits 1 if the API or its database is silent.
+    """
     _check_local_farm_is_up()
     report = to_json(FarmStatus())
     failure = None
     try:
-        with connect() as client:
-            report = to_json(client.admin.GetStatus(Empty()))
+        with connect(retry_seconds=0) as client:
+            report = to_json(_ask(client))
             report["server"] = client.connection.server
     except (NoFarmError, SlotwiseError) as error:
         failure = error
     _add_local_farm(report)
-    if failure and not report.get("processes"):
+    is_outage = isinstance(failure, SlotwiseError) and is_transient(failure)
+    if failure and not (is_outage or report.get("processes")):
         raise failure
     report["healthy"] = not failure and not report["warnings"]
     if json:
+        if failure:
+            report["warnings"].insert(0, str(failure))
         print_json(report)
     else:
         _print(report)
     if failure:
         raise failure
+
+
+def _ask(client: Client) -> FarmStatus:
+    """Waits for the count of a large backlog, but not for an API or a database that is stuck."""
+    trouble = find_trouble(client.connection.server, client.connection.tls_ca)
+    try:
+        reply: FarmStatus = client.admin.GetStatus(
+            Empty(), timeout=_TROUBLED_SECONDS if trouble else CALL_TIMEOUT_SECONDS
+        )
+    except SlotwiseError as error:
+        if trouble and is_transient(error):
+            raise SlotwiseError(error.code, f"work can't be stored: {trouble}") from None
+        raise
+    return reply
 
 
 def _check_local_farm_is_up() -> None:
@@ -56,6 +84,8 @@ def _add_local_farm(report: dict[str, Any]) -> None:
     report["supervisor_pid"] = home.supervisor_pid()
     if not report["supervisor_pid"]:
         report["warnings"].append("the supervisor has died; `slotwise up` starts another")
+    if shutil.disk_usage(home.path).free < _FULL_DISK_BYTES:
+        report["warnings"].append(f"the disk that holds {home.path} is full")
     for role in read_plan(home):
         if role not in pids:
             report["warnings"].append(f"the {role} process is down; see {home.log(role)}")

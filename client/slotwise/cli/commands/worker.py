@@ -1,6 +1,6 @@
 from functools import partial
 
-from slotwise.common.process import run_role
+from slotwise.common.process import SERVER_STOP_SECONDS, run_role
 
 
 def worker() -> None:
@@ -11,4 +11,4 @@ def worker() -> None:
     from slotwise.dispatch.main import serve
     from slotwise.dispatch.settings import WorkerSettings
 
-    run_role("worker", partial(serve, WorkerSettings.load()))
+    run_role("worker", partial(serve, WorkerSettings.load()), stop_seconds=SERVER_STOP_SECONDS)
