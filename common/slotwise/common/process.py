@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -19,6 +20,16 @@ _MAX_OPEN_FILES = 10_240 if sys.platform == "darwin" else 2**20
 
 SERVER_STOP_SECONDS = 4.0
 """How long an API, backend or worker may take to wind down. A hard exit loses no work."""
+
+
+class _Logger:
+    """Drops a line that it cannot write, since a full disk must not end a role and its commands."""
+
+    def info(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode())
+
+    debug = warning = error = critical = exception = info
 
 
 def configure_logging(role: str) -> None:
@@ -35,7 +46,7 @@ def configure_logging(role: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.getLevelNamesMapping().get(level.upper(), logging.INFO)
         ),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Logger(),
         cache_logger_on_first_use=True,
     )
     structlog.contextvars.bind_contextvars(role=role)
