@@ -106,6 +106,18 @@ async def test_others_submit_and_list_while_a_users_heavy_calls_are_stuck(servic
         assert all(result.id for result in (await call).results)
 
 
+async def test_a_user_with_every_open_call_shuts_nobody_else_out(service, monkeypatch):
+    monkeypatch.setattr("slotwise.server.rpc.MAX_OPEN_CALLS", 100)
+    hog, ada = await service.user("hog"), await service.user("ada")
+    awaited = await service.submit(hold=True)
+    waits = [hog.WaitTask(id=awaited) for _ in range(101)]
+    await eventually(lambda: any(wait.done() for wait in waits))
+
+    assert (await ada.EnqueueTask(task=task())).id
+    for wait in waits:
+        wait.cancel()
+
+
 async def test_an_atomic_batch_has_a_limit_on_its_dependencies(service, monkeypatch):
     monkeypatch.setattr("slotwise.api.intake.MAX_ATOMIC_DEPENDENCIES", 3)
     batch = requests(task(after=[{"id": await service.submit()}])) * 4

@@ -6,6 +6,7 @@ from google.protobuf.empty_pb2 import Empty
 from sqlalchemy import func, literal, select
 
 from slotwise.api.health import GetPoolUsage, farm_status
+from slotwise.api.heavy import heavy
 from slotwise.api.reader import page_position, page_size
 from slotwise.api.retrying import Retrier
 from slotwise.api.validation import check_duration, check_text
@@ -66,6 +67,7 @@ class AdminService:
         return await farm_status(self._database, self._get_pool_usage, call.caller)
 
     @allow(*READERS)
+    @heavy
     async def get_usage(self, request: admin_pb2.GetUsageRequest, call: Call) -> admin_pb2.Usage:
         with reading("since"):
             check_duration(request.since)

@@ -12,6 +12,7 @@ from slotwise.db.migrate import wait_for_schema
 from slotwise.server.metrics import serve_metrics
 from slotwise.server.roll_call import Presence
 from slotwise.server.rpc import RpcServer
+from slotwise.server.turns import favour_event_loop
 
 
 @asynccontextmanager
@@ -35,6 +36,7 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
 
 
 async def serve(settings: ApiSettings, stop: asyncio.Event) -> None:
+    favour_event_loop()
     async with watched_database(settings.database_url) as database:
         if await wait_for_schema(database, stop):
             serve_metrics(settings)

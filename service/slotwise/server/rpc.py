@@ -4,9 +4,10 @@ A service is a class with one method for each RPC, named in snake case and marke
 It takes the request and a `Call`. A server refuses to start if one is missing or unmarked.
 """
 
+import collections
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -28,6 +29,7 @@ from slotwise.server.errors import RefusedError, denied, invalid, overloaded, un
 from slotwise.server.health import Health
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Caller, Role
+from slotwise.server.turns import next_slice, turn
 
 log = structlog.get_logger()
 
@@ -39,6 +41,11 @@ READERS = (Role.USER, Role.VIEWER)
 MAX_OPEN_CALLS = 10_000
 """Of people's calls. Bots and workers don't count, so no crowd can shut them out."""
 
+_CALLS_ALWAYS_ALLOWED = 20
+"""For each user, so that one who has all the open calls shuts nobody else out."""
+_CALLS_BEFORE_PACING = 64
+_LIGHT_BYTES = 2**16
+_MACHINES = (Role.BOT, Role.WORKER)
 _SHUTDOWN_GRACE_SECONDS = 2
 
 _REFUSALS = Counter("slotwise_rpc_refusals", "Calls that ended in an error.", ["code"])
@@ -108,6 +115,21 @@ def _decoded(kind: type[Message], data: bytes) -> Message:
         raise invalid("request", problem) from None
 
 
+def _turn_to_serve(data: bytes, call: Call) -> AbstractAsyncContextManager[None]:
+    """The calls of bots and workers are for many users at once, and bound their own size."""
+    is_heavy = len(data) > _LIGHT_BYTES and call.caller.role not in _MACHINES
+    return turn(call.caller.name, heavy=is_heavy, size_bytes=len(data))
+
+
+async def _each_in_turn(
+    kind: type[Message], messages: AsyncIterator[bytes], call: Call
+) -> AsyncGenerator[Message]:
+    """A large message keeps a turn until the next is asked for, so a slow sender keeps none."""
+    async for data in messages:
+        async with turn(call.caller.name, heavy=len(data) > _LIGHT_BYTES):
+            yield _decoded(kind, data)
+
+
 class RpcServer:
     def __init__(
         self, settings: ListenSettings, authenticator: Authenticator, storage: StorageProbe
@@ -118,6 +140,7 @@ class RpcServer:
         self._health = Health(storage)
         self._service_names: list[str] = []
         self._open_calls = 0
+        self._open_calls_by_user: collections.Counter[str] = collections.Counter()
 
     def add(self, descriptor: ServiceDescriptor, service: object) -> None:
         handlers = {method.name: self._handler(method, service) for method in descriptor.methods}
@@ -174,16 +197,15 @@ class RpcServer:
         kind = GetMessageClass(method.input_type)
         is_stream = method.client_streaming
 
-        def decode(request: Any) -> Any:
-            if is_stream:
-                return (_decoded(kind, data) async for data in request)
-            return _decoded(kind, request)
-
         async def reply(request: Any, context: Context) -> Any:
             try:
                 call = await self._admit(handle, context)
                 with self._counted(call):
-                    return await handle(decode(request), call)
+                    if is_stream:
+                        async with aclosing(_each_in_turn(kind, request, call)) as requests:
+                            return await handle(requests, call)
+                    async with _turn_to_serve(request, call):
+                        return await handle(_decoded(kind, request), call)
             except Exception as error:
                 await _abort(context, error)
 
@@ -191,7 +213,7 @@ class RpcServer:
             try:
                 call = await self._admit(handle, context)
                 with self._counted(call):
-                    async for message in handle(decode(request), call):
+                    async for message in handle(_decoded(kind, request), call):
                         yield message
             except Exception as error:
                 await _abort(context, error)
@@ -213,15 +235,22 @@ class RpcServer:
             )
         caller = await self._authenticator.caller(secret.strip())
         check_role(handle, caller)
+        if self._open_calls_by_user[caller.name] > _CALLS_BEFORE_PACING:
+            # A flood of light calls then waits here, and not where others' calls arrive.
+            async with turn(caller.name):
+                await next_slice()
         return Call(caller, context.time_remaining())
 
     @contextmanager
     def _counted(self, call: Call) -> Iterator[None]:
-        weight = call.caller.role not in (Role.BOT, Role.WORKER)
-        if weight and self._open_calls >= MAX_OPEN_CALLS:
+        user, weight = call.caller.name, call.caller.role not in _MACHINES
+        has_many = self._open_calls_by_user[user] >= _CALLS_ALWAYS_ALLOWED
+        if weight and has_many and self._open_calls >= MAX_OPEN_CALLS:
             raise overloaded(f"the server has {MAX_OPEN_CALLS} calls open; try again shortly")
         self._open_calls += weight
+        self._open_calls_by_user[user] += weight
         try:
             yield
         finally:
             self._open_calls -= weight
+            self._open_calls_by_user[user] -= weight

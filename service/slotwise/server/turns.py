@@ -7,6 +7,7 @@ running `in_slices` or, if it can't be cut up, `aside`.
 
 import asyncio
 import functools
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ MAX_WAITING_BYTES = 256 * 2**20
 """Of one user's requests that have a turn or wait for one."""
 
 _SLICE_SECONDS = 0.004
+_THREAD_SWITCH_SECONDS = 0.0005
 
 # More threads would only take more of the interpreter's time from the event loop.
 _THREAD = ThreadPoolExecutor(1, "aside")
@@ -100,6 +102,11 @@ async def in_slices(items: Iterable[Item]) -> AsyncGenerator[Item]:
             await next_slice()
             slice_ends = time.monotonic() + _SLICE_SECONDS
         yield item
+
+
+def favour_event_loop() -> None:
+    """After each system call the event loop waits for a busy thread, by default for 5 ms."""
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
 
 
 async def aside(user: str, work: Callable[..., Item], *arguments: object) -> Item:
