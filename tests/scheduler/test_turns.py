@@ -3,7 +3,7 @@
 import itertools
 
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, Shape
+from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, JobEnded, Shape
 from slotwise.scheduler.farm.load import load_farm
 
 
@@ -12,9 +12,9 @@ def costly(number, condition):
     return Job(f"costly{number}", Shape(f"select[{terms} && {condition}]"), sequence=number)
 
 
-def core_of(jobs, farm="", *, live=True):
-    """Each look at its stopwatch finds a second gone, so a session affords one costly try."""
-    core = Core(load_farm(farm), stopwatch=itertools.count().__next__ if live else None)
+def core_of(jobs, farm="", *, live=True, step=0.1):
+    """Each look at its stopwatch finds `step` seconds gone, so a session affords one costly try."""
+    core = Core(load_farm(farm), stopwatch=itertools.count(0, step).__next__ if live else None)
     core.apply(HostSet(Host("a", {"slots": 8})), 0)
     for job in jobs:
         core.apply(JobAdded(job), 0)
@@ -57,3 +57,23 @@ def test_a_replay_passes_over_the_same_jobs():
     jobs = [*(costly(n, "slots>0") for n in range(3)), LIGHT]
     live, replay = sessions(core_of(jobs)), core_of(jobs, live=False)
     assert started([replay.session(0, cuts=one.cuts) for one in live]) == started(live)
+
+
+def test_a_costly_select_follows_the_free_amounts():
+    core = core_of([costly(0, "slots>6")], live=False)
+    shape = costly(0, "slots>6").shape
+    for name in ("second", "third"):
+        core.apply(JobAdded(Job(name, shape, sequence=1)), 0)
+    assert started(sessions(core)) == [["costly0", "second"]]
+    core.apply(JobEnded("second"), 0)
+    assert started(sessions(core)) == [["third"]]
+
+
+def test_after_a_very_long_try_plain_jobs_have_the_scheduler_to_themselves_for_as_long():
+    core = core_of([costly(n, "slots>0") for n in range(2)], step=1)
+    assert started(sessions(core)) == [["costly0"]]
+    core.apply(JobAdded(LIGHT), 1000)
+    assert started([core.session(1000)]) == [["light"]]
+    assert core.next_wake_ms() == 2000
+    assert started([core.session(2000)]) == [["costly1"]]
+    assert core.next_wake_ms() is None

@@ -249,7 +249,10 @@ class Core:
 
     def next_wake_ms(self) -> int | None:
         """When time alone could next change a decision."""
-        pool, times_ms = self._pool, [self._backlog.next_backoff_end_ms()]
+        pool, times_ms = (
+            self._pool,
+            [self._backlog.next_backoff_end_ms(), self._backlog.round.wake_ms],
+        )
         if pool.evicts and any(q.evicts and q.gates for q in self._backlog.queues.values()):
             times_ms += [*pool.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
         return min((time_ms for time_ms in times_ms if time_ms is not None), default=None)

@@ -47,7 +47,7 @@ class Session:
         self.starts_left = max_starts
         """A job that evicts uses one up too."""
         self.tracer = Tracer(judge, backlog, traced) if traced else None
-        self.turns = Turns(judge.pool, budget, backlog.had_a_turn)
+        self.turns = Turns(judge.pool, budget, backlog.round, judge.now_ms)
         self._evictor: Evictor | None = None
         self.starts: list[Start] = []
         self.evictions: list[Evict] = []

@@ -10,7 +10,7 @@ import numpy as np
 from slotwise.scheduler.events import SLOTS, Allocation, Shape
 from slotwise.scheduler.placement import ranking
 from slotwise.scheduler.placement.needs import Need, Option, Part, merge
-from slotwise.scheduler.placement.select import Evaluator, selection
+from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
 from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
@@ -158,8 +158,13 @@ class Search:
         """The hosts that it may use, whether or not they have room."""
         room = self.room
         mask, rising, erratic = selection(part, room)
-        for clause in rising if self.idle else rising + erratic:
-            mask = mask & Evaluator(room).truth(clause.expression)
+        clauses = rising if self.idle else rising + erratic
+        if clauses and part.is_costly:
+            key = ("load clauses", part.filter, self.idle)
+            mask = mask & room.table.derived(key, lambda: LoadClauses(clauses)).truth(room)
+        else:
+            for clause in clauses:
+                mask = mask & Evaluator(room).truth(clause.expression)
         if room.table.closed and not self.every_host:
             mask = mask & room.table.accepting
         if room.account.exclusive:

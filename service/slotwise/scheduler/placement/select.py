@@ -26,6 +26,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 _MIRRORED = {"==": "==", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_MAX_ANSWERS = 8
 _FALSE_WORDS = frozenset({"false", "no"})
 
 
@@ -61,6 +62,31 @@ def _split(part: Part, room: Room) -> Selection:
     return Selection(fixed, tuple(rising), tuple(erratic))
 
 
+class LoadClauses:
+    """A costly part's clauses on free amounts. One try asks many times with the same amounts."""
+
+    def __init__(self, clauses: tuple[lsf.Clause, ...]) -> None:
+        self._clauses = clauses
+        self._names: list[str] = []
+        self._answers: dict[tuple[bytes, ...], Mask] = {}
+
+    def truth(self, room: Room) -> Mask:
+        evaluate = Evaluator(room)
+        mask = self._answers.get(self._amounts(evaluate))
+        if mask is None:
+            mask = room.table.everywhere
+            for clause in self._clauses:
+                mask = mask & evaluate.truth(clause.expression)
+            if len(self._answers) >= _MAX_ANSWERS:
+                self._answers.clear()
+            self._names = sorted(evaluate.resources_read)
+            self._answers[self._amounts(evaluate)] = mask
+        return mask
+
+    def _amounts(self, evaluate: "Evaluator") -> tuple[bytes, ...]:
+        return tuple(np.asarray(evaluate.number(lsf.Name(name))).tobytes() for name in self._names)
+
+
 def constraint_masks(wanted: HostFilter, table: HostTable) -> Iterator[tuple[str, Mask]]:
     if wanted.host:
         yield f"host {wanted.host}", table.named([wanted.host])
@@ -83,6 +109,7 @@ class Evaluator:
     def __init__(self, room: Room) -> None:
         self._room = room
         self._table = room.table
+        self.resources_read: set[str] = set()
 
     def truth(self, node: lsf.Expression) -> Mask:
         match node:
@@ -147,10 +174,10 @@ class Evaluator:
         return mask
 
     def _named_number(self, name: str) -> Any:
-        if name in self._room.shared:
-            return self._room.free_shared(name)
         if self._is_resource(name):
-            return self._room.free(name)
+            self.resources_read.add(name)
+            shared = name in self._room.shared
+            return self._room.free_shared(name) if shared else self._room.free(name)
         label = self._table.label_name(name)
         numbers = self._table.derived(("numbers", label), lambda: self._label_numbers(label))
         if name in lsf.TOTALS:

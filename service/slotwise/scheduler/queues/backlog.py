@@ -8,6 +8,7 @@ from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue
+from slotwise.scheduler.queues.turns import Round
 
 _MAX_NEEDS_CACHED = 4096
 
@@ -21,8 +22,7 @@ class Backlog:
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
         """Those whose reason has not been reported."""
-        self.had_a_turn: dict[Group, int] = {}
-        """For `Turns`: the costly groups tried in this round, and the pool's changes then."""
+        self.round = Round()
         self._backoff_ends: list[tuple[int, str]] = []
         self.configure(pool, plugins)
 

@@ -1,5 +1,7 @@
 """Spreading the searches for costly requests over several sessions, so that none is long."""
 
+from dataclasses import dataclass, field
+
 from slotwise.scheduler.events import Cut
 from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.budget import Budget
@@ -7,6 +9,19 @@ from slotwise.scheduler.queues.group import Group
 
 _COSTLY_SECONDS = 0.05
 """A session's time for costly groups. The try that uses it up is finished."""
+_OVERRUN_SECONDS = 0.25
+"""After a session that took this long over them, they rest for as long again."""
+
+
+@dataclass(slots=True)
+class Round:
+    """What `Turns` keeps from one session to the next."""
+
+    tried: dict[Group, int] = field(default_factory=dict)
+    """The costly groups that have had their try, and the pool's count of changes then."""
+    rest_until_ms: int = 0
+    wake_ms: int | None = None
+    """The end of a rest that some group waits for."""
 
 
 class Turns:
@@ -15,8 +30,9 @@ class Turns:
     Unless time runs out, a round is one session and changes nothing.
     """
 
-    def __init__(self, pool: Pool, budget: Budget, had_a_turn: dict[Group, int]) -> None:
-        self._pool, self._budget, self._earlier = pool, budget, had_a_turn
+    def __init__(self, pool: Pool, budget: Budget, round_: Round, now_ms: int) -> None:
+        self._pool, self._budget, self._round, self._now_ms = pool, budget, round_, now_ms
+        self._earlier = round_.tried
         self._tried: dict[Group, int] = {}
         self._spent_seconds = 0.0
         self._costly_since: float | None = None
@@ -25,14 +41,20 @@ class Turns:
     def affords(self, group: Group) -> bool:
         """Whether there is time for the group. If so, the time until the next call is its own."""
         stopwatch = self._budget.stopwatch
-        if stopwatch is None or not (group.is_costly or self._costly_since is not None):
+        if stopwatch is None:
             return True
-        now = stopwatch()
-        if self._costly_since is not None:
-            self._spent_seconds += now - self._costly_since
-        in_time = self._spent_seconds < _COSTLY_SECONDS
-        self._costly_since = now if group.is_costly and in_time else None
-        return in_time or not group.is_costly
+        self._stop_timing()
+        if not group.is_costly:
+            return True
+        if self._spent_seconds >= _COSTLY_SECONDS or self._now_ms < self._round.rest_until_ms:
+            return False
+        self._costly_since = stopwatch()
+        return True
+
+    def _stop_timing(self) -> None:
+        if self._budget.stopwatch and self._costly_since is not None:
+            self._spent_seconds += self._budget.stopwatch() - self._costly_since
+            self._costly_since = None
 
     def passes_over(self, group: Group) -> bool:
         """Whether the group must wait for a later session."""
@@ -54,4 +76,10 @@ class Turns:
             self._earlier.update(self._tried)
         else:
             self._earlier.clear()
-        return self._round_goes_on or self._news_was_missed
+        self._stop_timing()
+        if self._spent_seconds > _OVERRUN_SECONDS:
+            self._round.rest_until_ms = self._now_ms + round(2 * self._spent_seconds * 1000)
+        more = self._round_goes_on or self._news_was_missed
+        resting = self._now_ms < self._round.rest_until_ms
+        self._round.wake_ms = self._round.rest_until_ms if more and resting else None
+        return more and not resting
