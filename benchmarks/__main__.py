@@ -15,6 +15,7 @@ import uvloop
 from benchmarks import neighbours, scale, startup, throughput
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
+from benchmarks.long_requests import long_requests
 from benchmarks.postgres import Postgres, running_postgres
 
 
@@ -37,6 +38,7 @@ PARTS = {
     "recording": throughput.recording,
     "submit": startup.submit_process,
     "core": scheduler_core,
+    "requests": long_requests,
     "bots": scale.many_bots,
     "neighbour": neighbours.heavy_neighbour,
     "million": scale.full_database,

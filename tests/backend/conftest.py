@@ -10,7 +10,9 @@ from slotwise.server.tokens import create_token
 from slotwise.v1.admin_pb2 import Token
 from tests.backend.harness import TOKENS, Running, secret
 
-TABLES = "reservation ended_reservation bot scheduler_state recording_chunk push_queue leader pool"
+TABLES = """
+reservation ended_reservation requirement bot scheduler_state recording_chunk push_queue leader pool
+"""
 
 
 @pytest.fixture(scope="package")

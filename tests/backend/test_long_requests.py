@@ -6,6 +6,9 @@ import pytest
 from google.rpc import code_pb2
 
 from slotwise.backend import loading, requests
+from slotwise.recording.frames import MAGIC, unpack
+from slotwise.recording.reader import Recording
+from slotwise.scheduler.events import JobAdded
 from slotwise.scheduler.request import parser
 from tests.backend.harness import code_of, reservation, seconds
 from tests.support.waiting import eventually
@@ -109,3 +112,58 @@ async def test_a_parser_that_dies_is_replaced(backend, monkeypatch):
     bot = await backend.join()
     await backend.create("r", demand=long_demand(1))
     await bot.take("r")
+
+
+async def copies_stored(backend, text):
+    query = """
+        SELECT count(*) FROM (
+            SELECT body FROM reservation UNION ALL SELECT body FROM ended_reservation
+            UNION ALL SELECT body FROM requirement
+        ) AS stored WHERE position(%s::bytea IN body) > 0
+    """
+    return (await backend.database.rows(query, text.encode()))[0][0]
+
+
+async def test_a_request_that_many_share_is_stored_once_and_comes_back_whole(launch):
+    backend = await launch()
+    bot = await backend.join(labels={"os": "linux"})
+    demand = long_demand(1)
+    sent = [
+        reservation(f"r{n}", {"os": "linux|bsd"}, demand=demand | {"avoid_bots": [f"x{n}"]})
+        for n in range(20)
+    ]
+    await code_of(backend.cancel("r19"))
+    await backend.create_many(sent)
+    await bot.take("r0")
+    await backend.cancel("r5")
+    assert await copies_stored(backend, demand["request"]) == 1
+    data = await backend.recording()
+    frames = b"".join(frame.body() for frame in unpack(data, len(MAGIC)))
+    assert frames.count(demand["request"].encode()) == 1
+    recorded = [
+        event.job.shape
+        for entry in Recording(data).entries()
+        for _, event in getattr(entry, "events", ())
+        if isinstance(event, JobAdded)
+    ]
+    assert [shape.request for shape in recorded] == [demand["request"]] * 19
+    await backend.restart()
+    for number in (0, 5, 7, 19):
+        found = await backend.get(f"r{number}")
+        assert (found.demand, found.constraints) == (sent[number].demand, sent[number].constraints)
+    shape = await backend.look(lambda state: state.reservations["r7"].job.shape)
+    assert shape == recorded[7]
+
+
+async def test_a_stored_request_goes_with_the_last_reservation_that_has_it(launch):
+    backend = await launch(ended_retention=0.1)
+    await backend.join(poll=False)
+    await backend.create_many([reservation(f"r{n}", demand=long_demand(n % 2)) for n in range(3)])
+    await backend.cancel("r0")
+    await backend.cancel("r1")
+
+    async def one_is_left():
+        return await backend.count("requirement") == 1
+
+    await eventually(one_is_left)
+    assert (await backend.get("r2")).demand.request == long_demand(0)["request"]

@@ -314,6 +314,7 @@ class Recording(_message.Message):
         USER_FIELD_NUMBER: _builtins.int
         TIME_LIMIT_MS_FIELD_NUMBER: _builtins.int
         EXCLUSIVE_FIELD_NUMBER: _builtins.int
+        LIKE_FIELD_NUMBER: _builtins.int
         request: _builtins.str
         min_slots: _builtins.int
         max_slots: _builtins.int
@@ -323,6 +324,8 @@ class Recording(_message.Message):
         user: _builtins.str
         time_limit_ms: _builtins.int
         exclusive: _builtins.bool
+        like: _builtins.int
+        """Since format 2: the position of an earlier shape that has its request and constraints."""
         @_builtins.property
         def constraints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Label]: ...
         @_builtins.property
@@ -341,12 +344,15 @@ class Recording(_message.Message):
             user: _builtins.str = ...,
             time_limit_ms: _builtins.int = ...,
             exclusive: _builtins.bool = ...,
+            like: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_like", b"_like", "like", b"like"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "constraints", b"constraints", "exclusive", b"exclusive", "host", b"host", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "request", b"request", "time_limit_ms", b"time_limit_ms", "user", b"user"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_like", b"_like", "avoid", b"avoid", "constraints", b"constraints", "exclusive", b"exclusive", "host", b"host", "like", b"like", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "request", b"request", "time_limit_ms", b"time_limit_ms", "user", b"user"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__like: _TypeAlias = _typing.Literal["like"]  # noqa: Y015
+        _WhichOneofArgType__like: _TypeAlias = _typing.Literal["_like", b"_like"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__like) -> _WhichOneofReturnType__like | None: ...
 
     @_typing.final
     class Label(_message.Message):

@@ -41,6 +41,7 @@ class Demand(_message.Message):
     AVOID_BOTS_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_SLICE_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     """In LSF's resource requirement syntax."""
     min_slots: _builtins.int
@@ -58,6 +59,10 @@ class Demand(_message.Message):
     """What users call it, such as `12[7]`."""
     exclusive: _builtins.bool
     """Share no host with another task."""
+    left_out_slice: _builtins.int
+    """Never sent to a backend. On the push queue, it names the slice whose request and dimensions
+    the worker must fill in, since they are too long to store for each element of an array.
+    """
     @_builtins.property
     def time_limit(self) -> _duration_pb2.Duration: ...
     @_builtins.property
@@ -85,12 +90,15 @@ class Demand(_message.Message):
         avoid_bots: _abc.Iterable[_builtins.str] | None = ...,
         task_id: _builtins.str = ...,
         exclusive: _builtins.bool = ...,
+        left_out_slice: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["queue_time", b"queue_time", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "left_out_slice", b"left_out_slice", "queue_time", b"queue_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "exclusive", b"exclusive", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "exclusive", b"exclusive", "left_out_slice", b"left_out_slice", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__left_out_slice: _TypeAlias = _typing.Literal["left_out_slice"]  # noqa: Y015
+    _WhichOneofArgType__left_out_slice: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__left_out_slice) -> _WhichOneofReturnType__left_out_slice | None: ...
 
 Global___Demand: _TypeAlias = Demand  # noqa: Y015
 

@@ -6,8 +6,9 @@ from enum import StrEnum
 from typing import Any
 
 from slotwise.backend.model import Bot, Holding, Reservation, Run
+from slotwise.backend.requirements import Requirement
 from slotwise.backend.wire import placed
-from slotwise.db.bulk import Writes, row_parameters, rows_sql, upsert_sql
+from slotwise.db.bulk import Writes, insert_sql, row_parameters, rows_sql, upsert_sql
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import backend as tables
 from slotwise.pushqueue.items import push, reconcile_item, remap_item
@@ -29,6 +30,10 @@ def _delete_sql(table: str, key: str) -> str:
 
 
 _PUT_RESERVATIONS = upsert_sql(tables.reservation)
+_PUT_REQUIREMENTS = (
+    f"{insert_sql(tables.requirement)} "
+    "ON CONFLICT (pool, digest) DO UPDATE SET used_ms = excluded.used_ms"
+)
 _PUT_BOTS = upsert_sql(tables.bot)
 _PUT_VALUES = upsert_sql(tables.scheduler_state)
 _DROP_RESERVATIONS = _delete_sql("reservation", "pool = %s AND id")
@@ -36,13 +41,15 @@ _DROP_BOTS = _delete_sql("bot", "pool = %s AND name")
 _DROP_VALUES = _delete_sql("scheduler_state", "pool = %s AND kind = %s AND key")
 # A body that is already stored is copied over inside the database.
 _PUT_ENDED = f"""
-INSERT INTO ended_reservation (pool, id, body, outcome, ended_ms)
+INSERT INTO ended_reservation (pool, id, body, outcome, requirement, ended_ms)
 SELECT %s, e.id, coalesce(
     e.body, (SELECT body FROM reservation r WHERE r.pool = %s AND r.id = e.id)
-), e.outcome, %s
-FROM ({rows_sql(tables.ended_reservation.c["id", "body", "outcome"])}) AS e(id, body, outcome)
+), e.outcome, e.requirement, %s
+FROM ({rows_sql(tables.ended_reservation.c["id", "body", "outcome", "requirement"])})
+    AS e(id, body, outcome, requirement)
 ON CONFLICT (pool, id) DO UPDATE
-SET body = excluded.body, outcome = excluded.outcome, ended_ms = excluded.ended_ms
+SET body = excluded.body, outcome = excluded.outcome, requirement = excluded.requirement,
+    ended_ms = excluded.ended_ms
 """
 _PUT_POOL = """
 UPDATE pool SET farm_text = %s, farm_version = %s, known_resources = %s::text[] WHERE name = %s
@@ -74,6 +81,7 @@ class Changes:
     reservations: dict[str, Reservation] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     ended: dict[str, dict[str, str | bytes]] = field(default_factory=dict)
+    requirements: dict[str, Requirement] = field(default_factory=dict)
     to_reconcile: list[str] = field(default_factory=list)
     queues_remapped: bool = False
     bots: dict[str, Bot | None] = field(default_factory=dict)
@@ -91,14 +99,25 @@ class Changes:
             or self.pool_row
         )
 
-    def end(self, reservation_id: str, outcome: bytes, unstored_body: bytes | None) -> None:
+    def end(
+        self,
+        reservation_id: str,
+        outcome: bytes,
+        unstored_body: bytes | None,
+        requirement: Requirement | None,
+    ) -> None:
         row = self.ended[reservation_id] = {"id": reservation_id, "outcome": outcome}
         if unstored_body is not None:
             row["body"] = unstored_body
+        if requirement:
+            row["requirement"] = requirement.digest
+            if unstored_body is not None:
+                self.requirements[requirement.digest] = requirement
 
     def add_to(self, writes: Writes, pool: str, now_ms: int) -> None:
         rows = [_reservation_row(pool, one) for one in self.reservations.values()]
         writes.add_rows(_PUT_RESERVATIONS, rows)
+        self._add_requirements(writes, pool, now_ms)
         if self.dropped:
             writes.add(_DROP_RESERVATIONS, json.dumps(self.dropped), pool)
         if self.ended:
@@ -113,6 +132,16 @@ class Changes:
             known = sorted(row.known_resources)
             writes.add(_PUT_POOL, row.farm_text, row.farm_version, known, pool)
             writes.notify(Channel.POOLS)
+
+    def _add_requirements(self, writes: Writes, pool: str, now_ms: int) -> None:
+        for reservation in self.reservations.values():
+            if (requirement := reservation.requirement) and not reservation.stored:
+                self.requirements[requirement.digest] = requirement
+        rows = [
+            {"pool": pool, "digest": digest, "body": one.body, "used_ms": now_ms}
+            for digest, one in self.requirements.items()
+        ]
+        writes.add_rows(_PUT_REQUIREMENTS, rows)
 
     def _add_bots(self, writes: Writes, pool: str) -> None:
         writes.add_rows(_PUT_BOTS, [_bot_row(pool, bot) for bot in self.bots.values() if bot])
@@ -143,6 +172,8 @@ def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
         "sequence": job.sequence,
         "not_before_ms": job.not_before_ms,
     }
+    if reservation.requirement:
+        row["requirement"] = reservation.requirement.digest
     if run := reservation.run:
         row["started_ms"] = run.started_ms
         row["placement"] = placed(run.allocation).stored_placement

@@ -36,9 +36,15 @@ _LONGEST_SLEEP_MS = 3_600_000
 
 _ENDED = select_sql("id, body IS NOT NULL", "ended_reservation")
 _BODIES = select_sql("id, body", "reservation")
+_WHOLE_BODY = """
+body || coalesce((
+    SELECT shared.body FROM requirement AS shared
+    WHERE shared.pool = r.pool AND shared.digest = r.requirement
+), '')
+"""
 _STORED = (
-    f"{select_sql('id, body, NULL::bytea', 'reservation')} "
-    f"UNION ALL {select_sql('id, body, outcome', 'ended_reservation')}"
+    f"{select_sql(f'id, {_WHOLE_BODY}, NULL::bytea', 'reservation AS r')} "
+    f"UNION ALL {select_sql(f'id, {_WHOLE_BODY}, outcome', 'ended_reservation AS r')}"
 )
 
 

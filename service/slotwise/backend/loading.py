@@ -10,10 +10,11 @@ from typing import Any
 
 from slotwise.backend import queueing, runs, sessions, wire
 from slotwise.backend.archive import Archive
-from slotwise.backend.changes import Kind, PoolRow
+from slotwise.backend.changes import Kind, PoolRow, select_sql
 from slotwise.backend.leader import Leader
 from slotwise.backend.model import Bot, Holding, Reservation, Run
 from slotwise.backend.requests import wait_for_all
+from slotwise.backend.requirements import Requirement, requirement_of
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state import State, ms
 from slotwise.backend.validation import ShapeChecker
@@ -32,19 +33,22 @@ _PARSE_SECONDS = 1.0
 """Requests that are not parsed by then join the scheduler later."""
 
 RESERVATION_COLUMNS = (
-    "id, body, created_ms, sequence, not_before_ms, started_ms, placement, progress"
+    "id, body, created_ms, sequence, not_before_ms, started_ms, placement, progress, requirement"
 )
+_REQUIREMENTS = select_sql("digest, body", "requirement", "pool = %s AND digest")
 BOT_COLUMNS = (
     "name, session, token_id, description, last_seen_ms, lately_online, draining, drain_deadline_ms"
 )
 
 
-def restore_reservation(row: Sequence[Any]) -> Reservation:
-    reservation_id, body, created_ms, sequence, not_before_ms, started_ms, placement, progress = row
+def restore_reservation(row: Sequence[Any], requirement: Requirement | None = None) -> Reservation:
+    """What a placed one holds does not depend on its requirement, which `check` leaves out."""
+    reservation_id, body, created_ms, sequence, not_before_ms, started_ms, placement = row[:7]
+    progress = row[7]
     message = reservations_pb2.Reservation.FromString(body)
-    job = wire.job_of(reservation_id, message, created_ms, sequence, not_before_ms)
+    job = wire.job_of(reservation_id, message, created_ms, sequence, not_before_ms, requirement)
     timeouts = wire.timeouts_of(message, created_ms)
-    reservation = Reservation(job, created_ms, timeouts, body)
+    reservation = Reservation(job, created_ms, timeouts, body, requirement)
     if placement is not None:
         run = runs.new_run(reservation, wire.allocation_of(placement), started_ms)
         for lease in run.leases:
@@ -112,6 +116,7 @@ async def _load_reservations(
     database: Database, pool: str, leader: Leader
 ) -> dict[str, Reservation]:
     reservations: dict[str, Reservation] = {}
+    requirements: dict[str, Requirement] = {}
     after = ""
     while rows := await database.rows(
         f"SELECT {RESERVATION_COLUMNS} FROM reservation WHERE pool = %s AND id > %s "
@@ -119,8 +124,11 @@ async def _load_reservations(
         pool,
         after,
     ):
+        if digests := {row[-1] for row in rows if row[-1]} - requirements.keys():
+            for digest, body in await database.rows(_REQUIREMENTS, json.dumps([*digests]), pool):
+                requirements[digest] = requirement_of(body)
         for row in rows:
-            reservation = reservations[row[0]] = restore_reservation(row)
+            reservation = reservations[row[0]] = restore_reservation(row, requirements.get(row[-1]))
             reservation.mark_stored(len(reservations))
             if reservation.run is None:
                 shape = reservation.job.shape

@@ -1,30 +1,38 @@
 """Whether any bot that meets a reservation's constraints is online, or lately was."""
 
+import functools
+from collections.abc import Sequence
+
 from slotwise.backend.model import Bot
+from slotwise.backend.requirements import Constraints
 from slotwise.backend.state import State, ms
 from slotwise.scheduler.events import Shape
 
 _MAX_REMEMBERED = 10_000
 
 
-def _meets(bot: Bot, shape: Shape) -> bool:
+def _meets(bot: Bot, allowed: Sequence[tuple[str, frozenset[str]]]) -> bool:
     labels = bot.host.labels
-    return all(
-        any(value in allowed for value in labels.get(key, ())) for key, allowed in shape.constraints
-    )
+    return not any(values.isdisjoint(labels.get(key, ())) for key, values in allowed)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_sets(constraints: Constraints) -> list[tuple[str, frozenset[str]]]:
+    return [(key, frozenset(values)) for key, values in constraints]
 
 
 def last_online_ms(state: State, shape: Shape) -> int | None:
     """On the awake clock, and now if one is online. None if no listed bot ever was."""
+    allowed = _as_sets(shape.constraints)
     if shape.host:
         candidates = [state.bots[shape.host]] if shape.host in state.bots else []
-    elif (bot := state.last_match.get(shape.constraints)) and bot.online and _meets(bot, shape):
+    elif (bot := state.last_match.get(shape.constraints)) and bot.online and _meets(bot, allowed):
         return state.awake_ms
     else:
         candidates = list(state.bots.values())
     times_ms = []
     for bot in candidates:
-        if bot.online_ms is None or not _meets(bot, shape):
+        if bot.online_ms is None or not _meets(bot, allowed):
             continue
         if bot.online:
             if len(state.last_match) >= _MAX_REMEMBERED:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from slotwise.backend.requests import Reading
+from slotwise.backend.requirements import Requirement
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, Host, Job
 from slotwise.v1 import scheduling_pb2
@@ -29,7 +30,9 @@ class Reservation:
     created_ms: int
     timeouts: Timeouts | None
     body: bytes | None
-    """The message as it was created. None if it waits in a long queue: the database has it."""
+    """The message as it was created, less `requirement`. None if it waits in a long queue: the
+    database has it."""
+    requirement: Requirement | None = None
     stored: bool = False
     run: "Run | None" = None
     reading: Reading | None = None

@@ -10,6 +10,7 @@ from slotwise.backend import runs, wire
 from slotwise.backend.matching import last_online_ms, was_lately_online
 from slotwise.backend.model import Reservation
 from slotwise.backend.requests import Reading
+from slotwise.backend.requirements import Requirement
 from slotwise.backend.scheduling import schedule
 from slotwise.backend.state import State, ms
 from slotwise.common.errors import InputError, printable
@@ -20,6 +21,7 @@ from slotwise.server.errors import RefusedError, failed_precondition, not_found
 from slotwise.v1.scheduling_pb2 import PendingReason, Revocation
 
 _MIN_MATCH_CHECK_MS = 1000
+_VALUES_NAMED = 20
 _DEMAND = "reservation.demand"
 
 
@@ -29,6 +31,8 @@ class Wanted(NamedTuple):
     id: str
     message: reservations_pb2.Reservation
     body: bytes
+    requirement: Requirement | None
+    """If set, `message` and `body` lack it."""
     reading: Reading
 
 
@@ -71,7 +75,9 @@ def _admit(
     if existed:
         raise RefusedError(grpc.StatusCode.ALREADY_EXISTS, f"the reservation {wanted.id} exists")
     if existed is False:
-        state.changes.end(wanted.id, runs.cancelled().SerializeToString(), wanted.body)
+        state.changes.end(
+            wanted.id, runs.cancelled().SerializeToString(), wanted.body, wanted.requirement
+        )
         state.ended_before[wanted.id] = True
         return None
     job = _job(state, wanted)
@@ -84,7 +90,8 @@ def _admit(
     if not matched[id(shape)][1] and not wanted.message.HasField("match_timeout"):
         raise failed_precondition(_no_bot(shape))
     timeouts = wire.timeouts_of(wanted.message, state.now_ms)
-    reservation = state.reservations[job.id] = Reservation(job, state.now_ms, timeouts, wanted.body)
+    reservation = Reservation(job, state.now_ms, timeouts, wanted.body, wanted.requirement)
+    state.reservations[job.id] = reservation
     reservation.reading = wanted.reading
     if parsed is None:
         state.unread.add(reservation, is_new=True)
@@ -127,11 +134,16 @@ def _job(state: State, wanted: Wanted) -> Job:
     if demand.backoffs:
         backoff = state.core.farm.scheduler.backoff(demand.backoffs)
         not_before_ms = wire.queued_at_ms(demand, state.now_ms) + ms(backoff)
-    return wire.job_of(wanted.id, wanted.message, state.now_ms, sequence, not_before_ms)
+    return wire.job_of(
+        wanted.id, wanted.message, state.now_ms, sequence, not_before_ms, wanted.requirement
+    )
 
 
 def _no_bot(shape: Shape) -> str:
-    needs = [f"{key}={'|'.join(values)}" for key, values in shape.constraints]
+    needs = [
+        f"{key}={'|'.join(values[:_VALUES_NAMED])}{'|...' if len(values) > _VALUES_NAMED else ''}"
+        for key, values in shape.constraints
+    ]
     needs += [f"id={shape.host}"] if shape.host else []
     return printable(f"no bot with {', '.join(needs)} is online" if needs else "no bot is online")
 
@@ -195,7 +207,7 @@ def cancel(
         if state.ended_before.get(reservation_id):
             return reservations_pb2.TASK_ALREADY_FINISHED
         state.ended_before[reservation_id] = False
-        state.changes.end(reservation_id, b"", None)
+        state.changes.end(reservation_id, b"", None, None)
         return unknown(reservation_id)
     run = reservation.run
     if run is None:

@@ -7,6 +7,7 @@ from slotwise.backend import queueing, validation
 from slotwise.backend.leader import Leader, Office
 from slotwise.backend.queueing import Wanted
 from slotwise.backend.requests import wait_for_all
+from slotwise.backend.requirements import split_off
 from slotwise.backend.state import State
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
@@ -122,7 +123,9 @@ class ReservationsService:
         leader = self._office.leader
         batch = [self._wanted(leader, message) for message in messages]
         good = [wanted for wanted in batch if isinstance(wanted, Wanted)]
-        weight = len(batch) + sum([len(wanted.body) for wanted in good]) // _BYTES_PER_WEIGHT
+        size_bytes = sum([len(wanted.body) for wanted in good])
+        size_bytes += sum([len(one.requirement.body) for one in good if one.requirement])
+        weight = len(batch) + size_bytes // _BYTES_PER_WEIGHT
         ids = [wanted.id for wanted in good]
         readings = {one.reading for one in good if patient or not one.reading.is_long}
         await wait_for_all(readings, None if patient else _PARSE_SECONDS)
@@ -136,8 +139,11 @@ class ReservationsService:
             validation.check_size("reservation", len(body))
         except RefusedError as refusal:
             return refusal
-        reading = leader.requests.read(message.demand.request, message.demand.user)
-        return Wanted(wanted_id, message, body, reading)
+        request = message.demand.request
+        if requirement := split_off(message, len(body)):
+            request, body = requirement.request, message.SerializeToString()
+        reading = leader.requests.read(request, message.demand.user)
+        return Wanted(wanted_id, message, body, requirement, reading)
 
     async def _get_one(self, name: str) -> Reservation:
         (found,) = await self._get([validation.reservation_id(self._prefix, name)], True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from slotwise.backend.changes import RECONFIGURED, Changes, Kind, PoolRow
 from slotwise.backend.deadlines import Deadlines
 from slotwise.backend.model import Bot, Poll, Reservation
+from slotwise.backend.requirements import Constraints
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.unread import Unread
 from slotwise.backend.validation import ShapeChecker
-from slotwise.backend.wire import Constraints
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Event
@@ -80,7 +80,8 @@ class State:
 
     def record_end(self, reservation: Reservation, outcome: bytes, *, reconcile: bool) -> None:
         reservation_id = reservation.job.id
-        self.changes.end(reservation_id, outcome, None if reservation.stored else reservation.body)
+        unstored_body = None if reservation.stored else reservation.body
+        self.changes.end(reservation_id, outcome, unstored_body, reservation.requirement)
         self.ended_before[reservation_id] = True
         if reconcile:
             self.changes.to_reconcile.append(reservation_id)

@@ -30,6 +30,16 @@ _DELETE = f"""
 DELETE FROM ended_reservation
 WHERE ctid = ANY(ARRAY(SELECT ctid {_OLD} LIMIT {_DELETE_ROWS} FOR UPDATE SKIP LOCKED))
 """
+# A commit that starts to use a requirement moves its `used_ms`, so this can't take it meanwhile.
+_UNUSED = """
+FROM requirement WHERE pool = %s AND used_ms < %s::bigint
+AND NOT EXISTS (SELECT FROM reservation AS r WHERE r.requirement = digest OFFSET 0)
+AND NOT EXISTS (SELECT FROM ended_reservation AS r WHERE r.requirement = digest OFFSET 0)
+"""
+_DELETE_UNUSED = f"""
+DELETE FROM requirement
+WHERE ctid = ANY(ARRAY(SELECT ctid {_UNUSED} LIMIT {_DELETE_ROWS} FOR UPDATE SKIP LOCKED))
+"""
 
 
 async def delete_old_rows(database: Database, settings: BackendSettings, term: Term) -> None:
@@ -42,10 +52,11 @@ async def delete_old_rows(database: Database, settings: BackendSettings, term: T
         old = (settings.pool, term.now_ms() - ms(settings.ended_retention))
         recorded_before_ms = term.now_ms() - ms(settings.recording_retention)
         with contextlib.suppress(*OUTAGE_ERRORS):
-            while await database.rows(f"SELECT {_OLD} LIMIT 1", *old):
-                writes = Writes()
-                writes.add(_DELETE, *old)
-                await term.commit(writes)
+            for rows, delete in ((_OLD, _DELETE), (_UNUSED, _DELETE_UNUSED)):
+                while await database.rows(f"SELECT {rows} LIMIT 1", *old):
+                    writes = Writes()
+                    writes.add(delete, *old)
+                    await term.commit(writes)
             while deletion := await archive.deletion(recorded_before_ms, max_bytes):
                 await term.commit(deletion)
 

@@ -9,14 +9,12 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.backend.model import Timeouts
-from slotwise.common.dimensions import LABEL_PREFIX
+from slotwise.backend.requirements import Constraints, Requirement, constraints_of, label_of
 from slotwise.common.ids import DEFAULT
 from slotwise.remoteworkers import reservations_pb2, worker_pb2
 from slotwise.scheduler.events import SLOTS, Allocation, Host, HostShare, Job, Record, Shape
 from slotwise.scheduler.farm.model import DEFAULT_PRIORITY
 from slotwise.v1 import scheduling_pb2
-
-Constraints = tuple[tuple[str, tuple[str, ...]], ...]
 
 _shared_shape = functools.lru_cache(maxsize=16384)(Shape)
 
@@ -26,14 +24,12 @@ def milliseconds(time: Duration | Timestamp) -> int:
     return time.seconds * 1000 - (-time.nanos // 1_000_000)
 
 
-def _label(key: str) -> str:
-    """A property that is no dimension can't be taken for the dimension of the same name."""
-    return key.removeprefix(LABEL_PREFIX) if key.startswith(LABEL_PREFIX) else f"property:{key}"
-
-
-def shape_of(demand: scheduling_pb2.Demand, constraints: Constraints, host: str) -> Shape:
+def shape_of(
+    demand: scheduling_pb2.Demand, constraints: Constraints, host: str, request: str = ""
+) -> Shape:
+    """`request` is given if it was split off the demand."""
     return _shared_shape(
-        request=demand.request,
+        request=request or demand.request,
         min_slots=demand.min_slots,
         max_slots=demand.max_slots,
         constraints=constraints,
@@ -57,12 +53,16 @@ def job_of(
     created_ms: int,
     sequence: int,
     not_before_ms: int,
+    requirement: Requirement | None,
 ) -> Job:
     demand = message.demand
-    constraints = tuple([(_label(c.key), tuple(c.allowed_values)) for c in message.constraints])
+    if requirement:
+        request, constraints = requirement.request, requirement.constraints
+    else:
+        request, constraints = "", constraints_of(message)
     return Job(
         id=reservation_id,
-        shape=shape_of(demand, constraints, message.requested_bot_id),
+        shape=shape_of(demand, constraints, message.requested_bot_id, request),
         task=demand.task_id,
         priority=message.priority or (0 if message.HasField("demand") else DEFAULT_PRIORITY),
         queued_at_ms=queued_at_ms(demand, created_ms),
@@ -93,7 +93,7 @@ def timeouts_of(message: reservations_pb2.Reservation, created_ms: int) -> Timeo
 def host_of(name: str, worker: worker_pb2.Worker) -> Host:
     labels = defaultdict(list)
     for entry in worker.devices[0].properties if worker.devices else ():
-        labels[_label(entry.key)].append(entry.value)
+        labels[label_of(entry.key)].append(entry.value)
     return Host(
         name,
         dict(sorted(({SLOTS: 1} | dict(worker.capacities)).items())),

@@ -53,7 +53,8 @@ def enqueue_item(
     """`body` is the `Reservation` as far as the service knows it.
 
     The worker adds what depends on the time of sending: `queuing_timeout`, `expire_time`, and the
-    length of `match_timeout`, which is present if the slice waits for capacity.
+    length of `match_timeout`, which is present if the slice waits for capacity. It also adds a
+    slice that was left out.
     """
     return {
         "kind": Kind.ENQUEUE,

@@ -112,7 +112,9 @@ class SegmentDecoder:
         )
 
     def _extend_tables(self, message: Recording.Snapshot | _Batch) -> None:
-        self._shapes += map(_shape, message.shapes)
+        for shape in message.shapes:
+            like = self._shapes[shape.like] if shape.HasField("like") else None
+            self._shapes.append(_shape(shape, like))
         self._allocations += map(_allocation, message.allocations)
 
     def _jobs(self, message: Recording.Jobs) -> list[Job]:
@@ -132,12 +134,12 @@ class SegmentDecoder:
         return [Job(*row) for row in rows]
 
 
-def _shape(message: Recording.Shape) -> Shape:
+def _shape(message: Recording.Shape, like: Shape | None) -> Shape:
     return Shape(
-        request=message.request,
+        request=like.request if like else message.request,
         min_slots=message.min_slots,
         max_slots=message.max_slots,
-        constraints=_labels(message.constraints),
+        constraints=like.constraints if like else _labels(message.constraints),
         host=message.host,
         avoid=tuple(message.avoid),
         queue=message.queue,

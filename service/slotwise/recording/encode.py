@@ -30,6 +30,8 @@ class SegmentEncoder:
 
     def __init__(self) -> None:
         self._shapes: dict[Shape, int] = {}
+        self._first_with: dict[object, int] = {}
+        """By request and constraints, the position of the first shape that has them."""
         self._allocations: dict[Allocation, int] = {}
         # Like jobs share one instance, and its id is far cheaper to hash. The tables above keep
         # each instance that is named here alive, so no id is ever reused.
@@ -113,7 +115,14 @@ class SegmentEncoder:
         position = self._by_identity.get(id(shape))
         if position is None and (position := self._shapes.get(shape)) is None:
             position = self._shapes[shape] = self._by_identity[id(shape)] = len(self._shapes)
-            tables.shapes.append(_shape(shape))
+            message = _shape(shape)
+            like = self._first_with.setdefault((shape.request, shape.constraints), position)
+            if like == position:
+                message.request = shape.request
+                message.constraints.extend(_labels(shape.constraints))
+            else:
+                message.like = like
+            tables.shapes.append(message)
         return position
 
     def _allocation(self, tables: _Tables, allocation: Allocation) -> int:
@@ -128,11 +137,10 @@ class SegmentEncoder:
 
 
 def _shape(shape: Shape) -> Recording.Shape:
+    """Without its request and constraints."""
     return Recording.Shape(
-        request=shape.request,
         min_slots=shape.min_slots,
         max_slots=shape.max_slots,
-        constraints=_labels(shape.constraints),
         host=shape.host,
         avoid=shape.avoid,
         queue=shape.queue,

@@ -10,7 +10,7 @@ from slotwise.common.errors import InputError
 from slotwise.common.version import VERSION
 from slotwise.v1.recording_pb2 import Recording
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"SLOTWISE"
 MAX_FRAME_BYTES = 2**30
 

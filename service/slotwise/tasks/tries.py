@@ -19,6 +19,7 @@ from slotwise.v1.task_pb2 import Slice, Task
 
 _PAYLOAD_TYPE = f"type.googleapis.com/{TaskPayload.DESCRIPTOR.full_name}"
 _REPORTING_MARGIN_SECONDS = 30
+_LONG_SLICE_BYTES = 512
 
 
 def set_time(timestamp: Timestamp, seconds: float) -> None:
@@ -95,6 +96,21 @@ def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
         demand.time_limit.CopyFrom(task.time_limit)
 
 
+def _fill_dimensions(reservation: Reservation, part: Slice) -> None:
+    for key, values in map(parse_dimension, part.dimensions):
+        if key == BOT_KEY:
+            reservation.requested_bot_id = values[0]
+        else:
+            reservation.constraints.add(key=LABEL_PREFIX + key, allowed_values=values)
+
+
+def left_out_part(part: Slice) -> Reservation:
+    """What an item with `left_out_slice` lacks."""
+    reservation = Reservation(demand=Demand(request=part.request))
+    _fill_dimensions(reservation, part)
+    return reservation
+
+
 def _reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservation:
     assert row.reservation_id and row.secret and row.queued_at is not None
     task = spec.task
@@ -111,11 +127,6 @@ def _reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservati
     reservation = Reservation(name=name, priority=row.priority)
     reservation.payload.type_url = _PAYLOAD_TYPE
     reservation.payload.value = payload.SerializeToString()
-    for key, values in map(parse_dimension, part.dimensions):
-        if key == BOT_KEY:
-            reservation.requested_bot_id = values[0]
-        else:
-            reservation.constraints.add(key=LABEL_PREFIX + key, allowed_values=values)
     if part.wait_for_capacity:
         reservation.match_timeout.SetInParent()
     if task.HasField("time_limit"):
@@ -125,6 +136,11 @@ def _reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservati
 
     demand = reservation.demand
     fill_demand(demand, task, part)
+    if row.key & INDEX_MASK and part.ByteSize() > _LONG_SLICE_BYTES:
+        demand.ClearField("request")
+        demand.left_out_slice = row.slice_index
+    else:
+        _fill_dimensions(reservation, part)
     demand.queue = row.given_queue
     demand.task_id = task_id
     demand.backoffs = row.backoffs

@@ -1,5 +1,8 @@
 """Enqueue items: creating the reservation for a pending slice."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
@@ -13,6 +16,8 @@ from slotwise.dispatch.statuses import classify
 from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import Reservation
+from slotwise.tasks.store import TaskStore
+from slotwise.tasks.tries import left_out_part
 from slotwise.v1.batch_reservations_pb2 import BatchCreateReservationsRequest
 from slotwise.v1.payload_pb2 import DebugInfo, TaskPayload
 
@@ -48,7 +53,24 @@ def _is_now_or_never(reservation: Reservation) -> bool:
     return reservation.HasField("queuing_timeout") and not timeout.ToMicroseconds()
 
 
-async def enqueue(backends: Backends, slices: Slices, items: list[Item]) -> list[Verdict]:
+async def _fill_left_out(store: TaskStore, reservations: Iterable[Reservation]) -> None:
+    """Adds the long request and dimensions that only the array's own row stores."""
+    lacking = defaultdict(list)
+    for reservation in reservations:
+        demand = reservation.demand
+        if demand.HasField("left_out_slice"):
+            lacking[int(demand.array_id), demand.left_out_slice].append(reservation)
+            demand.ClearField("left_out_slice")
+    specs = await store.specs.load(store.database, {number for number, _ in lacking})
+    for (number, index), elements in lacking.items():
+        part = left_out_part(specs[number].task.slices[index])
+        for reservation in elements:
+            reservation.MergeFrom(part)
+
+
+async def enqueue(
+    store: TaskStore, backends: Backends, slices: Slices, items: list[Item]
+) -> list[Verdict]:
     """The items are of one pool. Those whose slice is no longer reapable are simply done."""
     verdicts = [DONE] * len(items)
     request = BatchCreateReservationsRequest(parent=instance_name(items[0].pool))
@@ -63,6 +85,7 @@ async def enqueue(backends: Backends, slices: Slices, items: list[Item]) -> list
             del request.reservations[-1]
             verdicts[position] = Verdict(Outcome.FATAL, "DATA_LOSS", "the item is unreadable")
     if positions:
+        await _fill_left_out(store, request.reservations)
         created = await _create(backends, slices, items[0].pool, request)
         for position, verdict in zip(positions, created, strict=True):
             verdicts[position] = verdict

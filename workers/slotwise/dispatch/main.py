@@ -43,7 +43,7 @@ class Worker:
         store, slices, warnings = TaskStore(database), Slices(self._api, settings.token), Warnings()
         reconciler = Reconciler(store, backends, slices, warnings)
         handlers: dict[str, Handler] = {
-            Kind.ENQUEUE: partial(enqueue, backends, slices),
+            Kind.ENQUEUE: partial(enqueue, store, backends, slices),
             Kind.CANCEL: partial(cancel, backends),
             Kind.RECONCILE: reconciler.handle,
             Kind.EXPAND: partial(follow_ups.expand, store),

@@ -12,6 +12,8 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    _share_requirements()
+    _excuse_caps_of_lost_bots()
     _let_elements_follow_their_arrays()
     _keep_real_queues()
     _abridge_large_tasks()
@@ -89,4 +91,36 @@ def _give_users_turns_in_the_push_queue() -> None:
         "push_queue_lane_user_name_urgency_available_at_id_idx",
         "push_queue",
         ["lane", "user_name", "urgency", "available_at", "id"],
+    )
+
+
+def _share_requirements() -> None:
+    """Existing reservations keep their whole bodies, and name no requirement."""
+    key = sa.Text(collation="C")
+    op.create_table(
+        "requirement",
+        sa.Column("pool", key, primary_key=True),
+        sa.Column("digest", key, primary_key=True),
+        sa.Column("body", sa.LargeBinary, nullable=False),
+        sa.Column("used_ms", sa.BigInteger, nullable=False),
+    )
+    for table in ("reservation", "ended_reservation"):
+        op.add_column(table, sa.Column("requirement", key))
+        op.create_index(
+            f"{table}_requirement_idx",
+            table,
+            ["requirement"],
+            postgresql_where=sa.text("requirement IS NOT NULL"),
+        )
+
+
+def _excuse_caps_of_lost_bots() -> None:
+    """A lost bot's tasks count against limits again, though others may have taken their place."""
+    op.execute(
+        """
+        INSERT INTO scheduler_state (pool, kind, key, value)
+        SELECT pool, 'mark', 'reconfigured_ms', (extract(epoch FROM now()) * 1000)::bigint::text
+        FROM reservation WHERE strpos(progress, '"licences"') > 0 GROUP BY pool
+        ON CONFLICT (pool, kind, key) DO UPDATE SET value = excluded.value
+        """
     )

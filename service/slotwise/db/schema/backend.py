@@ -26,6 +26,9 @@ reservation = Table(
     Column("placement", LargeBinary),
     # JSON: what has happened to the leases. NULL while they all simply run.
     Column("progress", Text),
+    # The digest of the part that `body` lacks, if any.
+    Column("requirement", _Key),
+    Index(None, "requirement", postgresql_where=text("requirement IS NOT NULL")),
     postgresql_with=HOT_TABLE,
 )
 
@@ -39,9 +42,23 @@ ended_reservation = Table(
     # A `Reservation` with the fields that say how it ended.
     Column("outcome", LargeBinary, nullable=False),
     Column("ended_ms", BigInteger, nullable=False),
+    Column("requirement", _Key),
+    Index(None, "requirement", postgresql_where=text("requirement IS NOT NULL")),
     # With `pool` in front, the planner could take this for a way to find a reservation by its id.
     Index(None, "ended_ms"),
     postgresql_with=HOT_TABLE,
+)
+
+# Long requests and constraints, each stored once for all the reservations that have it.
+requirement = Table(
+    "requirement",
+    metadata,
+    Column("pool", _Key, primary_key=True),
+    Column("digest", _Key, primary_key=True),
+    # A `Reservation` with only those fields.
+    Column("body", LargeBinary, nullable=False),
+    # When a reservation was last created with it.
+    Column("used_ms", BigInteger, nullable=False),
 )
 
 bot = Table(
