@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import neighbours, scale, startup, throughput
+from benchmarks import neighbours, scale, startup, throughput, workflows
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.long_requests import long_requests
@@ -41,6 +41,7 @@ PARTS = {
     "requests": long_requests,
     "bots": scale.many_bots,
     "neighbour": neighbours.heavy_neighbour,
+    "graphs": workflows.skipped_graphs,
     "million": scale.full_database,
 }
 
