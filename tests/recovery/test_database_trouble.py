@@ -8,13 +8,18 @@ from contextlib import contextmanager
 import pytest
 
 from slotwise.db.migrate import migrate
-from tests.support.farm import running_farm
+from slotwise.local.ports import free_port
+from tests.support.farm import SLOTWISE, clean_environment, run_cli, running_farm
 from tests.support.http import fetch
 from tests.support.postgres import can_mount, postgres_server
 from tests.support.waiting import wait_until
 
 # The promise is 5 s. The rest is for starting Python on a busy machine.
 PATIENCE_SECONDS = 30
+
+needs_small_disk = pytest.mark.skipif(
+    not os.environ.get("CI") and not can_mount(), reason="needs user namespaces"
+)
 
 
 @contextmanager
@@ -52,7 +57,7 @@ def assert_recovers(farm):
     assert farm.cli("run", "--", "echo", "back").stdout == "back\n"
 
 
-@pytest.mark.skipif(not os.environ.get("CI") and not can_mount(), reason="needs user namespaces")
+@needs_small_disk
 def test_a_full_disk_is_named_though_no_write_has_failed_yet():
     with farm_on_own_server(small_disk=True) as (postgres, farm):
         postgres.fill_disk()
@@ -103,3 +108,19 @@ def test_every_server_obeys_sigterm_while_the_database_is_frozen():
         for role in servers:
             role.send(signal.SIGTERM)
         assert [role.process.wait(8) for role in servers] == [0, 0, 0]
+
+
+@needs_small_disk
+def test_a_local_farms_full_disk_is_named_though_its_api_is_down(tmp_path):
+    server = f"127.0.0.1:{free_port()}"
+    farm = json.dumps({"server": server})
+    settings = {"SLOTWISE_HOME": str(tmp_path), "SLOTWISE_SERVER": server, "SLOTWISE_TOKEN": "x"}
+    script = 'mount -t tmpfs -o size=1m tmpfs "$SLOTWISE_HOME" && '
+    script += 'echo "$0" > "$SLOTWISE_HOME/farm.json" && exec "$@"'
+    done = run_cli(
+        "status",
+        program=["unshare", "-Urm", "sh", "-c", script, farm, *SLOTWISE],
+        env=clean_environment() | settings,
+        check=False,
+    )
+    assert done.returncode == 1 and f"the disk that holds {tmp_path} is full" in done.stderr

@@ -85,3 +85,12 @@ def test_the_api_is_frozen(farm):
     done = farm.cli("status", check=False, timeout=30)
     api.thaw()
     assert done.returncode == 1 and f"cannot reach {farm.server}" in done.stderr
+
+
+def test_an_item_keeps_failing(farm):
+    farm.sql(
+        "INSERT INTO push_queue (kind, urgency, pool, tries, created_at, available_at) "
+        "VALUES ('cancel', 0, 'p', 9, now() - interval '20 s', now() + interval '1 h')"
+    )
+    assert_warns(farm, "push-queue items that keep failing: 1")
+    farm.sql("DELETE FROM push_queue WHERE pool = 'p'")
