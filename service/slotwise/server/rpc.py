@@ -29,7 +29,7 @@ from slotwise.server.errors import RefusedError, denied, invalid, overloaded, un
 from slotwise.server.health import Health
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Caller, Role
-from slotwise.server.turns import next_slice, turn
+from slotwise.server.turns import turn
 
 log = structlog.get_logger()
 
@@ -43,7 +43,6 @@ MAX_OPEN_CALLS = 10_000
 
 _CALLS_ALWAYS_ALLOWED = 20
 """For each user, so that one who has all the open calls shuts nobody else out."""
-_CALLS_BEFORE_PACING = 64
 _LIGHT_BYTES = 2**16
 _MACHINES = (Role.BOT, Role.WORKER)
 _SHUTDOWN_GRACE_SECONDS = 2
@@ -235,10 +234,6 @@ class RpcServer:
             )
         caller = await self._authenticator.caller(secret.strip())
         check_role(handle, caller)
-        if self._open_calls_by_user[caller.name] > _CALLS_BEFORE_PACING:
-            # A flood of light calls then waits here, and not where others' calls arrive.
-            async with turn(caller.name):
-                await next_slice()
         return Call(caller, context.time_remaining())
 
     @contextmanager
