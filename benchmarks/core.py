@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from slotwise.farmfile.load import load_farm
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, JobEnded, Shape
-from slotwise.scheduler.farm.load import load_farm
 
 HOSTS = 10_000
 FARM = """

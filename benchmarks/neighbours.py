@@ -24,7 +24,7 @@ from slotwise.api.validation import MAX_DEPENDENCIES, MAX_DIMENSIONS_BYTES, MAX_
 from slotwise.client import AsyncClient, TaskSpec, task_filter
 from slotwise.common.arrays import MAX_ARRAY_RANGES, MAX_ARRAY_SIZE
 from slotwise.common.channels import bearer, open_async_channel
-from slotwise.scheduler.request.grammar import MAX_REQUEST_LENGTH
+from slotwise.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.v1.task_pb2 import Dependency, Slice, Task
 from slotwise.v1.tasks_pb2 import BatchEnqueueTasksRequest, EnqueueTaskRequest
 from slotwise.v1.tasks_pb2_grpc import TasksStub

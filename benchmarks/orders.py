@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from slotwise.scheduler.events import SLOTS, Host, Job, Shape, Snapshot
-from slotwise.scheduler.farm.load import load_farm
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import SLOTS
+from slotwise.scheduler.events import Host, Job, Shape, Snapshot
 from slotwise.sim.engine import simulate
 from slotwise.sim.ledger import Figures
 from slotwise.sim.swf import load_swf

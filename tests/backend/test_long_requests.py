@@ -8,8 +8,8 @@ from google.rpc import code_pb2
 from slotwise.backend import loading, requests
 from slotwise.recording.frames import MAGIC, unpack
 from slotwise.recording.reader import Recording
+from slotwise.request import parser
 from slotwise.scheduler.events import JobAdded
-from slotwise.scheduler.request import parser
 from tests.backend.harness import code_of, reservation, seconds
 from tests.support.waiting import eventually
 

@@ -13,8 +13,8 @@ from google.rpc import code_pb2
 
 from slotwise.backend import scheduling
 from slotwise.db.notifications import Channel, Listener
+from slotwise.farmfile.load import load_farm
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
-from slotwise.scheduler.farm.load import load_farm
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.placement import Span
 from slotwise.v1 import batch_reservations_pb2, pools_pb2

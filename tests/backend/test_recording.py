@@ -15,9 +15,9 @@ from slotwise.backend.leadership import Term
 from slotwise.recording.frames import MAGIC, unpack
 from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder
+from slotwise.recording.replay import Replay
 from slotwise.remoteworkers import bots_pb2
 from slotwise.scheduler.events import HostSet, JobEnded
-from slotwise.sim.replay import Replay
 from tests.backend.harness import code_of, reservation, seconds, secret
 from tests.support.waiting import eventually
 

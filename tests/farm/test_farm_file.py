@@ -3,9 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.farm.diff import diff_farms
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.scheduler.farm.model import Farm
+from slotwise.farmfile.diff import diff_farms
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import Farm
+from slotwise.scheduler.plugins.load import check_plugins
 
 TEXT = """\
 resources:
@@ -113,11 +114,11 @@ def test_a_farm_survives_json():
 )
 def test_a_bad_file_is_refused_with_its_line(old, new, line, cause):
     with pytest.raises(InputError, match=f"^line {line}: .*{cause}"):
-        load_farm(TEXT.replace(old, new))
+        load_farm(TEXT.replace(old, new), check_plugins)
 
 
 def test_a_client_can_read_a_farm_whose_plugins_it_lacks():
-    farm = load_farm("scheduler: {plugins: [site_policy]}", with_plugins=False)
+    farm = load_farm("scheduler: {plugins: [site_policy]}")
     assert farm.scheduler.plugins == ("site_policy",)
 
 

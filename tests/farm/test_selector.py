@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.farm.selector import parse_selector
+from slotwise.farmfile.selector import parse_selector
 
 LABELS = {"dep": "eng", "example.com/tier": "1"}
 

@@ -10,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.common.errors import InputError
+from slotwise.farmfile.load import load_farm
 from slotwise.recording import frames
 from slotwise.recording.decode import Batch, SegmentDecoder
 from slotwise.recording.encode import SegmentEncoder
 from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder
+from slotwise.recording.replay import Replay
 from slotwise.scheduler import events
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Allocation, Host, HostShare, Job, Record, Shape
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.sim.replay import Replay
 from slotwise.sim.scenario import load_scenario
 from slotwise.v1 import recording_pb2
 from tests.support.simulation import SCENARIOS, busy_scenario, moments, recorded, slotwise

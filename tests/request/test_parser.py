@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.request.model import (
+from slotwise.request.model import (
     And,
     Arithmetic,
     Comparison,
@@ -20,7 +20,7 @@ from slotwise.scheduler.request.model import (
     Text,
     Usage,
 )
-from slotwise.scheduler.request.parser import merge_requests, parse_request
+from slotwise.request.parser import merge_requests, parse_request
 
 REAL_REQUESTS = Path(__file__).parents[3] / "shared/data/requests.txt"
 

@@ -1,9 +1,9 @@
 import pytest
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.scheduler.request.parser import parse_request
-from slotwise.scheduler.request.resolve import check_resources, resolve
+from slotwise.farmfile.load import load_farm
+from slotwise.request.parser import parse_request
+from slotwise.request.resolve import check_resources, resolve
 
 FARM = load_farm("resources: {lic: {shared: 5}, tmp: {per: host}}")
 

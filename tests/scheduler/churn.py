@@ -4,9 +4,9 @@ import itertools
 import random
 from dataclasses import replace
 
+from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Job, Shape
-from slotwise.scheduler.farm.model import Farm
 from tests.scheduler.driver import make_host
 
 QUEUES = ["a", "b", "c"]

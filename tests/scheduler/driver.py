@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import fields
 
+from slotwise.farmfile.load import load_farm
 from slotwise.scheduler import events
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Host, Job, Shape
-from slotwise.scheduler.farm.load import load_farm
 
 _SHAPE_FIELDS = {field.name for field in fields(Shape)}
 

@@ -6,8 +6,9 @@ import pytest
 
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, HostShare
-from slotwise.scheduler.placement import needs, search
+from slotwise.scheduler.placement import search
 from slotwise.scheduler.plugins.api import Plugin
+from slotwise.scheduler.request import model as needs
 from tests.scheduler.driver import Driver
 
 LICENCES = "resources: {x: {shared: 10}, y: {shared: 10}}\n"

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from slotwise.farmfile.load import load_farm
 from slotwise.scheduler import events
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.farm.load import load_farm
 from slotwise.sim.engine import simulate
 from slotwise.sim.swf import load_swf
 from tests.scheduler.driver import Driver

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from slotwise.farmfile.fields import Percent
 from slotwise.recording import frames
 from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder
+from slotwise.recording.replay import Replay
 from slotwise.scheduler import events
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.farm.fields import Percent
-from slotwise.sim.replay import Replay
 from tests.scheduler.churn import Churn
 
 STEPS = 60

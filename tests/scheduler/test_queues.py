@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from slotwise.farmfile.model import Scheduler
 from slotwise.scheduler import events
-from slotwise.scheduler.farm.model import Scheduler
 from slotwise.scheduler.queues.judge import Judge
 from tests.scheduler.driver import Driver
 

@@ -2,9 +2,9 @@
 
 import itertools
 
+from slotwise.farmfile.load import load_farm
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, JobEnded, Shape
-from slotwise.scheduler.farm.load import load_farm
 
 
 def costly(number, condition):

@@ -1,12 +1,12 @@
 import pytest
 
 from slotwise.common.errors import InputError
+from slotwise.farmfile.load import load_farm
 from slotwise.recording import frames
+from slotwise.recording.history import trace_at, wait_timeline
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Host, HostSet, Job, JobAdded, JobEnded, Shape
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.sim.history import trace_at, wait_timeline
 from tests.support.simulation import SCENARIOS, recorded
 
 MINUTE = 60_000

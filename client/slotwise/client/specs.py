@@ -219,7 +219,7 @@ def _merged(requests: Sequence[str]) -> str:
     if len(requests) == 1:
         return requests[0]
     # The grammar takes longer to load than a whole submit, so only a merge pays for it.
-    from slotwise.scheduler.request.parser import merge_requests
+    from slotwise.request.parser import merge_requests
 
     with _blaming("request"):
         return merge_requests(requests)

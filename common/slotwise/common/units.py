@@ -104,3 +104,8 @@ def _within_limit(amount: int, text: str) -> int:
     if amount > MAX_AMOUNT:
         raise InputError(f"the amount {quoted(text)} is over the limit of {MAX_AMOUNT:,}")
     return amount
+
+
+def seconds(time_ms: int) -> float:
+    """A whole number where it can be, so that it prints as one."""
+    return time_ms / 1000 if time_ms % 1000 else time_ms // 1000

@@ -13,7 +13,7 @@ from slotwise.api.tasks_service import check_batch, statuses
 from slotwise.api.validation import check_duration, check_range, check_text
 from slotwise.common.files import MAX_TASK_FILES
 from slotwise.common.ids import INDEX_BITS
-from slotwise.scheduler.request.model import MAX_SLOTS
+from slotwise.request.model import MAX_SLOTS
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role

@@ -12,10 +12,10 @@ from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_duration
 from slotwise.db.database import Database
 from slotwise.db.notifications import Channel, Listener
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.scheduler.farm.model import Farm, Queue
-from slotwise.scheduler.request.parser import parse_request
-from slotwise.scheduler.request.resolve import check_resources, resolve
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import Farm, Queue
+from slotwise.request.parser import parse_request
+from slotwise.request.resolve import check_resources, resolve
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.tokens import Caller, Role
 from slotwise.server.turns import aside, next_slice
@@ -75,7 +75,7 @@ class Rules:
 
 async def read_farm(text: str) -> Farm:
     """In a thread, since a big file takes seconds."""
-    return await asyncio.to_thread(load_farm, text, with_plugins=False)
+    return await asyncio.to_thread(load_farm, text)
 
 
 async def _updated(old: Rules | None, text: str, known_resources: list[str]) -> Rules:

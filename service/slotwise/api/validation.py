@@ -13,8 +13,8 @@ from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
 from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
-from slotwise.scheduler.request.grammar import MAX_REQUEST_LENGTH
-from slotwise.scheduler.request.model import MAX_SLOTS
+from slotwise.request.grammar import MAX_REQUEST_LENGTH
+from slotwise.request.model import MAX_SLOTS
 from slotwise.server.errors import invalid, reading
 from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task
 

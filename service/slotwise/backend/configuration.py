@@ -5,10 +5,10 @@ from slotwise.backend.state import State
 from slotwise.backend.validation import ShapeChecker
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
+from slotwise.farmfile.counts import changed_counts, farm_with_counts
+from slotwise.farmfile.diff import diff_farms
+from slotwise.farmfile.model import MAX_DEVICE_UNITS, Farm
 from slotwise.scheduler.events import FarmApplied, QueueResumed, QueueStopped, SharedCountSet
-from slotwise.scheduler.farm.counts import changed_counts, farm_with_counts
-from slotwise.scheduler.farm.diff import diff_farms
-from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
 from slotwise.server.errors import failed_precondition, not_found
 from slotwise.v1 import pools_pb2
 

@@ -19,11 +19,12 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state import State, ms
 from slotwise.backend.validation import ShapeChecker
 from slotwise.db.database import Database
+from slotwise.farmfile.load import load_farm
 from slotwise.recording.recorder import Recorder
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import RunningJob, Snapshot
-from slotwise.scheduler.farm.load import load_farm
+from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.v1.scheduling_pb2 import Revocation
 
 Values = dict[str, dict[str, Any]]
@@ -102,7 +103,7 @@ def snapshot_of(
         else:
             pending.append(reservation.job)
     return Snapshot(
-        farm=load_farm(farm_text),
+        farm=load_farm(farm_text, check_plugins),
         hosts=tuple(bot.in_core for bot in bots if bot.in_core),
         pending=tuple(pending),
         running=tuple(running),

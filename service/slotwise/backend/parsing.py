@@ -5,8 +5,8 @@ import pickle
 import sys
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.request.model import Request
-from slotwise.scheduler.request.parser import parse_request
+from slotwise.request.model import Request
+from slotwise.request.parser import parse_request
 
 SIZE_BYTES = 4
 """Each answer starts with its size, big-endian."""

@@ -18,11 +18,11 @@ from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.db.database import Database
+from slotwise.farmfile.counts import changed_counts, text_with_counts
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import Farm
 from slotwise.recording import frames
 from slotwise.scheduler.events import Shape
-from slotwise.scheduler.farm.counts import changed_counts, text_with_counts
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.server.errors import denied, failed_precondition, invalid, not_found, reading
 from slotwise.server.rpc import READERS, Call, allow
@@ -219,7 +219,7 @@ def _recounted(text: str, counts: tuple[tuple[str, int], ...]) -> str:
 
 
 def _read_farm(text: str) -> Farm:
-    farm = load_farm(text)
+    farm = load_farm(text, check_plugins)
     check_plugins(farm)
     return farm
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from slotwise.common.errors import InputError
 from slotwise.recording.decode import Checkpoint
+from slotwise.recording.history import trace_at, wait_timeline
 from slotwise.recording.reader import Recording
 from slotwise.scheduler.events import Job, JobAdded
-from slotwise.sim.history import trace_at, wait_timeline
 from slotwise.v1 import pools_pb2
 
 MAX_SECONDS = 20

@@ -14,8 +14,8 @@ from subprocess import PIPE
 import structlog
 
 from slotwise.backend import parsing
-from slotwise.scheduler.request.model import Request
-from slotwise.scheduler.request.parser import adopt_parsed
+from slotwise.request.model import Request
+from slotwise.request.parser import adopt_parsed
 
 log = structlog.get_logger()
 

@@ -8,12 +8,12 @@ from google.protobuf.duration_pb2 import Duration
 from slotwise.common.errors import quoted
 from slotwise.common.ids import instance_name
 from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
+from slotwise.farmfile.model import MAX_DEVICE_UNITS, Farm
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
+from slotwise.request.grammar import check_length
+from slotwise.request.model import Request
+from slotwise.request.resolve import slot_ranges
 from slotwise.scheduler.events import Shape
-from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
-from slotwise.scheduler.request.grammar import check_length
-from slotwise.scheduler.request.model import Request
-from slotwise.scheduler.request.resolve import slot_ranges
 from slotwise.server.errors import invalid, reading
 
 MAX_BATCH = 10_000

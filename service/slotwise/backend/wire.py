@@ -11,9 +11,9 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from slotwise.backend.model import Timeouts
 from slotwise.backend.requirements import Constraints, Requirement, constraints_of, label_of
 from slotwise.common.ids import DEFAULT
+from slotwise.farmfile.model import DEFAULT_PRIORITY, SLOTS
 from slotwise.remoteworkers import reservations_pb2, worker_pb2
-from slotwise.scheduler.events import SLOTS, Allocation, Host, HostShare, Job, Record, Shape
-from slotwise.scheduler.farm.model import DEFAULT_PRIORITY
+from slotwise.scheduler.events import Allocation, Host, HostShare, Job, Record, Shape
 from slotwise.v1 import scheduling_pb2
 
 _shared_shape = functools.lru_cache(maxsize=16384)(Shape)

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, Cut, Event, Host, HostShare, Job, Record, Shape
-from slotwise.scheduler.farm.model import Farm
 from slotwise.v1.recording_pb2 import Recording
 
 _Batch = Recording.Batch

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events, reports
 from slotwise.scheduler.events import (
     Cut,
@@ -22,9 +23,7 @@ from slotwise.scheduler.events import (
     Why,
 )
 from slotwise.scheduler.explain import explain, why_now
-from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.placement.diagnosis import Diagnosis
-from slotwise.scheduler.placement.needs import HostFilter
 from slotwise.scheduler.placement.select import constraint_masks
 from slotwise.scheduler.plugins.load import load_plugins
 from slotwise.scheduler.plugins.session import PluginError
@@ -37,6 +36,7 @@ from slotwise.scheduler.queues.budget import Budget, Stopwatch
 from slotwise.scheduler.queues.eviction import CUT_PREFIX
 from slotwise.scheduler.queues.holds import HOLD_PREFIX, recall
 from slotwise.scheduler.queues.judge import Judge
+from slotwise.scheduler.request.model import HostFilter
 from slotwise.scheduler.session import Session
 from slotwise.scheduler.trace import JobTrace
 from slotwise.scheduler.views import (

@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from slotwise.scheduler.farm.model import Farm
-
-SLOTS = "slots"
+from slotwise.farmfile.model import SLOTS, Farm
 
 
 @dataclass(frozen=True, slots=True)

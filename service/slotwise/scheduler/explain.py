@@ -4,8 +4,8 @@ import contextlib
 import heapq
 from collections.abc import Iterator
 
-from slotwise.scheduler.events import SLOTS, Job, Reason, Why
-from slotwise.scheduler.farm.model import TASKS
+from slotwise.farmfile.model import SLOTS, TASKS
+from slotwise.scheduler.events import Job, Reason, Why
 from slotwise.scheduler.placement.diagnosis import Standing, Verdict
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.pool.ledger import totals

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from slotwise.scheduler.farm.model import TASKS
+from slotwise.farmfile.model import TASKS
 from slotwise.scheduler.pool.accounts import UNLIMITED
 from slotwise.scheduler.pool.ledger import Ledger, shared_key
 from slotwise.scheduler.pool.state import Pool

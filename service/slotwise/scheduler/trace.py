@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from slotwise.common.errors import printable
 from slotwise.common.units import format_amount
-from slotwise.scheduler.events import SLOTS, Allocation, Job, Why
+from slotwise.farmfile.model import SLOTS
+from slotwise.scheduler.events import Allocation, Job, Why
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from slotwise.scheduler.events import Allocation, Cut, Job, Reason, Why
 from slotwise.scheduler.placement import causes
-from slotwise.scheduler.placement.needs import Option, Part
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.pool.ledger import Statement
 from slotwise.scheduler.pool.running import Run
@@ -15,6 +14,7 @@ from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.eviction import Evictor
 from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.judge import Judge
+from slotwise.scheduler.request.model import Option, Part
 from slotwise.scheduler.trace import JobTrace, MemberTrace, PlanTrace, VictimTrace
 
 _MAX_PLANS = 20

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, time
 
 from slotwise.common.errors import InputError, quoted
-from slotwise.common.units import parse_duration
-from slotwise.sim.workload import milliseconds, seconds
+from slotwise.common.units import parse_duration, seconds
+from slotwise.sim.workload import milliseconds
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from slotwise.farmfile.model import Farm
 from slotwise.recording import frames
+from slotwise.recording.narrator import Line, Narrator
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import (
@@ -20,9 +22,7 @@ from slotwise.scheduler.events import (
     JobEnded,
     RunningJob,
 )
-from slotwise.scheduler.farm.model import Farm
 from slotwise.sim.ledger import Ledger
-from slotwise.sim.narrator import Line, Narrator
 from slotwise.sim.workload import Task, Workload
 
 _INSTANTS_BETWEEN_REPORTS = 500

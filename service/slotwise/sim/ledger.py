@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from slotwise.scheduler.events import SLOTS, Allocation, Host
+from slotwise.farmfile.model import SLOTS
+from slotwise.scheduler.events import Allocation, Host
 from slotwise.sim.workload import Task
 
 SLOWDOWN_BOUND_MS = 10_000

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from statistics import median_low
 
 from slotwise.recording.decode import Batch, Checkpoint
+from slotwise.recording.narrator import name_of
 from slotwise.recording.reader import Recording
+from slotwise.recording.replay import Replay
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, Event, Host, Job, RunningJob, Shape, Snapshot
 from slotwise.sim.engine import queue_of, simulate
 from slotwise.sim.ledger import Ledger
-from slotwise.sim.narrator import name_of
-from slotwise.sim.replay import Replay
 from slotwise.sim.workload import Task, Workload
 
 FALLBACK_RUN_MS = 60_000

@@ -9,8 +9,7 @@ from pydantic import Field, PlainValidator
 from slotwise.common.arrays import parse_array
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.common.yamlfile import load_yaml
-from slotwise.scheduler.events import SLOTS, Host, Job, Shape, Snapshot
-from slotwise.scheduler.farm.fields import (
+from slotwise.farmfile.fields import (
     Amounts,
     LabelValue,
     Name,
@@ -20,10 +19,11 @@ from slotwise.scheduler.farm.fields import (
     Seconds,
     Section,
 )
-from slotwise.scheduler.farm.load import check_farm_plugins
-from slotwise.scheduler.farm.model import DEFAULT, Farm, Queue
-from slotwise.scheduler.request.parser import parse_request
-from slotwise.scheduler.request.resolve import check_resources, resolve
+from slotwise.farmfile.model import DEFAULT, SLOTS, Farm, Queue
+from slotwise.request.parser import parse_request
+from slotwise.request.resolve import check_resources, resolve
+from slotwise.scheduler.events import Host, Job, Shape, Snapshot
+from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.sim.workload import MAX_HOSTS, MAX_TASKS, Task, Workload, milliseconds
 
 MAX_SCENARIO_BYTES = 16 * 2**20
@@ -84,7 +84,7 @@ def load_scenario(content: str | bytes, farm: Farm | None = None) -> Workload:
     try:
         if farm is None:
             farm = scenario.farm
-            check_farm_plugins(farm, "farm")
+            check_plugins(farm, "farm")
         hosts = _hosts(scenario.hosts)
         tasks = _tasks(scenario.tasks, farm, hosts)
     except FieldError as error:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import MAX_DURATION_SECONDS
-from slotwise.scheduler.events import SLOTS, Host, Job, Shape, Snapshot
-from slotwise.scheduler.farm.model import DEFAULT, Farm
-from slotwise.scheduler.request.model import MAX_SLOTS
+from slotwise.farmfile.model import DEFAULT, SLOTS, Farm
+from slotwise.request.model import MAX_SLOTS
+from slotwise.scheduler.events import Host, Job, Shape, Snapshot
 from slotwise.sim.workload import MAX_TASKS, Task, Workload, milliseconds
 
 MAX_LINE_LENGTH = 10_000

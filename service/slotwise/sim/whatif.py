@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
+from slotwise.farmfile.model import Farm
+from slotwise.recording.narrator import name_of
 from slotwise.scheduler.events import (
     Event,
     FarmApplied,
@@ -17,8 +19,6 @@ from slotwise.scheduler.events import (
     QueueStopped,
     SharedCountSet,
 )
-from slotwise.scheduler.farm.model import Farm
-from slotwise.sim.narrator import name_of
 from slotwise.sim.workload import MAX_HOSTS, Workload
 
 

@@ -42,8 +42,3 @@ class Workload:
 
 def milliseconds(seconds: float | None) -> int:
     return round((seconds or 0) * 1000)
-
-
-def seconds(time_ms: int) -> float:
-    """A whole number where it can be, so that it prints as one."""
-    return time_ms / 1000 if time_ms % 1000 else time_ms // 1000

@@ -7,9 +7,9 @@ their new queue on their rows.
 import asyncio
 from functools import lru_cache
 
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import Farm
 from slotwise.pushqueue.items import remap_item
-from slotwise.scheduler.farm.load import load_farm
-from slotwise.scheduler.farm.model import Farm
 from slotwise.tasks.store import PAGE_SIZE, TaskStore
 
 _PAGE = f"SELECT key, pool FROM task_to_run WHERE key > %s::bigint ORDER BY key LIMIT {PAGE_SIZE}"
@@ -18,7 +18,7 @@ _FARM_TEXT = "SELECT farm_text FROM pool WHERE name = %s"
 
 @lru_cache(4)
 def _farm(text: str) -> Farm:
-    return load_farm(text, with_plugins=False)
+    return load_farm(text)
 
 
 async def remap_page(store: TaskStore, pool: str, after_key: int) -> None:

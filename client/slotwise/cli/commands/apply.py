@@ -10,8 +10,8 @@ from slotwise.cli.operating import PoolOption
 from slotwise.cli.output import JsonOption, print_json, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import DEFAULT
-from slotwise.scheduler.farm.doubts import idle_caps
-from slotwise.scheduler.farm.load import MAX_FARM_FILE_BYTES, load_farm
+from slotwise.farmfile.doubts import idle_caps
+from slotwise.farmfile.load import MAX_FARM_FILE_BYTES, load_farm
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, GetFarmRequest, GetPoolUsageRequest
 
 
@@ -26,7 +26,7 @@ def apply(
     """Replace the pool's farm file, whole and with no restart, and show what changes."""
     content = file.read(MAX_FARM_FILE_BYTES + 1)
     try:
-        settings = load_farm(content, with_plugins=False)
+        settings = load_farm(content)
     except InputError as error:
         raise InputError(f"{file.name}: {error}") from None
     request = ApplyFarmRequest(pool=pool, text=content.decode("utf-8-sig"), validate_only=dry_run)

@@ -22,11 +22,11 @@ from slotwise.cli.output import print_table, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.version import VERSION
 from slotwise.recording.reader import Recording
+from slotwise.recording.replay import Replay
 from slotwise.sim.clock import Clock
 from slotwise.sim.engine import simulate
 from slotwise.sim.ledger import Ledger
 from slotwise.sim.recorded import read_run
-from slotwise.sim.replay import Replay
 from slotwise.sim.report import render_report
 from slotwise.sim.summary import summary_json, summary_table
 from slotwise.sim.whatif import WhatIf, alter

@@ -10,11 +10,11 @@ from pathlib import Path
 from slotwise.cli.commands.sim import open_output
 from slotwise.cli.output import print_table
 from slotwise.common.errors import InputError, did_you_mean, printable, quoted
+from slotwise.recording.narrator import Line, describe
+from slotwise.recording.replay import Replay
 from slotwise.scheduler.trace import render
 from slotwise.sim import listings
 from slotwise.sim.clock import Clock
-from slotwise.sim.narrator import Line, describe
-from slotwise.sim.replay import Replay
 
 PROMPT = "replay> "
 MAX_ROWS = 200

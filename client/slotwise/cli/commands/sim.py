@@ -12,13 +12,14 @@ import typer
 from slotwise.cli.output import print_table, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.outfiles import write_whole
+from slotwise.farmfile.doubts import idle_caps
+from slotwise.farmfile.load import MAX_FARM_FILE_BYTES, load_farm
+from slotwise.farmfile.model import Farm
 from slotwise.recording.frames import MAGIC
-from slotwise.scheduler.farm.doubts import idle_caps
-from slotwise.scheduler.farm.load import MAX_FARM_FILE_BYTES, load_farm
-from slotwise.scheduler.farm.model import Farm
+from slotwise.recording.narrator import Line, describe
+from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.sim.clock import Clock
 from slotwise.sim.engine import simulate
-from slotwise.sim.narrator import Line, describe
 from slotwise.sim.scenario import MAX_SCENARIO_BYTES, load_scenario
 from slotwise.sim.summary import summary_json, summary_table
 from slotwise.sim.swf import is_swf, load_swf
@@ -113,7 +114,7 @@ def read_farm(path: Path | None) -> Farm | None:
     if path is None:
         return None
     with naming(path):
-        return load_farm(read_start(path, MAX_FARM_FILE_BYTES))
+        return load_farm(read_start(path, MAX_FARM_FILE_BYTES), check_plugins)
 
 
 def open_output(path: Path, *others: Path | None) -> contextlib.AbstractContextManager[BinaryIO]:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from slotwise.common.units import format_amount
-from slotwise.scheduler.events import SLOTS
-from slotwise.scheduler.farm.model import TASKS
-from slotwise.scheduler.placement.needs import Option, Part
+from slotwise.farmfile.model import SLOTS, TASKS
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import Evaluator, constraint_masks, selection
 from slotwise.scheduler.plugins.api import Hosts
 from slotwise.scheduler.pool.hosts import Mask
+from slotwise.scheduler.request.model import Option, Part
 from slotwise.scheduler.trace import RuledOut
 
 _EXAMPLES = 5

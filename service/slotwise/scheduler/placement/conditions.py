@@ -7,12 +7,12 @@ skipping a job while its condition is false changes no decision.
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from slotwise.scheduler.placement.needs import HostFilter, Part
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.pool.ledger import shared_key
 from slotwise.scheduler.pool.quota import CounterKey, QueueNode
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.state import Pool
+from slotwise.scheduler.request.model import HostFilter, Part
 
 
 class Condition(Protocol):

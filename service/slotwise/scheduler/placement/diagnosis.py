@@ -7,12 +7,12 @@ from typing import NamedTuple
 from slotwise.scheduler.events import Allocation, Reason, Shape, Why
 from slotwise.scheduler.placement import causes
 from slotwise.scheduler.placement import conditions as until
-from slotwise.scheduler.placement.needs import Need, Option, Part
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.state import Pool
+from slotwise.scheduler.request.model import Need, Option, Part
 from slotwise.scheduler.trace import Check
 
 _REASON_OF_CHECK = {"limit": Reason.LIMIT, "quota": Reason.QUOTA, "shared": Reason.SHARED_RESOURCE}

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from slotwise.scheduler.events import SLOTS, Allocation, Shape
+from slotwise.farmfile.model import SLOTS
+from slotwise.request.model import Name
+from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement import ranking
-from slotwise.scheduler.placement.needs import Need, Option, Part, merge
 from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
 from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
 from slotwise.scheduler.pool.ledger import Ledger, Statement
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.request.model import Name
+from slotwise.scheduler.request.model import Need, Option, Part, merge
 
 _MAX_SETS_COMPARED = 64
 

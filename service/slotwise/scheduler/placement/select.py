@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotwise.scheduler.events import SLOTS
-from slotwise.scheduler.placement.needs import HostFilter, Part
+from slotwise.farmfile.model import SLOTS
+from slotwise.request import model as lsf
 from slotwise.scheduler.pool.hosts import HostTable, Mask, Scores
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.request import model as lsf
+from slotwise.scheduler.request.model import HostFilter, Part
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": np.add,

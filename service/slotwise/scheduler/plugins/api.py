@@ -10,13 +10,13 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
+from slotwise.farmfile.model import Farm, Queue
+from slotwise.request.model import Member
 from slotwise.scheduler.events import Allocation, Job, Shape
-from slotwise.scheduler.farm.model import Farm, Queue
 from slotwise.scheduler.pool.hosts import Amounts, Columns, HostTable, Label, Mask, Scores
 from slotwise.scheduler.pool.memory import History
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.running import Run
-from slotwise.scheduler.request.model import Member
 
 Action = Literal["reclaim", "preempt"]
 Rank = tuple[float, ...]

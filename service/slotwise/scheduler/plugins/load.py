@@ -3,7 +3,7 @@
 from importlib.metadata import entry_points
 
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
-from slotwise.scheduler.farm.model import DEFAULT, Farm
+from slotwise.farmfile.model import DEFAULT, Farm
 from slotwise.scheduler.plugins.api import Plugin
 from slotwise.scheduler.plugins.orders import Adaptive, Fair, Priority
 from slotwise.scheduler.plugins.placement import Placement, Span, Topology
@@ -52,9 +52,13 @@ def load_plugins(farm: Farm) -> PluginSession:
     return session
 
 
-def check_plugins(farm: Farm) -> None:
-    """Raises `InputError` if the farm names a plugin or a budget that there is not."""
-    load_plugins(farm)
+def check_plugins(farm: Farm, *prefix: str) -> None:
+    """Raises `FieldError` for an unknown plugin or budget, with its path after `prefix`."""
+    try:
+        load_plugins(farm)
+    except InputError as error:
+        path = error.path if isinstance(error, FieldError) else ("scheduler", "plugins")
+        raise FieldError(str(error), *prefix, *path) from None
 
 
 def _installed(name: str, listed: tuple[str, ...]) -> type[Plugin]:

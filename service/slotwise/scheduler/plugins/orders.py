@@ -2,8 +2,8 @@
 
 import math
 
+from slotwise.farmfile.model import Queue
 from slotwise.scheduler.events import Job
-from slotwise.scheduler.farm.model import Queue
 from slotwise.scheduler.plugins.api import Plugin, Rank
 from slotwise.scheduler.pool.memory import SHORTEST_RUN_MS, History
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from slotwise.request.model import Member
 from slotwise.scheduler.events import Shape
 from slotwise.scheduler.plugins.api import Ask, Hosts, Plugin
 from slotwise.scheduler.pool.hosts import Amounts, Columns, HostTable, Scores
-from slotwise.scheduler.request.model import Member
 
 
 class Placement(Plugin):

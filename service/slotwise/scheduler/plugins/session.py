@@ -12,13 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from slotwise.farmfile.model import Queue
+from slotwise.request.model import Member
 from slotwise.scheduler.events import Allocation, Job, Shape
-from slotwise.scheduler.farm.model import Queue
 from slotwise.scheduler.plugins.api import Ask, Hosts, Plugin, Rank, read_only
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
 from slotwise.scheduler.pool.memory import History
 from slotwise.scheduler.pool.running import Run
-from slotwise.scheduler.request.model import Member
 
 MAX_PLANS = 1000
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from slotwise.common.errors import InputError
+from slotwise.farmfile.fields import Percent
+from slotwise.farmfile.model import Farm, Limit
 from slotwise.scheduler.events import Reason, Shape, Why
-from slotwise.scheduler.farm.fields import Percent
-from slotwise.scheduler.farm.model import Farm, Limit
 from slotwise.scheduler.pool.hosts import Amounts, HostTable
 from slotwise.scheduler.pool.quota import CounterKey, QueueNode
 

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import replace
 
+from slotwise.farmfile.model import MAX_DEVICE_UNITS, Farm
 from slotwise.scheduler.events import Allocation, HostShare
-from slotwise.scheduler.farm.model import MAX_DEVICE_UNITS, Farm
 from slotwise.scheduler.pool.hosts import HostTable
 
 

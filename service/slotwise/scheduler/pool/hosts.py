@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.request.model import HOST_NAME
 from slotwise.scheduler.events import Host
-from slotwise.scheduler.request.model import HOST_NAME
 
 Amounts = NDArray[np.int64]
 Columns = NDArray[np.intp]

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from slotwise.scheduler.events import SLOTS, Allocation
-from slotwise.scheduler.farm.model import TASKS
+from slotwise.farmfile.model import SLOTS, TASKS
+from slotwise.scheduler.events import Allocation
 from slotwise.scheduler.pool.accounts import Account, HostCap
 from slotwise.scheduler.pool.hosts import Amounts, HostTable, Scores
 from slotwise.scheduler.pool.quota import CounterKey

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from slotwise.scheduler.farm.model import Farm, Queue
+from slotwise.farmfile.model import Farm, Queue
 
 CounterKey = tuple[str, ...]
 Counts = Mapping[CounterKey, int]

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from slotwise.farmfile.model import TASKS
 from slotwise.scheduler.events import Allocation
-from slotwise.scheduler.farm.model import TASKS
 from slotwise.scheduler.pool.accounts import UNLIMITED, Account, Cap
 from slotwise.scheduler.pool.hosts import Amounts, Mask
 from slotwise.scheduler.pool.ledger import (

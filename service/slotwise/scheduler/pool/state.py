@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from slotwise.farmfile.model import Farm
 from slotwise.scheduler.events import Allocation, Host, Job, RunningJob, Shape
-from slotwise.scheduler.farm.model import Farm
 from slotwise.scheduler.pool.accounts import Account, host_caps
 from slotwise.scheduler.pool.devices import Devices
 from slotwise.scheduler.pool.hosts import HostTable

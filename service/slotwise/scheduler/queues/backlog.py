@@ -3,12 +3,12 @@
 import heapq
 
 from slotwise.scheduler.events import GroupKey, Job, Shape
-from slotwise.scheduler.placement.needs import Need
 from slotwise.scheduler.plugins.session import PluginSession
 from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue
 from slotwise.scheduler.queues.turns import Round
+from slotwise.scheduler.request.model import Need
 
 _MAX_NEEDS_CACHED = 4096
 

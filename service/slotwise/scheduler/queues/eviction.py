@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.scheduler.events import SLOTS, Allocation, Cut
+from slotwise.farmfile.model import SLOTS
+from slotwise.scheduler.events import Allocation, Cut
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Action, Ask, Hosts, Plugin, Shortage, read_only
 from slotwise.scheduler.plugins.session import Blame, close

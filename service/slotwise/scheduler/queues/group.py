@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from slotwise.scheduler.events import GroupKey, Job, Shape, Why
-from slotwise.scheduler.placement.needs import Need, is_costly
 from slotwise.scheduler.pool.accounts import Account
+from slotwise.scheduler.request.model import Need, is_costly
 
 if TYPE_CHECKING:
     from slotwise.scheduler.queues.queue import ClusterQueue, Entry, Gate

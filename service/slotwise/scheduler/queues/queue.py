@@ -5,8 +5,8 @@ import itertools
 import math
 from typing import NamedTuple
 
+from slotwise.farmfile.model import Queue
 from slotwise.scheduler.events import Job
-from slotwise.scheduler.farm.model import Queue
 from slotwise.scheduler.placement.conditions import Always, Condition
 from slotwise.scheduler.plugins.api import Rank
 from slotwise.scheduler.plugins.orders import Priority

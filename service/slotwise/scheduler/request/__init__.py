@@ -1,1 +1,1 @@
-"""LSF resource requests: their grammar, their typed form and what they resolve to."""
+"""A request as the scheduler sees it. The language itself is in `slotwise.request`."""

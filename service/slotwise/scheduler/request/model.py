@@ -1,177 +1,166 @@
-"""A parsed resource request. Everything here is frozen and hashable.
+"""A shape's request, resolved against the farm file into amounts to place.
 
-A request is alternatives, each a compound of members; a plain string is one of each.
+Plugins import `Member`, the part of a request that their hooks are given, from here.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from slotwise.scheduler.farm.model import Scope
+from slotwise.common.errors import InputError
+from slotwise.farmfile.model import SLOTS, TASKS, Farm
+from slotwise.request.model import Compound, Usage
+from slotwise.request.model import Member as Member
+from slotwise.request.parser import parse_request
+from slotwise.scheduler.events import Allocation, HostShare, Record, Shape
 
-MAX_SLOTS = 1_000_000
-
-HOST_NAME = "hname"
-TOTALS = {"ncpus": "slots", "maxslots": "slots", "maxmem": "mem", "maxswp": "swp", "maxtmp": "tmp"}
-"""LSF's names for a host's total of a resource, unless the host has a label of that name."""
-LOWER_IS_BETTER = frozenset({"r15s", "r1m", "r15m", "ut", "pg", "io", "ls"})
-"""LSF's load indexes. For every other name in `order`, more is better."""
-
-
-@dataclass(frozen=True, slots=True)
-class Number:
-    """A size such as `2G` is already in MiB."""
-
-    value: float
+MAX_OPTIONS = 256
+_PLAIN_LENGTH = 512
+_PLAIN_BRANCHES = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
-    """A quoted string, or the bare word to the right of `==` or `!=`."""
-
-    value: str
-
-
-@dataclass(frozen=True, slots=True)
-class Name:
-    """A host's label, its free amount of a resource, `HOST_NAME`, or one of `TOTALS`."""
-
-    name: str
+def is_costly(shape: Shape) -> bool:
+    """Whether one search for it may take far longer than most. This parses nothing."""
+    text = shape.request
+    length = len(text) + sum(len(values) for _, values in shape.constraints)
+    branches = text.count("||") + text.count("{") if "{" in text or "rusage" in text.lower() else 0
+    return length > _PLAIN_LENGTH or branches > _PLAIN_BRANCHES
 
 
-@dataclass(frozen=True, slots=True)
-class Defined:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Not:
-    operand: "Expression"
-
-
-@dataclass(frozen=True, slots=True)
-class Arithmetic:
-    """`-x` is `0 - x`."""
-
-    operator: Literal["+", "-", "*", "/"]
-    left: "Expression"
-    right: "Expression"
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    """`=` is already `==`, and `type==any` is already `Number(1)`."""
-
-    operator: Literal["==", "!=", "<", "<=", ">", ">="]
-    left: "Expression"
-    right: "Expression"
-
-
-@dataclass(frozen=True, slots=True)
-class And:
-    operands: tuple["Expression", ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Or:
-    operands: tuple["Expression", ...]
-
-
-Expression = Number | Text | Name | Defined | Not | Arithmetic | Comparison | And | Or
-
-
-@dataclass(frozen=True, slots=True)
-class Clause:
-    """One of the conditions that `&&` joins at the top of a `select`, with its text to show."""
-
-    expression: Expression
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """An amount to reserve, which may be 0. `ngpus_physical` and its like are already `gpu`."""
+class Term(NamedTuple):
+    """How much of one resource a member takes."""
 
     resource: str
-    amount: int
-    scope: Scope | None = None
-    """None leaves it to `Farm.scope_of`."""
+    per_slot: int = 0
+    per_host: int = 0
+    per_job: int = 0
+
+    def total(self, slots: int, hosts: int = 1) -> int:
+        return self.per_slot * slots + self.per_host * hosts + self.per_job
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    kind: Literal["hosts", "ptile", "block"]
-    count: int
-    """Always 1 for `hosts`."""
+class HostFilter(NamedTuple):
+    """All that decides which hosts a member may use. Members that agree on it share their masks."""
+
+    select: tuple[str, ...]
+    constraints: tuple[tuple[str, tuple[str, ...]], ...]
+    host: str
 
 
-@dataclass(frozen=True, slots=True)
-class OrderKey:
-    name: str
-    reverse: bool = False
+class Part:
+    """One member of a request, with one choice among its `rusage` alternatives."""
 
-    @property
-    def highest_first(self) -> bool:
-        return (self.name in LOWER_IS_BETTER) == self.reverse
+    def __init__(
+        self, member: Member, usages: Iterable[Usage], slots: range, shape: Shape, farm: Farm
+    ) -> None:
+        self.member = member
+        span = {member.span.kind: member.span.count} if member.span else {}
+        self.ptile = span.get("ptile", 0)
+        self.block = span.get("block", 1)
+        self.one_host = "hosts" in span
+        self.sizes = range(math.ceil(slots.start / self.block) * self.block, slots.stop, self.block)
+        """The slot counts it accepts."""
+        if not self.sizes:
+            raise InputError(f"{slots.start} slots are no multiple of span[block={self.block}]")
+        self.slots = self.sizes[0]
+        """The fewest."""
+        terms = sorted([Term(SLOTS, per_slot=1), *(_term(u, farm) for u in usages if u.amount)])
+        self.on_host = [term for term in terms if not farm.is_shared(term.resource)]
+        self.shared = [term for term in terms if farm.is_shared(term.resource)]
+        self.terms = [*terms, Term(TASKS, per_job=1)]
+        select = tuple(clause.text for clause in member.select)
+        self.filter = HostFilter(select, shape.constraints, shape.host)
+        self.is_costly = is_costly(shape)
 
-
-@dataclass(frozen=True, slots=True)
-class ComputeUnits:
-    """`cu[...]`: as few values of a label as possible."""
-
-    label: str = ""
-    """Empty for the narrowest level of the farm's `topology`."""
-    max_units: int = 0
-    """0 for any number."""
-
-
-@dataclass(frozen=True, slots=True)
-class Member:
-    slots: int = 0
-    """The N of `N*{...}`. 0 takes what is left of the task's slots; only the last member may."""
-    select: tuple[Clause, ...] = ()
-    """All must hold."""
-    rusage: tuple[tuple[Usage, ...], ...] = ((),)
-    """At least one alternative, to try in order. Each names a resource once."""
-    span: Span | None = None
-    order: tuple[OrderKey, ...] = ()
-    same: tuple[str, ...] = ()
-    cu: ComputeUnits | None = None
-    text: str = ""
-    """Its sections, as they were written."""
-
-
-@dataclass(frozen=True, slots=True)
-class Compound:
-    """Members that are all placed, or none."""
-
-    members: tuple[Member, ...]
+    def fewest_hosts(self, slots: int) -> int:
+        return math.ceil(slots / self.ptile) if self.ptile else 1
 
     @property
-    def counted_slots(self) -> int:
-        return sum(member.slots for member in self.members)
+    def largest_bucket(self) -> int:
+        """So many slots must go on one host, however it is split."""
+        if self.one_host:
+            return self.slots
+        return min(self.ptile, self.slots) if self.ptile else self.block
 
-    def slot_range(self, min_slots: int, max_slots: int) -> tuple[int, int]:
-        """The fewest and most slots in all, for a task that asked for these (0 for not given)."""
-        counted = self.counted_slots
-        if self.members[-1].slots:
-            return counted, counted
-        fewest = max(min_slots, counted + 1)
-        return fewest, max(fewest, max_slots)
+    def allocate(self, hosts: Sequence[str], buckets: Sequence[int]) -> Allocation:
+        shares = [
+            HostShare(host, self.records(slots, is_first=not at))
+            for at, (host, slots) in enumerate(zip(hosts, buckets, strict=True))
+        ]
+        shared = [Record(t.resource, t.total(sum(buckets), len(hosts))) for t in self.shared]
+        return Allocation(tuple(shares), tuple(shared))
+
+    def records(self, slots: int, *, is_first: bool) -> tuple[Record, ...]:
+        """What is reserved once for the job goes on its first host."""
+        records = []
+        for resource, per_slot, per_host, per_job in self.on_host:
+            if amount := per_slot * slots + per_host + per_job * is_first:
+                records.append(Record(resource, amount))
+        return tuple(records)
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True)
-class Request:
-    alternatives: tuple[Compound, ...] = (Compound((Member(),)),)
-    notes: tuple[str, ...] = ()
-    """What was accepted but is not acted on, in words for the user."""
+class Option:
+    """One way to meet a request: parts that are all placed, or none."""
 
-    @property
-    def resources(self) -> frozenset[str]:
-        """Every name in any `rusage`."""
-        return frozenset(
-            usage.resource
-            for compound in self.alternatives
-            for member in compound.members
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.slots = sum(part.slots for part in parts)
+        self.fits_idle_farm = (-1, False)
+        """The layout of the hosts that this was last worked out for, and the answer."""
+
+
+class Need:
+    """What the jobs of a shape ask of the hosts, whoever they belong to."""
+
+    def __init__(self, shape: Shape, farm: Farm) -> None:
+        self.options: list[Option] = []
+        self.error = ""
+        """Why it has no options."""
+        try:
+            alternatives = parse_request(shape.request).alternatives
+            if sum(math.prod(len(m.rusage) for m in c.members) for c in alternatives) > MAX_OPTIONS:
+                raise InputError(f"its alternatives combine in more than {MAX_OPTIONS} ways")
+            self.options = [o for compound in alternatives for o in _options(compound, shape, farm)]
+        except InputError as error:
+            self.error = str(error)
+        self.parts = [part for option in self.options for part in option.parts]
+        self.resources = frozenset(term.resource for part in self.parts for term in part.terms)
+
+
+def _term(usage: Usage, farm: Farm) -> Term:
+    scope = usage.scope or farm.scope_of(usage.resource)
+    amounts = (usage.amount * (scope == each) for each in ("slot", "host", "job"))
+    return Term(usage.resource, *amounts)
+
+
+def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[Option]:
+    fewest, most = compound.slot_range(shape.min_slots, shape.max_slots)
+    rest = range(fewest - compound.counted_slots, most - compound.counted_slots + 1)
+    choices = [
+        [
+            Part(member, usages, range(n, n + 1) if (n := member.slots) else rest, shape, farm)
             for usages in member.rusage
-            for usage in usages
-        )
+        ]
+        for member in compound.members
+    ]
+    return map(Option, itertools.product(*choices))
+
+
+def merge(members: Sequence[Allocation]) -> Allocation:
+    """The members of a compound as one allocation, which lists each host once."""
+    on_host: dict[str, list[Record]] = {}
+    for member in members:
+        for share in member.hosts:
+            on_host.setdefault(share.host, []).extend(share.records)
+    return Allocation(
+        tuple(HostShare(host, _summed(records)) for host, records in on_host.items()),
+        _summed(record for member in members for record in member.shared),
+    )
+
+
+def _summed(records: Iterable[Record]) -> tuple[Record, ...]:
+    amounts: dict[str, int] = {}
+    for resource, amount in records:
+        amounts[resource] = amounts.get(resource, 0) + amount
+    return tuple(itertools.starmap(Record, sorted(amounts.items())))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.recording.decode import Batch, Checkpoint, Evicted, Session, Started
+from slotwise.recording.narrator import Line, Narrator, name_of
 from slotwise.recording.reader import Recording
 from slotwise.scheduler.core import Core, SessionResult
 from slotwise.scheduler.events import Allocation, Event, JobAdded, Snapshot
 from slotwise.scheduler.trace import JobTrace
-from slotwise.sim.narrator import Line, Narrator, name_of
 
 
 class Difference(NamedTuple):

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from slotwise.common.errors import printable
 from slotwise.common.units import format_duration, parse_duration
-from slotwise.scheduler.farm.model import Farm
+from slotwise.farmfile.model import Farm
 
 
 def diff_farms(old: Farm, new: Farm) -> list[str]:

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from slotwise.common.errors import InputError
 from slotwise.common.units import canonical_resource
 from slotwise.common.yamlfile import load_yaml
-from slotwise.scheduler.farm.model import Farm
+from slotwise.farmfile.model import Farm
 
 
 def changed_counts(farm: Farm, counts: Mapping[str, int]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.units import canonical_resource
-from slotwise.scheduler.farm.fields import (
+from slotwise.farmfile.fields import (
     Amounts,
     Caps,
     Count,
@@ -26,10 +26,11 @@ from slotwise.scheduler.farm.fields import (
     Section,
     SharedCount,
 )
-from slotwise.scheduler.farm.selector import parse_selector
+from slotwise.farmfile.selector import parse_selector
 
 DEFAULT = "default"
 DEFAULT_PRIORITY = 100
+SLOTS = "slots"
 TASKS = "tasks"
 """In a limit or quota, the number of running tasks."""
 MAX_QUEUE_DEPTH = 32

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES, format_amount
-from slotwise.scheduler.farm.model import Farm
-from slotwise.scheduler.request.model import MAX_SLOTS, Compound, Member, Request, Usage
+from slotwise.farmfile.model import Farm
+from slotwise.request.model import MAX_SLOTS, Compound, Member, Request, Usage
 
 Range = tuple[int, int]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import MEMORY_RESOURCES, canonical_resource, parse_mebibytes
-from slotwise.scheduler.request.grammar import Node, Source, subtrees, tokens
-from slotwise.scheduler.request.model import (
+from slotwise.request.grammar import Node, Source, subtrees, tokens
+from slotwise.request.model import (
     TOTALS,
     And,
     Arithmetic,

@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 
 from slotwise.common.errors import InputError
 from slotwise.recording.decode import Checkpoint
+from slotwise.recording.narrator import name_of
 from slotwise.recording.reader import Recording
+from slotwise.recording.replay import Replay
 from slotwise.scheduler.events import Job, JobAdded, JobEnded, Reason, Shape, Why
 from slotwise.scheduler.trace import JobTrace, render
-from slotwise.sim.narrator import name_of
-from slotwise.sim.replay import Replay
 
 MAX_HOLDERS = 10
 MAX_SPANS = 200

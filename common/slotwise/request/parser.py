@@ -6,9 +6,9 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler.request.grammar import Node, Source, parse_tree, subtrees, tokens
-from slotwise.scheduler.request.model import MAX_SLOTS, Compound, Member, Request
-from slotwise.scheduler.request.sections import build_member, whole_number
+from slotwise.request.grammar import Node, Source, parse_tree, subtrees, tokens
+from slotwise.request.model import MAX_SLOTS, Compound, Member, Request
+from slotwise.request.sections import build_member, whole_number
 
 MAX_ALTERNATIVES = 64
 MAX_MEMBERS = 64

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from slotwise.common.units import seconds
 from slotwise.scheduler.core import Core, SessionResult
 from slotwise.scheduler.events import Event, Job, JobAdded, JobEnded, Reason, Why
-from slotwise.sim.workload import seconds
 
 Line = dict[str, Any]
 """`time`, `event` and `task`, and more for some events."""

@@ -8,9 +8,9 @@ from lark import Token
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
 from slotwise.common.units import canonical_resource, parse_amount
-from slotwise.scheduler.farm.model import Scope
-from slotwise.scheduler.request.grammar import Node, Source, subtrees, tokens
-from slotwise.scheduler.request.model import (
+from slotwise.farmfile.model import Scope
+from slotwise.request.grammar import Node, Source, subtrees, tokens
+from slotwise.request.model import (
     MAX_SLOTS,
     ComputeUnits,
     Member,
@@ -18,7 +18,7 @@ from slotwise.scheduler.request.model import (
     Span,
     Usage,
 )
-from slotwise.scheduler.request.select import build_clauses
+from slotwise.request.select import build_clauses
 
 MAX_RUSAGE_ALTERNATIVES = 64
 MAX_SECTIONS = 256

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from slotwise.common.errors import did_you_mean, quoted
-from slotwise.scheduler.events import SLOTS
-from slotwise.scheduler.farm.model import TASKS, Farm
+from slotwise.farmfile.model import SLOTS, TASKS, Farm
 
 
 def idle_caps(farm: Farm, on_hosts: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""LSF resource requests: their grammar, their typed form and what they resolve to."""
