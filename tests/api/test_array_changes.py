@@ -6,7 +6,7 @@ from contextlib import suppress
 import grpc
 import pytest
 
-from slotwise.api import steering
+from slotwise.tasks.transitions import control
 from slotwise.v1.tasks_pb2 import BatchCancelTasksRequest, ReleaseTaskRequest
 from tests.api.support import requests, task
 from tests.support.waiting import eventually
@@ -17,8 +17,8 @@ ELEMENTS = "SELECT DISTINCT state, held, priority FROM task_to_run WHERE array_c
 @pytest.fixture
 def cut_off(monkeypatch):
     """Each call gets no further than its first commit."""
-    monkeypatch.setattr(steering, "_PAGES_ALIGNED_IN_THE_CALL", 0)
-    monkeypatch.setattr(steering, "_CANCELLED_IN_THE_CALL", 0)
+    monkeypatch.setattr(control, "_PAGES_ALIGNED_IN_THE_CALL", 0)
+    monkeypatch.setattr(control, "_CANCELLED_IN_THE_CALL", 0)
 
 
 async def test_a_release_that_runs_out_of_time_releases_every_element(service):

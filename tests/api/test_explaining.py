@@ -2,7 +2,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from slotwise.api.explaining import _add_own_part
+from slotwise.tasks.queries.explaining import _add_own_part
 from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.task_pb2 import Attempt, Task
 

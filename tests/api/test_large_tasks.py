@@ -3,7 +3,7 @@
 import pytest
 
 from slotwise.common import files
-from slotwise.tasks.abridging import SMALL_BYTES
+from slotwise.tasks.store.abridging import SMALL_BYTES
 from tests.api.support import chunk, connected, requests, state, task
 from tests.api.test_load import growing_by_less_than, linux_only
 

@@ -237,7 +237,7 @@ async def meter(database_url):
 
 async def test_no_transition_or_listing_walks_the_backlog(meter, monkeypatch):
     # The count of each user's tasks, once a minute, is the one statement that has to.
-    monkeypatch.setattr("slotwise.api.allowance._RECOUNT_SECONDS", float("inf"))
+    monkeypatch.setattr("slotwise.tasks.submit.unfinished_limit._RECOUNT_SECONDS", float("inf"))
     async with meter.service("planned while empty") as service:
         await use_every_transition(service, "early")
         await add_backlog(meter)

@@ -3,7 +3,7 @@
 import time
 
 from slotwise.common.ids import parse_task_id
-from slotwise.tasks.requeue import resubmit
+from slotwise.tasks.transitions.requeue import resubmit
 from tests.support.waiting import wait_until
 
 # `dv` is a queue, and also this namespace's name for another.

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from slotwise.tasks import numbers
+from slotwise.tasks.store import new_ids
 from slotwise.v1.payload_pb2 import TaskPayload
 from tests.api.support import connected, refused, state, task
 from tests.support.waiting import wait_until
@@ -121,8 +121,8 @@ def test_a_cancel_reaches_a_bot_with_no_free_slot(apis):
 
 
 async def test_a_repeat_is_recognised_while_ids_are_taken_ahead(service, monkeypatch):
-    monkeypatch.setattr(numbers, "_BUSY_CALLERS", 1)
-    monkeypatch.setattr(numbers, "_SPARE_SECONDS", 3600)
+    monkeypatch.setattr(new_ids, "_BUSY_CALLERS", 1)
+    monkeypatch.setattr(new_ids, "_SPARE_SECONDS", 3600)
     first = await service.EnqueueTask(task=task(), request_id="first")
     ahead = await service.EnqueueTask(task=task(), request_id="ahead")
     assert int(ahead.id) == int(first.id) + 1

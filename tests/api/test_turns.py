@@ -7,10 +7,10 @@ import threading
 import psycopg
 import pytest
 
-from slotwise.api import farms
 from slotwise.server import turns
 from slotwise.server.errors import RefusedError
 from slotwise.server.turns import TURNS_PER_USER, aside, in_slices, turn
+from slotwise.tasks import rules
 from slotwise.v1.task_pb2 import Slice
 from tests.api.support import refused, requests, task
 from tests.support.waiting import eventually
@@ -65,13 +65,13 @@ async def test_light_work_runs_between_any_two_slices(monkeypatch):
 
 
 async def test_a_long_request_is_parsed_off_the_event_loop_and_only_once(service, monkeypatch):
-    parse, threads = farms.parse_request, []
+    parse, threads = rules.parse_request, []
 
     def noting(text):
         threads.append(threading.current_thread())
         return parse(text)
 
-    monkeypatch.setattr(farms, "parse_request", noting)
+    monkeypatch.setattr(rules, "parse_request", noting)
     request = f"select[{' || '.join(f'mem > {n}' for n in range(100))}]"
     for _ in range(2):
         await service.submit(slices=[Slice(request=request)])
@@ -119,7 +119,7 @@ async def test_a_user_with_every_open_call_shuts_nobody_else_out(service, monkey
 
 
 async def test_an_atomic_batch_has_a_limit_on_its_dependencies(service, monkeypatch):
-    monkeypatch.setattr("slotwise.api.intake.MAX_ATOMIC_DEPENDENCIES", 3)
+    monkeypatch.setattr("slotwise.tasks.submit.submitter.MAX_ATOMIC_DEPENDENCIES", 3)
     batch = requests(task(after=[{"id": await service.submit()}])) * 4
     with refused("INVALID_ARGUMENT", "requests", saying="4 dependencies"):
         await service.BatchEnqueueTasks(requests=batch, atomic=True)

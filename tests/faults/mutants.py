@@ -43,7 +43,7 @@ MUTANTS = {
     ),
     # A claim wins although its reservation was replaced, or another bot has the task.
     "claim": Mutant(
-        "service/slotwise/tasks/claims.py",
+        "service/slotwise/tasks/transitions/claims.py",
         {
             "not _same(row.secret, request.payload.claim_secret)": "False",
             "not _same(member.attempt_token, request.attempt_token)": "False",

@@ -17,8 +17,8 @@ from slotwise.files.content import forget_leftovers
 from slotwise.server.rpc import RpcServer
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, create_token
-from slotwise.tasks.rows import ToRun
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.rows import ToRun
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1 import files_pb2 as pb
 from slotwise.v1.admin_pb2 import Token
 from slotwise.v1.attempts_pb2 import AttemptRef

@@ -7,9 +7,9 @@ import psycopg
 from slotwise.common.ids import task_key
 from slotwise.db.database import Database
 from slotwise.db.migrate import migrate
-from slotwise.tasks.specs import Detail
-from slotwise.tasks.store import TaskStore
-from slotwise.tasks.views import in_detail, read_views
+from slotwise.tasks.queries.views import in_detail, read_views
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
 from tests.support.databases import scratch_database
 

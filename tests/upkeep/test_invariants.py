@@ -1,9 +1,9 @@
 import asyncio
 
 from slotwise.common.ids import parse_task_id
-from slotwise.tasks.arrays import apply_to_task
-from slotwise.tasks.hold import release
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.arrays import apply_to_task
+from slotwise.tasks.transitions.hold import release
 from slotwise.upkeep.invariants import MAX_VIOLATIONS, check
 from slotwise.v1.task_pb2 import Attempt, Dependency, OutputChunk
 

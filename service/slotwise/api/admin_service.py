@@ -7,9 +7,6 @@ from sqlalchemy import func, literal, select
 
 from slotwise.api.health import GetPoolUsage, farm_status
 from slotwise.api.heavy import heavy
-from slotwise.api.reader import page_position, page_size
-from slotwise.api.retrying import Retrier
-from slotwise.api.validation import check_duration, check_text
 from slotwise.backend import invariants as backend_invariants
 from slotwise.common.ids import DEFAULT, INDEX_BITS, format_task_id
 from slotwise.db.schema.tasks import attempt, task
@@ -18,8 +15,11 @@ from slotwise.server import tokens
 from slotwise.server.errors import not_found, reading, unavailable
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
-from slotwise.tasks.store import TaskStore
-from slotwise.tasks.views import read_views
+from slotwise.tasks.queries.finder import page_position, page_size
+from slotwise.tasks.queries.views import read_views
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.retrier import Retrier
+from slotwise.tasks.submit.validation import check_duration, check_text
 from slotwise.upkeep import invariants as service_invariants
 from slotwise.v1 import admin_pb2
 from slotwise.v1.tasks_pb2 import RetryTaskRequest

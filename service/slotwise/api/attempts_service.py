@@ -6,24 +6,24 @@ from typing import NamedTuple
 
 import grpc
 
-from slotwise.api.commits import Transitions
-from slotwise.api.farms import Farms
-from slotwise.api.reader import key_of
 from slotwise.api.tasks_service import check_batch, statuses
-from slotwise.api.validation import check_duration, check_range, check_text
 from slotwise.common.files import MAX_TASK_FILES
 from slotwise.common.ids import INDEX_BITS
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
-from slotwise.tasks.change import Change
-from slotwise.tasks.claims import claim
-from slotwise.tasks.late import store_late
 from slotwise.tasks.output import MAX_CHUNK_BYTES, SEQUENCES
-from slotwise.tasks.results import append_output, report_result
-from slotwise.tasks.specs import Detail, Spec
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.queries.finder import key_of
+from slotwise.tasks.rules import RulesCache
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.specs import Detail, Spec
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.validation import check_duration, check_range, check_text
+from slotwise.tasks.transitions.claims import claim
+from slotwise.tasks.transitions.commits import TransitionRunner
+from slotwise.tasks.transitions.late import store_late
+from slotwise.tasks.transitions.results import append_output, report_result
 from slotwise.v1.attempts_pb2 import (
     AppendOutputRequest,
     AttemptsResponse,
@@ -51,9 +51,9 @@ class _Claimed(NamedTuple):
 
 
 class AttemptsService:
-    def __init__(self, store: TaskStore, transitions: Transitions, farms: Farms) -> None:
+    def __init__(self, store: TaskStore, transitions: TransitionRunner, rules: RulesCache) -> None:
         self._store = store
-        self._farms = farms
+        self._rules = rules
         self._transitions = transitions
 
     @allow(Role.BOT)
@@ -106,7 +106,7 @@ class AttemptsService:
 
     async def _cap_grace(self, task: Task) -> None:
         """The task may have been moved since it was stored, or its queue's cap lowered."""
-        most = (await self._farms.rules(task.pool)).max_grace(task.queue)
+        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
         if task.grace.seconds + task.grace.nanos / 1e9 > most:
             task.grace.FromMilliseconds(int(most * 1000))
 

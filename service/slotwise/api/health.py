@@ -14,8 +14,8 @@ from slotwise.db.storage import outage_cause
 from slotwise.server.errors import RefusedError, unavailable
 from slotwise.server.rpc import Call
 from slotwise.server.tokens import Caller
-from slotwise.tasks.backlog import count_unfinished
-from slotwise.tasks.rows import UNFINISHED
+from slotwise.tasks.store.backlog import count_unfinished
+from slotwise.tasks.store.rows import UNFINISHED
 from slotwise.upkeep.heartbeat import has_worker
 from slotwise.v1.admin_pb2 import Backend, FarmStatus
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, PoolUsage

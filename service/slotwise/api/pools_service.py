@@ -8,8 +8,6 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from sqlalchemy import func, literal, select
 
-from slotwise.api.farms import Farms, read_farm
-from slotwise.api.validation import check_text
 from slotwise.common.channels import bearer
 from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT, INDEX_BITS
@@ -19,6 +17,8 @@ from slotwise.server.errors import RefusedError, failed_precondition, invalid, r
 from slotwise.server.leaders import Leaders
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
+from slotwise.tasks.rules import RulesCache, read_farm
+from slotwise.tasks.submit.validation import check_text
 from slotwise.v1 import pools_pb2
 from slotwise.v1.pools_pb2_grpc import PoolsStub
 
@@ -36,10 +36,10 @@ def _passed_on(name: str, *roles: Role) -> _Method:
 
 
 class PoolsService:
-    def __init__(self, database: Database, leaders: Leaders, farms: Farms) -> None:
+    def __init__(self, database: Database, leaders: Leaders, rules: RulesCache) -> None:
         self._database = database
         self._leaders = leaders
-        self._farms = farms
+        self._rules = rules
 
     get_farm = _passed_on("GetFarm", *READERS)
     set_shared_count = _passed_on("SetSharedCount")
@@ -62,7 +62,7 @@ class PoolsService:
             reply: pools_pb2.ApplyFarmResponse = await self.ask_leader("ApplyFarm", request, call)
             return reply
         finally:
-            self._farms.distrust()
+            self._rules.distrust()
 
     @allow()
     async def export_recording(

@@ -1,27 +1,27 @@
 """The API's services, and the parts that they share."""
 
 from slotwise.api.admin_service import AdminService
-from slotwise.api.admission import Admission
 from slotwise.api.attempts_service import AttemptsService
-from slotwise.api.commits import Transitions
-from slotwise.api.explaining import Explainer
-from slotwise.api.farms import Farms
-from slotwise.api.following import Follower
-from slotwise.api.intake import Intake
 from slotwise.api.pools_service import PoolsService
-from slotwise.api.reader import Reader
-from slotwise.api.retrying import Retrier
 from slotwise.api.settings import ApiSettings
-from slotwise.api.steering import Steering
 from slotwise.api.tasks_service import TasksService
-from slotwise.api.watching import EndWatcher, OutputNews
 from slotwise.db.database import Database
 from slotwise.db.notifications import Listener
 from slotwise.files.service import FilesService
 from slotwise.server.leaders import Leaders
 from slotwise.server.rpc import RpcServer
 from slotwise.server.tokens import Authenticator
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.queries.explaining import Explainer
+from slotwise.tasks.queries.finder import TaskFinder
+from slotwise.tasks.queries.following import OutputFollower
+from slotwise.tasks.queries.watching import EndWatcher, OutputNews
+from slotwise.tasks.rules import RulesCache
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.admission import Admission
+from slotwise.tasks.submit.retrier import Retrier
+from slotwise.tasks.submit.submitter import Submitter
+from slotwise.tasks.transitions.commits import TransitionRunner
+from slotwise.tasks.transitions.control import TaskControl
 from slotwise.v1 import admin_pb2, attempts_pb2, dashboard_pb2, files_pb2, pools_pb2, tasks_pb2
 from slotwise.web.server import Dashboard
 from slotwise.web.sessions import Sessions
@@ -37,23 +37,23 @@ class Services:
         self.watcher = EndWatcher(database, self.listener)
         self.store = store = TaskStore(database)
 
-        farms = Farms(database, self.listener)
-        reader = Reader(store)
-        transitions = Transitions(store)
-        intake = Intake(store, Admission(store, farms), settings.max_unfinished_per_user)
-        retrier = Retrier(store, reader, intake)
+        rules = RulesCache(database, self.listener)
+        finder = TaskFinder(store)
+        transitions = TransitionRunner(store)
+        submitter = Submitter(store, Admission(store, rules), settings.max_unfinished_per_user)
+        retrier = Retrier(store, finder, submitter)
 
-        self.pools = PoolsService(database, self.leaders, farms)
-        self.attempts = AttemptsService(store, transitions, farms)
+        self.pools = PoolsService(database, self.leaders, rules)
+        self.attempts = AttemptsService(store, transitions, rules)
         self.admin = AdminService(store, self.authenticator, retrier, self.pools.get_pool_usage)
         self.tasks = TasksService(
-            intake=intake,
-            reader=reader,
+            submitter=submitter,
+            finder=finder,
             transitions=transitions,
-            steering=Steering(store, reader, farms),
+            control=TaskControl(store, finder, rules),
             retrier=retrier,
-            explainer=Explainer(store, reader, self.pools, farms),
-            follower=Follower(database, reader, OutputNews(self.listener)),
+            explainer=Explainer(store, finder, self.pools, rules),
+            follower=OutputFollower(database, finder, OutputNews(self.listener)),
             watcher=self.watcher,
         )
         self.files = FilesService(database, store)

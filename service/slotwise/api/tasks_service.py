@@ -6,33 +6,33 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 from google.rpc.status_pb2 import Status
 
-from slotwise.api.commits import Transitions
-from slotwise.api.explaining import Explainer
-from slotwise.api.following import Follower
 from slotwise.api.heavy import heavy
-from slotwise.api.intake import Intake
-from slotwise.api.reader import (
+from slotwise.common.errors import InputError
+from slotwise.server.errors import RefusedError, invalid, reading
+from slotwise.server.rpc import READERS, Call, allow
+from slotwise.server.tokens import Role
+from slotwise.server.turns import in_slices, turn
+from slotwise.tasks.queries.explaining import Explainer
+from slotwise.tasks.queries.finder import (
     FEW_KEYS,
-    Reader,
+    TaskFinder,
     as_many_as_fit,
     hide_details,
     key_of,
     page_position,
     page_size,
 )
-from slotwise.api.retrying import Retrier
-from slotwise.api.steering import Steering
-from slotwise.api.validation import check_count, check_duration
-from slotwise.api.watching import EndWatcher
-from slotwise.common.errors import InputError
-from slotwise.server.errors import RefusedError, invalid, reading
-from slotwise.server.rpc import READERS, Call, allow
-from slotwise.server.tokens import Role
-from slotwise.server.turns import in_slices, turn
-from slotwise.tasks.expire import FINAL_STATE, expire_slice
-from slotwise.tasks.hold import hold
-from slotwise.tasks.specs import Detail
-from slotwise.tasks.views import VIEWS_READ_AT_ONCE, View
+from slotwise.tasks.queries.following import OutputFollower
+from slotwise.tasks.queries.views import VIEWS_READ_AT_ONCE, View
+from slotwise.tasks.queries.watching import EndWatcher
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.submit.retrier import Retrier
+from slotwise.tasks.submit.submitter import Submitter
+from slotwise.tasks.submit.validation import check_count, check_duration
+from slotwise.tasks.transitions.commits import TransitionRunner
+from slotwise.tasks.transitions.control import TaskControl
+from slotwise.tasks.transitions.expire import FINAL_STATE, expire_slice
+from slotwise.tasks.transitions.hold import hold
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.task_pb2 import Task
@@ -55,19 +55,19 @@ class TasksService:
     def __init__(
         self,
         *,
-        intake: Intake,
-        reader: Reader,
-        transitions: Transitions,
-        steering: Steering,
+        submitter: Submitter,
+        finder: TaskFinder,
+        transitions: TransitionRunner,
+        control: TaskControl,
         retrier: Retrier,
         explainer: Explainer,
-        follower: Follower,
+        follower: OutputFollower,
         watcher: EndWatcher,
     ) -> None:
-        self._intake = intake
-        self._reader = reader
+        self._submitter = submitter
+        self._finder = finder
         self._transitions = transitions
-        self._steering = steering
+        self._control = control
         self._retrier = retrier
         self._explainer = explainer
         self._follower = follower
@@ -75,10 +75,12 @@ class TasksService:
 
     @allow(Role.USER)
     async def enqueue_task(self, request: tasks_pb2.EnqueueTaskRequest, call: Call) -> Task:
-        (new,) = await self._intake.submit([request], call.caller, request.ByteSize(), atomic=False)
+        (new,) = await self._submitter.submit(
+            [request], call.caller, request.ByteSize(), atomic=False
+        )
         if new.refusal:
             raise new.refusal
-        view = new.view or await self._reader.whole(str(new.number), call.caller)
+        view = new.view or await self._finder.whole(str(new.number), call.caller)
         task = view.to_task(private=True)
         # The task is stored, so a farm file that changed this instant must not fail the call.
         with suppress(InputError):
@@ -91,7 +93,7 @@ class TasksService:
     ) -> tasks_pb2.BatchEnqueueTasksResponse:
         check_batch("requests", request.requests)
         reply = tasks_pb2.BatchEnqueueTasksResponse()
-        for new in await self._intake.submit(
+        for new in await self._submitter.submit(
             request.requests, call.caller, request.ByteSize(), request.atomic
         ):
             if new.refusal:
@@ -102,7 +104,7 @@ class TasksService:
 
     @allow(*READERS)
     async def get_task(self, request: tasks_pb2.GetTaskRequest, call: Call) -> Task:
-        view = await self._reader.whole(request.id, call.caller)
+        view = await self._finder.whole(request.id, call.caller)
         task = _shown(view, call)
         if reason := (await self._explainer.reasons([view], call)).get(view.key):
             task.pending_reason.CopyFrom(reason)
@@ -114,9 +116,9 @@ class TasksService:
         self, request: tasks_pb2.ListTasksRequest, call: Call
     ) -> tasks_pb2.ListTasksResponse:
         size, position = page_size(request.page_size), page_position(request.page_token)
-        found = await self._reader.find(request.filter, call.caller, position, size + 1)
+        found = await self._finder.find(request.filter, call.caller, position, size + 1)
         keys = [key for _, key in found[:size]]
-        views, tasks, left_out = await self._reader.first_that_fit(keys, call.caller)
+        views, tasks, left_out = await self._finder.first_that_fit(keys, call.caller)
         reasons = await self._explainer.reasons(views, call)
         for view, task in zip(views, tasks, strict=True):
             if view.key in reasons:
@@ -133,12 +135,12 @@ class TasksService:
         with reading("timeout"):
             check_duration(request.timeout)
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else None
-        view = await self._reader.one(request.id, call.caller)
+        view = await self._finder.one(request.id, call.caller)
         if view.live:
             with self._watcher.watch(call.caller.name, [view.key]) as watch:
                 await watch.take(seconds)
-            view = await self._reader.one(request.id, call.caller)
-        return _shown(await self._reader.in_detail(view, Detail.WHOLE, call.caller), call)
+            view = await self._finder.one(request.id, call.caller)
+        return _shown(await self._finder.in_detail(view, Detail.WHOLE, call.caller), call)
 
     @allow(*READERS)
     async def watch_tasks(
@@ -148,7 +150,7 @@ class TasksService:
         user = call.caller.name
         async with turn(user, heavy=len(request.ids) > FEW_KEYS):
             keys = list({key_of(task_id, "ids"): None async for task_id in in_slices(request.ids)})
-            views = await self._reader.visible(keys, call.caller, "ids")
+            views = await self._finder.visible(keys, call.caller, "ids")
         unfinished = {view.key for view in views if view.live}
         progress: dict[int, object] = {}
         with self._watcher.watch(user, unfinished) as watch:
@@ -166,16 +168,16 @@ class TasksService:
                 due = progress if time.monotonic() - started >= _PROGRESS_SECONDS / 2 else ()
                 keys = list(unfinished.intersection([*ended, *due]))
                 async with turn(user, heavy=len(keys) > FEW_KEYS):
-                    views = await self._reader.existing(keys)
+                    views = await self._finder.existing(keys)
 
     @allow(Role.USER)
     async def cancel_task(self, request: tasks_pb2.CancelTaskRequest, call: Call) -> Task:
-        view = await self._reader.owned(request.id, call.caller, "cancel")
+        view = await self._finder.owned(request.id, call.caller, "cancel")
         async with _turn_to_change(view, call):
-            cancelled = view.live is not None and await self._steering.cancel(
+            cancelled = view.live is not None and await self._control.cancel(
                 view.key, request.force
             )
-        view = await self._reader.one(request.id, call.caller)
+        view = await self._finder.one(request.id, call.caller)
         return _after_change(view, call, had_ended=not cancelled)
 
     @allow(Role.USER)
@@ -185,30 +187,30 @@ class TasksService:
     ) -> tasks_pb2.BatchCancelTasksResponse:
         if not request.HasField("filter"):
             raise invalid("filter", "it must be present; an empty one cancels everything")
-        cancelled = await self._steering.cancel_matching(request.filter, call.caller, request.force)
+        cancelled = await self._control.cancel_matching(request.filter, call.caller, request.force)
         return tasks_pb2.BatchCancelTasksResponse(cancelled=cancelled)
 
     @allow(Role.USER)
     async def hold_task(self, request: tasks_pb2.HoldTaskRequest, call: Call) -> Task:
-        view = await self._reader.owned(request.id, call.caller, "hold")
+        view = await self._finder.owned(request.id, call.caller, "hold")
         async with _turn_to_change(view, call):
-            await self._steering.change(view, hold)
-        return _shown(await self._reader.whole(request.id, call.caller), call)
+            await self._control.change(view, hold)
+        return _shown(await self._finder.whole(request.id, call.caller), call)
 
     @allow(Role.USER)
     async def release_task(self, request: tasks_pb2.ReleaseTaskRequest, call: Call) -> Task:
-        view = await self._reader.owned(request.id, call.caller, "release")
+        view = await self._finder.owned(request.id, call.caller, "release")
         async with _turn_to_change(view, call):
-            await self._steering.release(view)
-        released = await self._reader.whole(request.id, call.caller)
+            await self._control.release(view)
+        released = await self._finder.whole(request.id, call.caller)
         return _after_change(released, call, had_ended=view.live is None)
 
     @allow(Role.USER)
     async def move_task(self, request: tasks_pb2.MoveTaskRequest, call: Call) -> Task:
-        view = await self._reader.owned(request.id, call.caller, "move")
+        view = await self._finder.owned(request.id, call.caller, "move")
         async with _turn_to_change(view, call):
-            await self._steering.move(view, request, call.caller)
-        task = _shown(await self._reader.whole(request.id, call.caller), call)
+            await self._control.move(view, request, call.caller)
+        task = _shown(await self._finder.whole(request.id, call.caller), call)
         task.notes.extend(await self._explainer.grace_notes(task))
         return task
 
@@ -221,7 +223,7 @@ class TasksService:
 
     @allow(*READERS)
     async def explain_task(self, request: tasks_pb2.ExplainTaskRequest, call: Call) -> Explanation:
-        view = await self._reader.one(request.id, call.caller)
+        view = await self._finder.one(request.id, call.caller)
         at = request.time if request.HasField("time") else None
         return await self._explainer.explain(view, at, call)
 
@@ -239,7 +241,7 @@ class TasksService:
         if isinstance(outcome, RefusedError):
             raise outcome
         if not outcome:
-            await self._reader.one(request.task_id, call.caller, "task_id")
+            await self._finder.one(request.task_id, call.caller, "task_id")
         return tasks_pb2.ExpireSliceResponse(expired=outcome)
 
     @allow(Role.WORKER)

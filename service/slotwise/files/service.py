@@ -15,9 +15,9 @@ from slotwise.files.content import Upload
 from slotwise.server.errors import RefusedError, denied, invalid, not_found, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Caller, Role
-from slotwise.tasks.claims import member_of
-from slotwise.tasks.late import find_awaited
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.claims import member_of
+from slotwise.tasks.transitions.late import find_awaited
 from slotwise.v1 import files_pb2
 from slotwise.v1.attempts_pb2 import AttemptRef
 

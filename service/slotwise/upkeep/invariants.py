@@ -7,13 +7,13 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id
 from slotwise.db.database import Database
-from slotwise.tasks.rows import UNFINISHED, UNMADE, Setting, State
+from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArraySetting, TaskState
 from slotwise.v1.task_pb2 import Task
 
 MAX_VIOLATIONS = 20
 
 _LIVE_STATES = ", ".join(f"'{state}'" for state in sorted(UNFINISHED))
-_FINAL_STATES = ", ".join(f"'{state}'" for state in State if state not in UNFINISHED)
+_FINAL_STATES = ", ".join(f"'{state}'" for state in TaskState if state not in UNFINISHED)
 
 # A deleted task's rows go a few at a time, and meanwhile add up to nothing.
 _KEPT = f"NOT EXISTS (SELECT FROM purge WHERE task_id = key >> {INDEX_BITS})"
@@ -107,9 +107,9 @@ _QUERIES = {
         SELECT element.key, 'it differs from its array in ' || name || ', for good'
         FROM task_to_run AS element JOIN task_to_run AS head ON head.key = {_head("element.key")},
         LATERAL (VALUES
-            ('{Setting.HELD}', element.held <> head.held),
-            ('{Setting.PRIORITY}', element.priority <> head.priority),
-            ('{Setting.QUEUE}', coalesce(element.queue_alias, element.queue)
+            ('{ArraySetting.HELD}', element.held <> head.held),
+            ('{ArraySetting.PRIORITY}', element.priority <> head.priority),
+            ('{ArraySetting.QUEUE}', coalesce(element.queue_alias, element.queue)
                 <> coalesce(head.queue_alias, head.queue))
         ) AS setting(name, differs),
         LATERAL (SELECT coalesce(head.changes ->> name, '0') AS count) AS changed

@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
-from slotwise.tasks import arrays, dependencies
-from slotwise.tasks.remap import remap_page
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions import arrays, dependencies
+from slotwise.tasks.transitions.remap import remap_page
 
 # An item can be a page of an array, and a whole batch of those would keep cancels waiting.
 _TURN_SECONDS = 0.25

@@ -23,7 +23,7 @@ from slotwise.dispatch.sweeper import Sweeper
 from slotwise.pushqueue.consumer import Consumer, Handler
 from slotwise.pushqueue.items import Kind
 from slotwise.server.metrics import serve_metrics
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.upkeep import retention
 from slotwise.upkeep.chores import keep_doing
 from slotwise.upkeep.clock import clock_watch

@@ -16,9 +16,9 @@ from slotwise.dispatch.statuses import bot_internal_error, classify, classify_en
 from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import RESERVATION_CANCELLED, Reservation
-from slotwise.tasks.change import Change
-from slotwise.tasks.requeue import end_abandoned_attempt, requeue_evicted_gang
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.requeue import end_abandoned_attempt, requeue_evicted_gang
 from slotwise.v1.payload_pb2 import TaskPayload
 from slotwise.v1.scheduling_pb2 import Eviction
 

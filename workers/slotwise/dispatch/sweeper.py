@@ -20,9 +20,9 @@ from slotwise.dispatch.reports import REPAIRS, Warnings
 from slotwise.dispatch.slices import Slices
 from slotwise.dispatch.statuses import has_ended
 from slotwise.pushqueue.outcomes import Outcome
-from slotwise.tasks.requeue import end_abandoned_attempt, resubmit
-from slotwise.tasks.specs import Detail
-from slotwise.tasks.store import TaskStore
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.requeue import end_abandoned_attempt, resubmit
 from slotwise.upkeep.chores import Chore, Progress
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 

@@ -3,8 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
-from slotwise.tasks.abridging import SMALL_BYTES
-from slotwise.tasks.specs import Spec
+from slotwise.tasks.store.abridging import SMALL_BYTES
+from slotwise.tasks.store.specs import Spec
 from slotwise.v1.task_pb2 import Task
 
 revision = "0002"

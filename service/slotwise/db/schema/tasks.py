@@ -43,7 +43,7 @@ task = Table(
     Column("created_at", Timestamp, nullable=False),
     # A `slotwise.v1.Task`, with defaults filled in.
     Column("spec", LargeBinary, nullable=False),
-    # Shorter forms of a large spec; see `slotwise.tasks.abridging`.
+    # Shorter forms of a large spec; see `slotwise.tasks.store.abridging`.
     Column("outline", LargeBinary),
     Column("summary", LargeBinary),
     # The shard of each slice, which a summary is too short to tell.

@@ -1,0 +1,1 @@
+"""Reading tasks for a caller: finding, showing, explaining, watching and following them."""

@@ -1,0 +1,214 @@
+"""Why tasks wait: the service's own reasons, and the scheduler's through the backend."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import grpc
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from slotwise.api.pools_service import PoolsService
+from slotwise.common.errors import quoted
+from slotwise.common.ids import format_task_id, head_key, last_key
+from slotwise.common.times import to_duration
+from slotwise.common.units import format_duration
+from slotwise.server.errors import RefusedError
+from slotwise.server.rpc import Call
+from slotwise.tasks.queries.finder import TaskFinder
+from slotwise.tasks.queries.views import View
+from slotwise.tasks.rules import RulesCache
+from slotwise.tasks.store.rows import TaskState, ToRun
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.dependencies import open_dependencies
+from slotwise.tasks.transitions.tries import fill_demand
+from slotwise.v1 import pools_pb2
+from slotwise.v1.scheduling_pb2 import PendingReason
+from slotwise.v1.task_pb2 import Slice, Task
+
+# What merely adds to an answer must not hold it up when the backend is away.
+_ASIDE_SECONDS = 2.0
+_SHORTEST_HOLD_SECONDS = 1
+_DEPENDENCIES_NAMED = 10
+
+_DISPATCHING = PendingReason(
+    reason="DISPATCHING",
+    message="it has not reached the scheduler yet; if this lasts, see `slotwise status`",
+)
+_NO_BACKEND = PendingReason(
+    reason="DISPATCHING", message="the pool's backend is not answering; see `slotwise status`"
+)
+
+
+class Explainer:
+    def __init__(
+        self, store: TaskStore, finder: TaskFinder, pools: PoolsService, rules: RulesCache
+    ) -> None:
+        self._store = store
+        self._finder = finder
+        self._pools = pools
+        self._rules = rules
+
+    async def reasons(self, views: Sequence[View], call: Call) -> dict[int, PendingReason]:
+        """By key, for those that are waiting or pending."""
+        rows = [view.live for view in views if view.live]
+        reasons = await self._waiting_reasons(
+            [row for row in rows if row.state == TaskState.WAITING]
+        )
+        by_pool: defaultdict[str, dict[int, str | None]] = defaultdict(dict)
+        for row in rows:
+            if row.state == TaskState.PENDING:
+                element = await self._first_pending(row) if row.array_counts else None
+                by_pool[row.pool][row.key] = element[1] if element else row.reservation_id
+        for pool, ids in by_pool.items():
+            request = pools_pb2.ListPendingReasonsRequest(
+                pool=pool, reservation_ids=filter(None, ids.values())
+            )
+            try:
+                reply = await self._pools.ask_leader("ListPendingReasons", request, _aside(call))
+            except RefusedError:
+                reasons |= dict.fromkeys(ids, _NO_BACKEND)
+            else:
+                reasons |= {key: reply.reasons.get(ids[key] or "", _DISPATCHING) for key in ids}
+        return reasons
+
+    async def explain(self, view: View, at: Timestamp | None, call: Call) -> pools_pb2.Explanation:
+        if view.is_array:
+            view = await self._telling_element(view)
+        row, task = view.live, view.to_task()
+        request = pools_pb2.ExplainWaitRequest(
+            pool=task.pool, task_id=task.id, start_time=task.create_time, trace_time=at
+        )
+        if row and row.state == TaskState.WAITING and at is None:
+            reason = (await self._waiting_reasons([row]))[row.key]
+            return pools_pb2.Explanation(reason=reason.reason, message=reason.message)
+        if task.state == Task.SKIPPED:
+            return pools_pb2.Explanation(reason=TaskState.SKIPPED, message=task.message)
+        if row and row.reapable:
+            request.reservation_id = row.reservation_id or ""
+        elif task.HasField("start_time") and task.state != Task.PENDING:
+            request.end_time.CopyFrom(task.start_time)
+        elif task.HasField("end_time"):
+            request.end_time.CopyFrom(task.end_time)
+        try:
+            explanation: pools_pb2.Explanation = await self._pools.ask_leader(
+                "ExplainWait", request, call
+            )
+        except RefusedError as refusal:
+            if refusal.code != grpc.StatusCode.UNAVAILABLE or task.state != Task.PENDING or at:
+                raise
+            return pools_pb2.Explanation(reason=_NO_BACKEND.reason, message=_NO_BACKEND.message)
+        _add_own_part(explanation, task)
+        return explanation
+
+    async def notes(self, task: Task, call: Call) -> list[str]:
+        """What a submitter should know at once: how requests were read, and what can never run."""
+        rules = await self._rules.of_pool(task.pool)
+        notes = []
+        queue = rules.farm.cluster_queue(task.namespace, task.queue)
+        if queue and not rules.farm.admits(queue, task.namespace):
+            notes.append(
+                f"the queue {quoted(queue)} does not admit the namespace {quoted(task.namespace)}, "
+                "so the task will stay pending"
+            )
+        for number, part in enumerate(task.slices, 1):
+            lines: list[str] = []
+            if part.request or part.slots > 1 or part.max_slots > 1:
+                lines += await rules.read_request(part, call.caller.name)
+                lines += await self._obstacles(task, part, call)
+            prefix = f"slice {number}: " if len(task.slices) > 1 else ""
+            notes += [prefix + line for line in lines]
+        return notes
+
+    async def grace_notes(self, task: Task) -> list[str]:
+        """Says so if the task's queue allows less grace than the task asked for."""
+        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
+        if task.grace.ToNanoseconds() / 1e9 <= most:
+            return []
+        return [
+            f"task {task.id} will get a grace of {format_duration(most)}, "
+            f"the max_grace of the queue {quoted(task.queue)}"
+        ]
+
+    async def _obstacles(self, task: Task, part: Slice, call: Call) -> list[str]:
+        request = pools_pb2.CheckDemandRequest(pool=task.pool, dimensions=part.dimensions)
+        fill_demand(request.demand, task, part)
+        request.demand.queue = task.queue
+        with suppress(RefusedError):
+            reply = await self._pools.ask_leader("CheckDemand", request, _aside(call))
+            if reply.HasField("obstacle"):
+                reason, message = reply.obstacle.reason, reply.obstacle.message
+                return [f"no host of the pool could ever hold this task ({reason}): {message}"]
+        return []
+
+    async def _waiting_reasons(self, rows: Sequence[ToRun]) -> dict[int, PendingReason]:
+        blocked = {head_key(row.key) for row in rows if row.blocked and not row.held}
+        awaited = await open_dependencies(self._store, blocked) if blocked else {}
+        return {row.key: _waiting_reason(row, awaited.get(head_key(row.key), [])) for row in rows}
+
+    async def _first_pending(self, head: ToRun) -> tuple[int, str] | None:
+        if not (head.array_counts or {}).get(TaskState.PENDING):
+            return None
+        rows = await self._store.database.rows(
+            "SELECT key, reservation_id FROM task_to_run "
+            "WHERE key > %s::bigint AND key <= %s::bigint AND state = 'PENDING' "
+            "ORDER BY key LIMIT 1",
+            head.key,
+            last_key(head.key),
+        )
+        return (rows[0][0], rows[0][1]) if rows else None
+
+    async def _telling_element(self, array: View) -> View:
+        """An array is explained by its first pending element, or else by its last."""
+        assert array.spec.array
+        pending = await self._first_pending(array.live) if array.live else None
+        key = pending[0] if pending else array.key + array.spec.array.ranges[-1][-1] + 1
+        return next(iter(await self._finder.existing([key])), array)
+
+
+def _aside(call: Call) -> Call:
+    return Call(call.caller, _ASIDE_SECONDS)
+
+
+def _waiting_reason(row: ToRun, awaited: list[int]) -> PendingReason:
+    if row.held or not row.blocked:
+        task_id = format_task_id(row.key)
+        return PendingReason(reason="HELD", message=f"held until `slotwise release {task_id}`")
+    names = ", ".join(map(format_task_id, sorted(awaited)[:_DEPENDENCIES_NAMED]))
+    more = len(awaited) - _DEPENDENCIES_NAMED
+    message = f"waiting for {names}" + (f" and {more} more" if more > 0 else "")
+    return PendingReason(
+        reason="DEPENDENCY", message=message if awaited else "its dependencies have just ended"
+    )
+
+
+def _add_own_part(explanation: pools_pb2.Explanation, task: Task) -> None:
+    """The scheduler knows nothing of the time before a task was queued."""
+    queued = task.attempts[0].queue_time if task.attempts else task.create_time
+    waited = queued.ToDatetime() - task.create_time.ToDatetime()
+    for span in explanation.timeline:
+        # It was in the queue before, and joined it again.
+        if span.start_time.ToMilliseconds() < queued.ToMilliseconds():
+            waited -= span.duration.ToTimedelta()
+    if waited.total_seconds() > (0 if task.after or task.hold else _SHORTEST_HOLD_SECONDS):
+        ids = ", ".join(after.id for after in task.after[:_DEPENDENCIES_NAMED])
+        span = pools_pb2.Explanation.Span(
+            start_time=task.create_time,
+            duration=to_duration(waited.total_seconds()),
+            reason="DEPENDENCY" if ids else "HELD",
+            message=f"waited for {ids}" if ids else "was held",
+        )
+        if all(waited >= other.duration.ToTimedelta() for other in explanation.timeline) and (
+            task.state != Task.PENDING
+        ):
+            explanation.reason, explanation.message = span.reason, span.message
+        explanation.timeline.insert(0, span)
+    if explanation.reason:
+        return
+    if task.state == Task.PENDING:
+        explanation.reason, explanation.message = _DISPATCHING.reason, _DISPATCHING.message
+    elif task.attempts:
+        explanation.reason = "NONE"
+        explanation.message = explanation.message or "no wait is recorded for it"
+    else:
+        explanation.reason = Task.State.Name(task.state)
+        explanation.message = task.message or "it ended before it could start"

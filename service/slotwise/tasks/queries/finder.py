@@ -1,0 +1,165 @@
+"""Looking tasks up on a caller's behalf."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from slotwise.common.batching import Batcher
+from slotwise.common.errors import InputError
+from slotwise.common.ids import format_task_id, parse_task_id, task_number
+from slotwise.server.errors import denied, invalid, not_found, reading
+from slotwise.server.tokens import Caller
+from slotwise.server.turns import turn
+from slotwise.tasks.queries.views import VIEWS_READ_AT_ONCE, View, in_detail, read_views
+from slotwise.tasks.store.listing import list_elements, list_tasks
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.validation import MAX_TAGS, check_count, check_text
+from slotwise.v1.task_pb2 import Task
+from slotwise.v1.tasks_pb2 import TaskFilter
+
+FEW_KEYS = 20
+"""Reading more tasks than this is heavy work."""
+
+_NEWEST = 2**37
+# Keeps a reply within the 4 MiB that gRPC clients accept by default, as far as one task allows.
+_REPLY_BYTES = 3 * 2**20
+
+
+def key_of(task_id: str, field: str = "id") -> int:
+    try:
+        return parse_task_id(task_id)
+    except InputError as error:
+        # Whatever was meant, there is no such task.
+        raise (not_found if task_id and "\0" not in task_id else invalid)(
+            field, str(error)
+        ) from None
+
+
+def page_position(token: str) -> int:
+    if token and not (re.fullmatch(r"[0-9]{1,12}", token) and int(token) <= _NEWEST):
+        raise invalid("page_token", "it is not one that this call gave out")
+    return int(token or 0)
+
+
+def page_size(asked: int) -> int:
+    if asked < 0:
+        raise invalid("page_size", "it must not be negative")
+    return min(asked or 100, 1000)
+
+
+def hide_details(task: Task, caller: Caller) -> Task:
+    """Hides from all but its owner and admins what would tell of the task's files.
+
+    The hash of a short file gives its content away, and notices name paths and programs.
+    """
+    if not caller.owns(task.user):
+        task.ClearField("submit_dir_stamp")
+        for attempt in task.attempts:
+            attempt.ClearField("notices")
+            for file in attempt.collected:
+                file.sha256 = ""
+    return task
+
+
+def as_many_as_fit(views: Iterable[View], caller: Caller) -> list[Task]:
+    """The first of the views, as their public tasks, that fill one reply."""
+    tasks: list[Task] = []
+    size_bytes = 0
+    for view in views:
+        task = hide_details(view.to_task(), caller)
+        size_bytes += task.ByteSize()
+        if tasks and size_bytes > _REPLY_BYTES:
+            break
+        tasks.append(task)
+    return tasks
+
+
+class TaskFinder:
+    def __init__(self, store: TaskStore) -> None:
+        self._store = store
+        self._reads: Batcher[Sequence[int], dict[int, View]] = Batcher(
+            self._read, VIEWS_READ_AT_ONCE
+        )
+
+    async def _read(self, group: list[Sequence[int]]) -> list[dict[int, View]]:
+        views = await read_views(self._store, {key for keys in group for key in keys})
+        return [views] * len(group)
+
+    async def _views(self, keys: Sequence[int]) -> dict[int, View]:
+        """Small reads share a query, and never wait for a large one."""
+        if len(keys) > FEW_KEYS:
+            return await read_views(self._store, keys)
+        return await self._reads.submit(keys, len(keys))
+
+    async def existing(self, keys: Sequence[int]) -> list[View]:
+        views = await self._views(keys)
+        return [views[key] for key in keys if key in views]
+
+    async def visible(self, keys: Sequence[int], caller: Caller, field: str = "id") -> list[View]:
+        """A task outside the caller's namespaces is not found, like one that does not exist."""
+        views = await self._views(keys)
+        for key in keys:
+            if key not in views or not caller.sees(views[key].spec.task.namespace):
+                raise not_found(field, f"there is no task {format_task_id(key)}")
+        return [views[key] for key in keys]
+
+    async def one(self, task_id: str, caller: Caller, field: str = "id") -> View:
+        """With its outline, where the calls for many tasks give summaries."""
+        (view,) = await self.visible([key_of(task_id, field)], caller, field)
+        return await self.in_detail(view, Detail.OUTLINE, caller)
+
+    async def whole(self, task_id: str, caller: Caller) -> View:
+        (view,) = await self.visible([key_of(task_id)], caller)
+        return await self.in_detail(view, Detail.WHOLE, caller)
+
+    async def in_detail(self, view: View, detail: Detail, caller: Caller) -> View:
+        if view.spec.detail >= detail:
+            return view
+        async with turn(caller.name):
+            return await in_detail(self._store, view, detail)
+
+    async def first_that_fit(
+        self, keys: Sequence[int], caller: Caller
+    ) -> tuple[list[View], list[Task], int | None]:
+        """The views and public tasks that fill one reply, and the first key that was left out."""
+        views: list[View] = []
+        tasks: list[Task] = []
+        room_bytes = _REPLY_BYTES
+        for start in range(0, len(keys), VIEWS_READ_AT_ONCE):
+            for view in await self.existing(keys[start : start + VIEWS_READ_AT_ONCE]):
+                task = hide_details(view.to_task(), caller)
+                room_bytes -= task.ByteSize()
+                if tasks and room_bytes < 0:
+                    return views, tasks, view.key
+                views.append(view)
+                tasks.append(task)
+        return views, tasks, None
+
+    async def owned(self, task_id: str, caller: Caller, action: str) -> View:
+        view = await self.one(task_id, caller)
+        if not caller.owns(owner := view.spec.task.user):
+            raise denied(f"only {owner} or an admin may {action} task {task_id}")
+        return view
+
+    async def find(
+        self, wanted: TaskFilter, caller: Caller, position: int, limit: int
+    ) -> list[tuple[int, int]]:
+        """Matching keys, each after the position from which a search would find it first."""
+        check_filter(wanted)
+        if wanted.parent:
+            parent = await self.one(wanted.parent, caller, "filter.parent")
+            return await list_elements(self._store, parent, wanted, position, limit)
+        keys = await list_tasks(self._store, wanted, caller.namespaces, position or _NEWEST, limit)
+        return [(task_number(key) + 1, key) for key in keys]
+
+
+def check_filter(wanted: TaskFilter) -> None:
+    for name in ("user", "pool", "namespace", "queue", "name"):
+        with reading(f"filter.{name}"):
+            check_text(getattr(wanted, name))
+    with reading("filter.tags"):
+        check_count(wanted.tags, MAX_TAGS)
+        for tag in wanted.tags:
+            check_text(tag)
+    if not set(wanted.states) <= set(Task.State.values()) - {Task.STATE_UNSPECIFIED}:
+        raise invalid("filter.states", "one of them is not a state")

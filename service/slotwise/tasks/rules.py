@@ -1,0 +1,131 @@
+"""The pools' farm files, as far as they govern what may be submitted."""
+
+import asyncio
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+
+import grpc
+
+from slotwise.common.errors import quoted
+from slotwise.common.ids import DEFAULT
+from slotwise.common.units import format_duration
+from slotwise.db.database import Database
+from slotwise.db.notifications import Channel, Listener
+from slotwise.farmfile.load import load_farm
+from slotwise.farmfile.model import Farm, Queue
+from slotwise.request.parser import parse_request
+from slotwise.request.resolve import check_resources, resolve
+from slotwise.server.errors import RefusedError, invalid, reading
+from slotwise.server.tokens import Caller, Role
+from slotwise.server.turns import aside, next_slice
+from slotwise.v1.task_pb2 import Slice, Task
+
+# A change arrives by notification. This bounds its delay if the notification is lost.
+_TRUST_SECONDS = 10.0
+
+_QUICK_REQUEST_LENGTH = 500
+_REQUESTS_KEPT = 1024
+
+# Every bot of ours has these, so they are fine to ask for before the first has joined.
+_ALWAYS_KNOWN = ("slots", "mem")
+
+
+class PoolRules:
+    """One pool's."""
+
+    def __init__(self, farm: Farm, farm_text: str, known_resources: list[str]) -> None:
+        self.farm = farm
+        self.farm_text = farm_text
+        self.known_resources = known_resources
+        self._known = {*_ALWAYS_KNOWN, *known_resources, *self.farm.resources}
+        self._lines: OrderedDict[tuple[str, int, int], Sequence[str]] = OrderedDict()
+
+    async def read_request(self, part: Slice, user: str) -> Sequence[str]:
+        """How a slice's request is understood, in words. Raises `InputError`."""
+        key = (part.request, part.slots, part.max_slots)
+        if (lines := self._lines.get(key)) is not None:
+            return lines
+        if len(part.request) > _QUICK_REQUEST_LENGTH:
+            lines = await aside(user, self._resolve, *key)
+        else:
+            await next_slice()
+            lines = self._resolve(*key)
+        self._lines[key] = lines
+        if len(self._lines) > _REQUESTS_KEPT:
+            self._lines.popitem(last=False)
+        return lines
+
+    def _resolve(self, request: str, min_slots: int, max_slots: int) -> Sequence[str]:
+        resolved = resolve(parse_request(request), min_slots, max_slots, self.farm)
+        check_resources(resolved.resources, self._known)
+        return resolved.lines
+
+    def queue_name(self, namespace: str, given: str) -> str:
+        """The queue of the farm file that a name stands for in this namespace."""
+        if name := self.farm.cluster_queue(namespace, given):
+            return name
+        with reading("task.queue" if namespace in self.farm.namespaces else "task.namespace"):
+            return self.farm.require_queue(namespace, given)
+
+    def max_grace(self, queue: str) -> float:
+        """In seconds. A queue that has left the farm file has the default."""
+        return (self.farm.queues.get(queue) or Queue()).max_grace
+
+
+async def read_farm(text: str) -> Farm:
+    """In a thread, since a big file takes seconds."""
+    return await asyncio.to_thread(load_farm, text)
+
+
+async def _updated(old: PoolRules | None, text: str, known_resources: list[str]) -> PoolRules:
+    if old is None or old.farm_text != text:
+        return PoolRules(await read_farm(text), text, known_resources)
+    return (
+        old
+        if old.known_resources == known_resources
+        else PoolRules(old.farm, text, known_resources)
+    )
+
+
+def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
+    name = rules.queue_name(task.namespace, task.queue)
+    queue = rules.farm.queues[name]
+    if task.priority < queue.most_urgent_priority and caller.role is not Role.ADMIN:
+        raise RefusedError(
+            grpc.StatusCode.PERMISSION_DENIED,
+            f"below {queue.most_urgent_priority} it needs an admin, "
+            f"or a lower min_priority on the queue {quoted(name)}",
+            field="task.priority",
+        )
+    if queue.max_time_limit:
+        seconds = task.time_limit.ToMilliseconds() / 1000
+        if not 0 < seconds <= queue.max_time_limit:
+            most = format_duration(queue.max_time_limit)
+            raise invalid("task.time_limit", f"the queue {quoted(name)} allows {most} at most")
+
+
+class RulesCache:
+    def __init__(self, database: Database, listener: Listener) -> None:
+        self._database = database
+        self._rules: dict[str, PoolRules] = {}
+        self._trusted_until: dict[str, float] = {}
+        self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        listener.subscribe(Channel.POOLS, self.distrust)
+
+    def distrust(self) -> None:
+        self._trusted_until = {}
+
+    async def of_pool(self, pool: str) -> PoolRules:
+        trusted_until = self._trusted_until
+        if trusted_until.get(pool, 0) < time.monotonic():
+            rows = await self._database.rows(
+                "SELECT farm_text, known_resources FROM pool WHERE name = %s", pool
+            )
+            if not rows and pool != DEFAULT:
+                raise invalid("task.pool", f"no backend has ever served the pool {quoted(pool)}")
+            text, known_resources = rows[0] if rows else ("", [])
+            async with self._loading[pool]:
+                self._rules[pool] = await _updated(self._rules.get(pool), text, known_resources)
+            trusted_until[pool] = time.monotonic() + _TRUST_SECONDS
+        return self._rules[pool]

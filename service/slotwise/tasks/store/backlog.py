@@ -1,0 +1,25 @@
+"""Counting unfinished tasks. This reads every one of them, so callers keep the answer a while."""
+
+from collections import Counter
+
+from sqlalchemy import text
+
+from slotwise.db.database import Database
+from slotwise.tasks.store.rows import UNMADE
+
+_COUNT = text(f"""
+    SELECT user_name, state, count(*) FROM task_to_run WHERE array_counts IS NULL GROUP BY 1, 2
+    UNION ALL
+    SELECT user_name, CASE WHEN held OR blocked THEN 'WAITING' ELSE 'PENDING' END,
+        (array_counts ->> '{UNMADE}')::bigint
+    FROM task_to_run WHERE array_counts ->> '{UNMADE}' IS NOT NULL""")
+
+
+async def count_unfinished(database: Database) -> tuple[Counter[str], Counter[str]]:
+    """By user, and by state. Each element of an array counts."""
+    by_user: Counter[str] = Counter()
+    by_state: Counter[str] = Counter()
+    for user, state, count in await database.report(_COUNT):
+        by_user[user] += count
+        by_state[state] += count
+    return by_user, by_state

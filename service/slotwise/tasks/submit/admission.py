@@ -1,0 +1,151 @@
+"""Deciding whether a task may be stored, and filling in its defaults."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
+from slotwise.common.errors import InputError, quoted
+from slotwise.common.ids import DEFAULT, parse_task_id
+from slotwise.common.units import format_duration
+from slotwise.server.errors import denied, invalid, not_found, reading
+from slotwise.server.tokens import Caller
+from slotwise.server.turns import aside, in_slices, turn
+from slotwise.tasks.queries.finder import FEW_KEYS
+from slotwise.tasks.queries.views import read_views
+from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.enqueue import NewTask, digest
+from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task, check_text
+from slotwise.v1.task_pb2 import Dependency, Task
+
+DEFAULT_GRACE_SECONDS = 30
+_QUICK_BYTES = 2**15
+
+
+class Admission:
+    def __init__(self, store: TaskStore, rules: RulesCache) -> None:
+        self._store = store
+        self._rules = rules
+
+    async def admit(self, sent: Task, request_id: str, caller: Caller, user: str = "") -> NewTask:
+        """`user` is for a retry, which stays its owner's whoever asks for it."""
+        encoded = sent.SerializeToString(deterministic=True)
+        if len(encoded) > MAX_TASK_BYTES:
+            raise invalid("task", f"it is over the limit of {MAX_TASK_BYTES >> 20} MiB")
+        # A copy, because a part of a message keeps the whole batch in memory.
+        task = Task.FromString(encoded)
+        if len(encoded) > _QUICK_BYTES or is_slow_to_parse(task.array):
+            array = await aside(caller.name, _check, task)
+        else:
+            array = _check(task)
+        task.user = user or caller.name
+        task.pool = task.pool or DEFAULT
+        rules = await self._rules.of_pool(task.pool)
+        await _apply_rules(rules, task, caller, is_retry=bool(user))
+        queue = rules.queue_name(task.namespace, task.queue)
+        if task.after:
+            async with turn(caller.name, heavy=len(task.after) > FEW_KEYS):
+                await self._check_dependencies(task, caller)
+        if task.inputs:
+            async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
+                await self._check_inputs(task)
+        if not request_id:
+            return NewTask(task, queue=queue, array=array)
+        try:
+            check_text(request_id)
+        except InputError as error:
+            raise invalid("request_id", str(error)) from None
+        request_key = digest(f"{caller.name}\0{request_id}".encode())
+        return NewTask(task, request_key, _fingerprint(sent), queue=queue, array=array)
+
+    async def _check_dependencies(self, task: Task, caller: Caller) -> None:
+        ids = {parse_task_id(one.id): one.id async for one in in_slices(task.after) if one.id}
+        views = await read_views(self._store, ids) if ids else {}
+        async for key, task_id in in_slices(ids.items()):
+            if key not in views or not caller.sees(views[key].spec.task.namespace):
+                raise not_found("task.after", f"there is no task {task_id}")
+        for after in task.after:
+            after.condition = after.condition or Dependency.SUCCESS
+
+    async def _check_inputs(self, task: Task) -> None:
+        rows = await self._store.database.rows(
+            "SELECT sha256, (SELECT size_bytes FROM file WHERE file.sha256 = owned.sha256) "
+            "FROM file_owner AS owned WHERE sha256 = ANY(%s::text[]) AND user_name = %s",
+            [file.sha256 for file in task.inputs],
+            task.user,
+        )
+        uploaded = set(rows)
+        for file in task.inputs:
+            if (file.sha256, file.size_bytes) not in uploaded:
+                raise not_found("task.inputs", f"{quoted(file.path)} has not been uploaded")
+
+
+def _check(task: Task) -> ArraySpec | None:
+    """Gives its array, parsed."""
+    check_task(task)
+    return parse_array(task.array) if task.array else None
+
+
+async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry: bool) -> None:
+    if not task.namespace:
+        task.namespace = DEFAULT if caller.sees(DEFAULT) else caller.namespaces[0]
+    elif not caller.sees(task.namespace):
+        raise denied(f"task.namespace: this token is confined to {', '.join(caller.namespaces)}")
+    task.queue = task.queue or DEFAULT
+    name = rules.queue_name(task.namespace, task.queue)
+    queue = rules.farm.queues[name]
+
+    if not task.HasField("priority"):
+        task.priority = queue.default_priority
+    if queue.implied_time_limit and not task.HasField("time_limit"):
+        task.time_limit.FromMilliseconds(int(queue.implied_time_limit * 1000))
+    if not task.HasField("grace"):
+        task.grace.FromMilliseconds(int(min(DEFAULT_GRACE_SECONDS, queue.max_grace) * 1000))
+    elif task.grace.ToNanoseconds() / 1e9 > queue.max_grace:
+        if not is_retry:
+            most = format_duration(queue.max_grace)
+            raise invalid("task.grace", f"the max_grace of the queue {quoted(name)} is {most}")
+        task.grace.FromMilliseconds(int(queue.max_grace * 1000))
+    check_caps(rules, task, caller)
+
+    if not task.slices:
+        task.slices.add()
+    for position, part in enumerate(task.slices):
+        if queue.default_expire and not part.HasField("expire"):
+            part.expire.FromMilliseconds(int(queue.default_expire * 1000))
+        if part.request or part.max_slots:
+            with reading(f"task.slices[{position}].{'request' if part.request else 'max_slots'}"):
+                await rules.read_request(part, caller.name)
+
+
+def link_names(batch: Sequence[NewTask]) -> None:
+    """Ties each dependency by name to a task of the batch, and refuses a cycle."""
+    positions = defaultdict(list)
+    for position, new in enumerate(batch):
+        positions[new.task.name].append(position)
+    graph = graphlib.TopologicalSorter[int]()
+    for position, new in enumerate(batch):
+        for slot, after in enumerate(new.task.after):
+            if not after.name:
+                continue
+            matches = positions[after.name]
+            if len(matches) != 1:
+                count = "several tasks" if matches else "no task"
+                field = f"requests[{position}].task.after"
+                raise invalid(field, f"this batch has {count} named {quoted(after.name)}")
+            new.named.append((slot, batch[matches[0]]))
+            graph.add(position, matches[0])
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(quoted(batch[position].task.name) for position in error.args[1])
+        raise invalid("requests", f"the dependencies form a cycle: {cycle}") from None
+
+
+def _fingerprint(sent: Task) -> str:
+    """A digest of what was asked for. A repeat is the same request though files have changed."""
+    asked = Task()
+    asked.CopyFrom(sent)
+    asked.ClearField("submit_dir_stamp")
+    return digest(asked.SerializeToString(deterministic=True))

@@ -1,0 +1,187 @@
+"""Storing new tasks, with the first try of each, in one commit."""
+
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import grpc
+import psycopg
+
+from slotwise.common.arrays import ArraySpec
+from slotwise.common.ids import parse_task_id, task_key
+from slotwise.db.bulk import insert_sql
+from slotwise.db.schema import files, tasks
+from slotwise.server.errors import RefusedError
+from slotwise.server.turns import in_slices
+from slotwise.tasks.queries.views import View
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.new_ids import Known, NewIds
+from slotwise.tasks.store.rows import UNMADE, TaskState, ToRun
+from slotwise.tasks.store.specs import Spec
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.arrays import make_elements, make_rest_later
+from slotwise.tasks.transitions.dependencies import Edge, add_dependencies
+from slotwise.tasks.transitions.tries import join_queue, set_time
+from slotwise.v1.task_pb2 import Task
+
+# So that a small array starts without waiting for a worker to expand it.
+_ELEMENTS_MADE_AT_ONCE = 500
+
+_INSERT_TASKS = insert_sql(tasks.task)
+_INSERT_INPUTS = insert_sql(files.task_file)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+@dataclass(slots=True)
+class NewTask:
+    """A task that has been admitted: valid, allowed, and with its defaults and user filled in."""
+
+    task: Task
+    request_key: str | None = None
+    fingerprint: str | None = None
+    named: list[tuple[int, "NewTask"]] = field(default_factory=list)
+    """Positions in `task.after` that mean another task of the same atomic batch."""
+    queue: str = ""
+    """The queue of the farm file that `task.queue` stands for."""
+    array: ArraySpec | None = None
+    """`task.array`, parsed."""
+    number: int = 0
+    """Set by `enqueue`."""
+    view: View | None = None
+    """The task as it was stored, unless this was a repeat."""
+    refusal: RefusedError | None = None
+
+
+@dataclass(slots=True)
+class Submission:
+    tasks: Sequence[NewTask]
+    atomic: bool = False
+
+
+async def enqueue(store: TaskStore, submissions: Sequence[Submission]) -> None:
+    """Gives each task its `number` or its `refusal`."""
+    everything = [new for submission in submissions for new in submission.tasks]
+    request_keys = [new.request_key for new in everything if new.request_key]
+    new_ids = store.new_ids.take_spare(len(everything))
+    while True:
+        if new_ids is None:
+            new_ids = await store.new_ids.allot(len(everything), request_keys, len(submissions))
+        try:
+            return await _enqueue(store, submissions, new_ids)
+        except psycopg.errors.UniqueViolation as error:
+            # One of the request ids is stored after all, and the next look finds it.
+            if error.diag.constraint_name != "task_request_key_idx":
+                raise
+        except psycopg.errors.DeadlockDetected:
+            # Another process was storing the same request ids in another order.
+            pass
+        new_ids = None
+
+
+async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids: NewIds) -> None:
+    now, numbers, known = new_ids
+    fresh = _assign_numbers(submissions, numbers, known)
+    edges = {edge async for new in in_slices(fresh) if new.task.after for edge in _edges(new)}
+    async with _change(store, {on_key for _, on_key, _ in edges}, now) as change:
+        rows = [_add_task(change, new) async for new in in_slices(fresh)]
+        change.writes.add_rows(_INSERT_TASKS, rows)
+        add_dependencies(change, edges)
+        inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs}
+        change.writes.add_rows(_INSERT_INPUTS, [{"task_id": n, "sha256": s} for n, s in inputs])
+    for new in fresh:
+        store.specs.add(new.number, change.specs[new.number])
+
+
+@asynccontextmanager
+async def _change(store: TaskStore, locked: set[int], now: float) -> AsyncIterator[Change]:
+    """With nothing to lock, the one statement is its own transaction."""
+    if locked:
+        async with store.change(locked) as change:
+            yield change
+    else:
+        change = Change(store.database, now, {}, {})
+        yield change
+        await change.write()
+
+
+def _assign_numbers(
+    submissions: Sequence[Submission], numbers: list[int], known: Known
+) -> list[NewTask]:
+    """Returns the tasks that are neither repeats nor refused."""
+    unused = iter(numbers)
+    fresh: list[NewTask] = []
+    for submission in submissions:
+        added = []
+        for new in submission.tasks:
+            earlier = known.get(new.request_key) if new.request_key else None
+            new.view = new.refusal = None
+            if earlier is None:
+                new.number = next(unused)
+                added.append(new)
+                if new.request_key:
+                    known[new.request_key] = (new.number, new.fingerprint)
+            elif earlier[1] == new.fingerprint:
+                new.number = earlier[0]
+            else:
+                new.refusal = RefusedError(
+                    grpc.StatusCode.INVALID_ARGUMENT,
+                    f"it was already used for a different task, {earlier[0]}",
+                    field="request_id",
+                )
+        if submission.atomic and any(new.refusal for new in submission.tasks):
+            for new in added:
+                known.pop(new.request_key or "", None)
+        else:
+            fresh += added
+    return fresh
+
+
+def _edges(new: NewTask) -> list[Edge]:
+    for position, other in new.named:
+        dependency = new.task.after[position]
+        # An element's index stays, where a retry waits for one element of a retried array.
+        dependency.id = str(other.number) + "".join(dependency.id.partition("[")[1:])
+    key = task_key(new.number)
+    return [(key, parse_task_id(after.id), after.condition) for after in new.task.after]
+
+
+def _add_task(change: Change, new: NewTask) -> dict[str, object]:
+    task = new.task
+    task.id = str(new.number)
+    set_time(task.create_time, change.now)
+    stored = task.SerializeToString()
+    spec = change.specs[new.number] = Spec(task, len(stored))
+
+    row = ToRun(
+        task_key(new.number), TaskState.WAITING, task.user, task.pool, task.queue, task.priority
+    )
+    row.set_queue(task.queue, new.queue or task.queue)
+    row.held, row.blocked = task.hold, bool(task.after)
+    change.add(row)
+    new.view = View(row.key, spec, row, [])
+    if new.array:
+        spec.array = new.array
+        row.queued_at = change.now
+        row.array_counts = {UNMADE: new.array.size}
+        make_elements(change, row, max(0, _ELEMENTS_MADE_AT_ONCE - len(change.rows)))
+        make_rest_later(change, row)
+    else:
+        join_queue(change, row)
+    return {
+        "id": new.number,
+        "user_name": row.user_name,
+        "request_key": new.request_key,
+        "fingerprint": new.fingerprint,
+        "retry_of": parse_task_id(task.retry_of) if task.retry_of else None,
+        "pool": row.pool,
+        "namespace": task.namespace,
+        "name": task.name or None,
+        "tags": list(task.tags) or None,
+        "created_at": change.now,
+        "spec": stored,
+        **spec.shorter_forms(),
+    }

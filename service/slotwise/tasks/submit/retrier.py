@@ -1,0 +1,98 @@
+"""RetryTask: an ended task again, and with it the tasks that were skipped because of it."""
+
+from slotwise.common.ids import INDEX_MASK, format_task_id, head_key, parse_task_id, task_key
+from slotwise.server.errors import failed_precondition
+from slotwise.server.tokens import Caller
+from slotwise.server.turns import in_slices
+from slotwise.tasks.queries.finder import TaskFinder
+from slotwise.tasks.queries.views import View
+from slotwise.tasks.store.rows import TaskState
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.enqueue import NewTask, digest
+from slotwise.tasks.submit.retry import dependent_retries, skipped_dependants, task_to_repeat
+from slotwise.tasks.submit.submitter import Submitter
+from slotwise.v1.task_pb2 import Task
+from slotwise.v1.tasks_pb2 import RetryTaskRequest, RetryTaskResponse
+
+_MAX_DEPENDANTS_BYTES = 64 * 2**20
+
+
+class Retrier:
+    def __init__(self, store: TaskStore, finder: TaskFinder, submitter: Submitter) -> None:
+        self._store = store
+        self._finder = finder
+        self._submitter = submitter
+
+    async def retry(self, request: RetryTaskRequest, caller: Caller) -> RetryTaskResponse:
+        view = await self._finder.owned(request.id, caller, "retry")
+        first = await self._admit(view, request.request_id, caller)
+        if view.row.state == TaskState.SKIPPED:
+            await self._refuse_if_doomed(
+                await self._finder.in_detail(view, Detail.WHOLE, caller), first.task
+            )
+        dependants = await self._callers(await skipped_dependants(self._store, view.key), caller)
+        batch = {view.key: first}
+        room_bytes = _MAX_DEPENDANTS_BYTES
+        async for other in in_slices(dependants if request.with_dependants else ()):
+            if room_bytes <= 0:
+                break
+            request_id = request.request_id and digest(f"{request.request_id}/{other.key}".encode())
+            batch[other.key] = await self._admit(other, request_id, caller)
+            room_bytes -= batch[other.key].task.ByteSize()
+        _point_at_each_other(batch)
+        await self._submitter.store(list(batch.values()), caller, atomic=True)
+        for new in batch.values():
+            if new.refusal:
+                raise new.refusal
+        keys = [task_key(new.number) for new in batch.values()]
+        if request.with_dependants and request.request_id:
+            # A repeat of the call finds none left to retry, and must still name them.
+            keys += await dependent_retries(self._store, keys[0])
+        stored = await self._callers(list(dict.fromkeys(keys)), caller)
+        return RetryTaskResponse(
+            tasks=[one.to_task() for one in stored],
+            skipped_dependants=[format_task_id(d.key) for d in dependants if d.key not in batch],
+        )
+
+    async def _callers(self, keys: list[int], caller: Caller) -> list[View]:
+        return [
+            view
+            for view in await self._finder.existing(keys)
+            if caller.owns(view.spec.task.user) and caller.sees(view.spec.task.namespace)
+        ]
+
+    async def _admit(self, view: View, request_id: str, caller: Caller) -> NewTask:
+        task = await task_to_repeat(
+            self._store, await self._finder.in_detail(view, Detail.WHOLE, caller)
+        )
+        new = await self._submitter.admission.admit(task, request_id, caller, view.spec.task.user)
+        new.task.retry_of = format_task_id(view.key)
+        if request_id:
+            # Its dependencies may resolve otherwise when the call is repeated.
+            new.fingerprint = digest(f"retry {view.key}".encode())
+        return new
+
+    async def _refuse_if_doomed(self, view: View, task: Task) -> None:
+        original = {after.id for after in view.spec.task.after}
+        unchanged = [parse_task_id(after.id) for after in task.after if after.id in original]
+        for other in await self._finder.existing(unchanged):
+            if not other.live:
+                raise failed_precondition(
+                    f"task {format_task_id(view.key)} would be skipped again; "
+                    f"retry {format_task_id(other.key)}, which it depends on, first"
+                )
+
+
+def _point_at_each_other(batch: dict[int, NewTask]) -> None:
+    """A dependency on a task that is being retried becomes one on its retry."""
+    for new in batch.values():
+        for position, after in enumerate(new.task.after):
+            key = parse_task_id(after.id)
+            other = batch.get(key) or batch.get(head_key(key))
+            if other and (not key & INDEX_MASK or _has_element(other, key)):
+                new.named.append((position, other))
+
+
+def _has_element(new: NewTask, key: int) -> bool:
+    return new.array is not None and (key & INDEX_MASK) - 1 in new.array

@@ -1,0 +1,71 @@
+"""A bot claims a TaskToRun, and only then learns the command."""
+
+import hmac
+
+from slotwise.server.errors import failed_precondition
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.rows import TaskState, ToRun
+from slotwise.tasks.transitions.tries import set_time
+from slotwise.v1.attempts_pb2 import ClaimTasksRequest
+from slotwise.v1.stored_pb2 import Claims
+from slotwise.v1.task_pb2 import Attempt
+
+ATTEMPT_OVER = "that attempt has ended or was replaced"
+
+
+def _same(secret: str, shown: str) -> bool:
+    return hmac.compare_digest(secret.encode(), shown.encode())
+
+
+def find_member(claims: Claims, attempt_token: str) -> Claims.Member | None:
+    return next((one for one in claims.members if _same(one.attempt_token, attempt_token)), None)
+
+
+def member_of(row: ToRun | None, attempt_token: str) -> Claims.Member:
+    """The member of the row's running attempt that the token belongs to. Refuses any other."""
+    claims = row.claims if row and row.state == TaskState.RUNNING else None
+    if claims and (member := find_member(claims, attempt_token)):
+        return member
+    raise failed_precondition(ATTEMPT_OVER)
+
+
+def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) -> int:
+    """Returns the attempt's number, or zero while other members of the gang have yet to claim."""
+    row = change.rows.get(key)
+    if row is None:
+        raise failed_precondition("the task has ended")
+    if not row.secret or not _same(row.secret, request.payload.claim_secret):
+        raise failed_precondition("that reservation was replaced")
+    if row.cancel_requested or change.head(row).cancel_requested:
+        raise failed_precondition("the task was cancelled")
+
+    rank, hosts = request.placement.rank, request.placement.allocation.hosts
+    claims = row.claims or Claims(size=len(hosts) or 1)
+    if claims.size != (len(hosts) or 1) or not 0 <= rank < claims.size:
+        raise failed_precondition("the placement is not that of the other members")
+    for member in claims.members:
+        if member.rank == rank:
+            if not _same(member.attempt_token, request.attempt_token):
+                raise failed_precondition("the task is already claimed")
+            return claims.attempt.number
+
+    claims.members.add(rank=rank, attempt_token=request.attempt_token)
+    row.claims = claims
+    change.save(row)
+    if len(claims.members) == claims.size:
+        attempt = claims.attempt
+        attempt.bot = hosts[0].host if hosts else bot
+        attempt.allocation.CopyFrom(request.placement.allocation)
+        _start(change, row, attempt)
+    return claims.attempt.number
+
+
+def _start(change: Change, row: ToRun, attempt: Attempt) -> None:
+    row.attempts += 1
+    row.expires_at = None
+    row.backoffs = 0
+    attempt.number = row.attempts
+    attempt.state = Attempt.RUNNING
+    set_time(attempt.start_time, change.now)
+    set_time(attempt.queue_time, row.queued_at or change.now)
+    change.set_state(row, TaskState.RUNNING)

@@ -1,0 +1,76 @@
+"""Group commit: calls that arrive during one transaction share the next."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from slotwise.common.batching import Batcher
+from slotwise.db.database import OUTAGE_ERRORS
+from slotwise.server.errors import RefusedError
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+_Work = tuple[Sequence[int], Callable[[Change], Any]]
+
+
+async def isolating_failures(
+    commit: Callable[[list[Item]], Awaitable[Sequence[Answer]]], group: list[Item]
+) -> Sequence[Answer | Exception]:
+    """If a group fails for any cause but an outage, each call is tried alone, to fail alone."""
+    try:
+        return await commit(group)
+    except OUTAGE_ERRORS:
+        raise
+    except Exception as error:
+        if len(group) == 1:
+            return [error]
+        return [(await isolating_failures(commit, [item]))[0] for item in group]
+
+
+class TransitionRunner:
+    """Runs transitions on locked rows, and answers after the commit."""
+
+    def __init__(self, store: TaskStore) -> None:
+        self._store = store
+        self._batcher: Batcher[_Work, Any] = Batcher(
+            lambda group: isolating_failures(self._commit, group), PAGE_SIZE
+        )
+
+    async def run(
+        self, keys: Sequence[int], transition: Callable[[Change], Answer], size_bytes: int = 0
+    ) -> Answer:
+        weight = len(keys) + size_bytes // 8192
+        outcome: Answer = await self._batcher.submit((keys, transition), weight)
+        return outcome
+
+    async def run_each(
+        self,
+        items: Sequence[Item],
+        key_of: Callable[[Item], int],
+        transition: Callable[[Change, int, Item], Answer],
+        size_bytes: int = 0,
+    ) -> list[Answer | RefusedError]:
+        """One outcome for each item. `key_of` also checks it; either function may refuse it."""
+        keys: list[int | RefusedError] = []
+        for item in items:
+            try:
+                keys.append(key_of(item))
+            except RefusedError as refusal:
+                keys.append(refusal)
+
+        def apply(change: Change) -> list[Answer | RefusedError]:
+            outcomes: list[Answer | RefusedError] = []
+            for key, item in zip(keys, items, strict=True):
+                try:
+                    outcomes.append(transition(change, key, item) if isinstance(key, int) else key)
+                except RefusedError as refusal:
+                    outcomes.append(refusal)
+            return outcomes
+
+        return await self.run([key for key in keys if isinstance(key, int)], apply, size_bytes)
+
+    async def _commit(self, group: list[_Work]) -> list[Any]:
+        async with self._store.change([key for keys, _ in group for key in keys]) as change:
+            return [transition(change) for _, transition in group]

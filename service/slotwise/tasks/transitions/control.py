@@ -1,0 +1,165 @@
+"""What an owner can do to an unfinished task: cancel, hold, release and move it."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+from slotwise.common.ids import format_task_id, head_key
+from slotwise.server.errors import denied, failed_precondition, invalid, reading
+from slotwise.server.tokens import Caller, Role
+from slotwise.tasks.queries.finder import TaskFinder, check_filter
+from slotwise.tasks.queries.views import View
+from slotwise.tasks.rules import RulesCache, check_caps
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ToRun
+from slotwise.tasks.store.specs import Detail
+from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
+from slotwise.tasks.submit.validation import MAX_PRIORITY, check_range, check_text
+from slotwise.tasks.transitions.arrays import Transition, align, apply_to_task, expand, unmade
+from slotwise.tasks.transitions.cancel import cancel
+from slotwise.tasks.transitions.hold import move, release
+from slotwise.v1.task_pb2 import Task
+from slotwise.v1.tasks_pb2 import MoveTaskRequest, TaskFilter
+
+# Beyond this many unmade elements a cancel answers first, and the workers finish the job.
+_CANCELLED_IN_THE_CALL = 200_000
+# The same for elements that have rows, after any change to their array.
+_PAGES_ALIGNED_IN_THE_CALL = 10
+
+
+class TaskControl:
+    def __init__(self, store: TaskStore, finder: TaskFinder, rules: RulesCache) -> None:
+        self._store = store
+        self._finder = finder
+        self._rules = rules
+        self._cancels: set[asyncio.Task[int]] = set()
+
+    async def cancel(self, key: int, force: bool) -> bool:
+        """False if it had already ended."""
+        row = await self._apply(key, partial(cancel, force=force))
+        if 0 < unmade(row) <= _CANCELLED_IN_THE_CALL:
+            while await expand(self._store, key, follow_up=False):
+                pass
+        return row is not None
+
+    async def cancel_matching(self, asked: TaskFilter, caller: Caller, force: bool) -> int:
+        """Goes on to the end even if the caller stops waiting."""
+        wanted = _cancellable(asked, caller)
+        cancelling = asyncio.create_task(self._cancel_all(wanted, caller, force))
+        self._cancels.add(cancelling)
+        cancelling.add_done_callback(self._cancels.discard)
+        return await asyncio.shield(cancelling)
+
+    async def _cancel_all(self, wanted: TaskFilter, caller: Caller, force: bool) -> int:
+        cancelled = position = 0
+        while wanted.states:
+            found = await self._finder.find(wanted, caller, position, PAGE_SIZE + 1)
+            keys = [key for _, key in found[:PAGE_SIZE]]
+            cancelled += await self._cancel_page(
+                keys, {*map(Task.State.Name, wanted.states)}, force
+            )
+            if len(found) <= PAGE_SIZE:
+                break
+            position = found[PAGE_SIZE][0]
+        return cancelled
+
+    async def _cancel_page(self, keys: list[int], states: Collection[str], force: bool) -> int:
+        page = await self._cancel_plain(keys, states, force)
+        for key, size in page.arrays:
+            page.cancelled += size * await self.cancel(key, force)
+        if page.unmade:
+            # Elements are made in order, so after the last of these they all have rows.
+            *others, last = page.unmade
+            page.cancelled += await self.cancel(last, force)
+            rest = await self._cancel_plain(others, states, force)
+            page.cancelled += rest.cancelled
+        return page.cancelled
+
+    async def _cancel_plain(self, keys: list[int], states: Collection[str], force: bool) -> "_Page":
+        """In a transaction of its own, so that no bot's claim or result waits for it."""
+        async with self._store.change(keys, Detail.SUMMARY) as change:
+            return _cancel_plain(change, keys, states, force)
+
+    async def change(self, view: View, transition: Transition) -> None:
+        """For changes that make no sense once a task has started."""
+        task_id = format_task_id(view.key)
+        row = await self._apply(view.key, transition)
+        if row is None:
+            raise failed_precondition(f"task {task_id} has ended")
+        if row.is_running:
+            raise failed_precondition(f"task {task_id} is already running")
+
+    async def release(self, view: View) -> None:
+        """Releasing what is not held changes nothing, so the call is safe to repeat."""
+        await self._apply(view.key, release)
+
+    async def move(self, view: View, request: MoveTaskRequest, caller: Caller) -> None:
+        priority = request.priority if request.HasField("priority") else None
+        if not request.queue and priority is None:
+            raise invalid("queue", "give a queue, a priority or both")
+        with reading("queue"):
+            check_text(request.queue)
+        with reading("priority"):
+            check_range(request.priority, MAX_PRIORITY)
+        moved = view.to_task()
+        given = request.queue or (view.live.given_queue if view.live else moved.queue)
+        moved.MergeFrom(Task(queue=given, priority=priority))
+        rules = await self._rules.of_pool(moved.pool)
+        check_caps(rules, moved, caller)
+        queue = (given, rules.queue_name(moved.namespace, given)) if request.queue else None
+        await self.change(view, partial(move, queue=queue, priority=priority))
+
+    async def _apply(self, key: int, transition: Transition) -> ToRun | None:
+        """The first commit decides. Aligning elements here only lets the answer show the result."""
+        row = await apply_to_task(self._store, key, transition)
+        cursor = key if row and row.array_counts is not None else None
+        for _ in range(_PAGES_ALIGNED_IN_THE_CALL):
+            if cursor is None:
+                break
+            cursor = await align(self._store, cursor, follow_up=False)
+        return row
+
+
+def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
+    check_filter(asked)
+    wanted = TaskFilter()
+    wanted.CopyFrom(asked)
+    if caller.role is not Role.ADMIN:
+        if asked.user not in ("", caller.name):
+            raise denied("only an admin may cancel other users' tasks")
+        wanted.user = caller.name
+    unfinished = {Task.State.Value(state) for state in UNFINISHED}
+    wanted.states[:] = unfinished.intersection(asked.states or unfinished)
+    return wanted
+
+
+@dataclass(slots=True)
+class _Page:
+    """What one transaction cancelled, and what takes more."""
+
+    cancelled: int = 0
+    arrays: list[tuple[int, int]] = field(default_factory=list)
+    """The key and size of each."""
+    unmade: list[int] = field(default_factory=list)
+
+
+def _cancel_plain(change: Change, keys: list[int], states: Collection[str], force: bool) -> _Page:
+    page = _Page()
+    for key in keys:
+        row = change.rows.get(key)
+        if row is None:
+            if unmade(change.rows.get(head_key(key))):
+                page.unmade.append(key)
+        # A task that was found pending may have started since.
+        elif row.state in states and not (row.cancel_forced if force else row.cancel_requested):
+            if row.array_counts is None:
+                page.cancelled += 1
+                cancel(change, row, force)
+            else:
+                page.arrays.append((key, _unfinished_elements(row)))
+    return page
+
+
+def _unfinished_elements(head: ToRun) -> int:
+    return sum((head.array_counts or {}).get(state, 0) for state in (UNMADE, *UNFINISHED))

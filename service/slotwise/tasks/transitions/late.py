@@ -1,0 +1,64 @@
+"""Output and results that arrive after the farm gave up on their attempt.
+
+They are added to the attempt. Its state and its task's stay as they are, because waiters and
+dependants have already acted on them.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from slotwise.db.database import Database, Session
+from slotwise.server.errors import failed_precondition
+from slotwise.tasks.store.change import Change, storable
+from slotwise.tasks.transitions.claims import ATTEMPT_OVER, find_member
+from slotwise.tasks.transitions.results import merge_details, store_chunks
+from slotwise.v1.stored_pb2 import Claims
+from slotwise.v1.task_pb2 import Attempt, OutputChunk
+
+_LOCK = """
+    SELECT detail, unreported FROM attempt WHERE key = %s::bigint AND unreported IS NOT NULL
+    ORDER BY number FOR UPDATE"""
+_UPDATE = "UPDATE attempt SET detail = %s, unreported = %s WHERE key = %s::bigint AND number = %s"
+
+
+class UnreportedAttempt(NamedTuple):
+    attempt: Attempt
+    unreported: Claims
+    member: Claims.Member
+
+
+async def find_awaited(session: Session | Database, key: int, token: str) -> UnreportedAttempt:
+    """The ended attempt that still lacks the result of this token's member. Refuses any other."""
+    for detail, stored in await session.rows(_LOCK, key):
+        unreported = Claims.FromString(stored)
+        if member := find_member(unreported, token):
+            return UnreportedAttempt(Attempt.FromString(detail), unreported, member)
+    raise failed_precondition(ATTEMPT_OVER)
+
+
+async def store_late(
+    database: Database, key: int, token: str, chunks: Iterable[OutputChunk], result: Attempt | None
+) -> None:
+    async with database.transaction() as session:
+        attempt, unreported, member = await find_awaited(session, key, token)
+        change = Change(session, 0, {}, {})
+        store_chunks(change, key, attempt, member, chunks)
+        await change.write()
+        if result is not None:
+            _add_result(attempt, result, member.rank if unreported.size > 1 else None)
+            unreported.members.remove(member)
+        rest = unreported.SerializeToString() if unreported.members else None
+        await session.run(_UPDATE, attempt.SerializeToString(), rest, key, attempt.number)
+
+
+def _add_result(attempt: Attempt, result: Attempt, rank: int | None) -> None:
+    merge_details(attempt, result, rank)
+    if not rank:
+        attempt.scratch_dir = attempt.scratch_dir or storable(result.scratch_dir)
+    if result.HasField("exit_code") and not attempt.exit_code:
+        attempt.exit_code = result.exit_code
+    # A command that was stopped has no outcome of its own to tell of.
+    if result.state in (Attempt.SUCCEEDED, Attempt.FAILED, Attempt.TIMED_OUT):
+        whose = "its result" if rank is None else f"the result of rank {rank}"
+        news = f"{whose} came later: {Attempt.State.Name(result.state)}"
+        attempt.message = storable("; ".join(filter(None, (attempt.message, news, result.message))))

@@ -1,0 +1,186 @@
+"""An attempt's output and result, and what becomes of the task after it."""
+
+from collections.abc import Iterable
+
+from slotwise.common import files
+from slotwise.tasks.store.change import Change, storable
+from slotwise.tasks.store.rows import TaskState, ToRun
+from slotwise.tasks.transitions.claims import member_of
+from slotwise.tasks.transitions.expire import MAX_RESUBMITS
+from slotwise.tasks.transitions.tries import join_queue, set_deadline, set_time, start_try
+from slotwise.v1.stored_pb2 import Claims
+from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
+
+_MAX_AVOIDED_BOTS = 16
+_MAX_NOTICES = 100
+_MORE_NOTICES = f"there were more notices than the limit of {_MAX_NOTICES}"
+_OWN_FAILURES = (Attempt.FAILED, Attempt.TIMED_OUT, Attempt.SETUP_FAILED)
+
+# When members of a gang disagree, the cause outranks its effects. Among equals the first stands.
+_WEIGHT = {
+    Attempt.RUNNING: 0,
+    Attempt.SUCCEEDED: 1,
+    Attempt.CANCELLED: 2,
+    Attempt.FAILED: 3,
+    Attempt.TIMED_OUT: 3,
+    Attempt.BOT_DIED: 3,
+    Attempt.SETUP_FAILED: 3,
+    Attempt.EVICTED: 4,
+}
+
+_FINAL_STATE = {
+    Attempt.FAILED: TaskState.FAILED,
+    Attempt.TIMED_OUT: TaskState.TIMED_OUT,
+}
+
+
+def append_output(
+    change: Change, key: int, token: str, chunks: Iterable[OutputChunk], scratch_dir: str = ""
+) -> Claims.Member:
+    member = member_of(change.rows.get(key), token)
+    row = change.rows[key]
+    assert row.claims
+    if store_chunks(change, key, row.claims.attempt, member, chunks):
+        change.save(row)
+    if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
+        row.claims.attempt.scratch_dir = storable(scratch_dir)
+        change.save(row)
+    return member
+
+
+def store_chunks(
+    change: Change, key: int, attempt: Attempt, member: Claims.Member, chunks: Iterable[OutputChunk]
+) -> bool:
+    """Whether any was new. What is over the limit is dropped, as a bot should have done itself."""
+    any_was_new = False
+    for chunk in chunks:
+        if chunk.sequence < member.next_sequence:
+            continue
+        size_bytes, room_bytes = len(chunk.data), files.MAX_OUTPUT_BYTES - member.output_bytes
+        if size_bytes > room_bytes:
+            attempt.output_truncated = True
+            chunk.data = chunk.data[:room_bytes]
+        if room_bytes:
+            change.record_output(key, attempt.number, member.rank, chunk)
+        member.output_bytes += min(size_bytes, room_bytes)
+        member.next_sequence += chunk.sequence == member.next_sequence
+        any_was_new = True
+    return any_was_new
+
+
+def report_result(
+    change: Change, key: int, token: str, result: Attempt, chunks: Iterable[OutputChunk] = ()
+) -> None:
+    member = append_output(change, key, token, chunks, result.scratch_dir)
+    if member.outcome:
+        return
+    row = change.rows[key]
+    assert row.claims
+    member.outcome = result.state
+    runs_on_each_host = row.claims.size > 1 and change.spec(row).task.launch == Task.ALL
+    merge_result(row.claims.attempt, result, member.rank if runs_on_each_host else None)
+    change.save(row)
+    if runs_on_each_host:
+        if all(other.outcome for other in row.claims.members):
+            if row.claims.attempt.state == Attempt.SETUP_FAILED:
+                # The other members may have started the command, so it is not free to run again.
+                row.claims.attempt.state = Attempt.BOT_DIED
+            end_attempt(change, row)
+    elif member.rank == 0:
+        end_attempt(change, row)
+
+
+def merge_result(attempt: Attempt, result: Attempt, rank: int | None = None) -> None:
+    """Adds one host's result to the attempt. `rank` is given if the command ran on several."""
+    source = "" if rank is None else _name_of_member(attempt, rank)
+    if _WEIGHT[result.state] > _WEIGHT[attempt.state]:
+        attempt.state = result.state
+        attempt.message = storable(result.message)
+        attempt.ClearField("failed_rank")
+        if rank is not None and result.state in _OWN_FAILURES:
+            attempt.failed_rank = rank
+            attempt.message = storable(
+                ": ".join(filter(None, (f"{source} failed", result.message)))
+            )
+        attempt.ClearField("exit_code")
+        if result.HasField("exit_code"):
+            attempt.exit_code = result.exit_code
+        if result.HasField("eviction"):
+            attempt.eviction.CopyFrom(result.eviction)
+    merge_details(attempt, result, rank)
+
+
+def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
+    """Adds all of one host's result but how it ended."""
+    source = "" if rank is None else _name_of_member(attempt, rank)
+    if result.HasField("cpu_time"):
+        total = attempt.cpu_time.ToNanoseconds() + result.cpu_time.ToNanoseconds()
+        attempt.cpu_time.FromNanoseconds(total)
+    attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
+    attempt.killed_by_mem_limit |= result.killed_by_mem_limit
+    attempt.output_truncated |= result.output_truncated
+    for file in result.collected:
+        attempt.collected.append(file)
+        attempt.collected[-1].rank = rank or 0
+    for notice in result.notices[: _MAX_NOTICES + 1]:
+        if len(attempt.notices) < _MAX_NOTICES:
+            attempt.notices.append(storable(f"{source}: {notice}" if source else notice))
+        elif len(attempt.notices) == _MAX_NOTICES:
+            attempt.notices.append(_MORE_NOTICES)
+
+
+def _name_of_member(attempt: Attempt, rank: int) -> str:
+    return f"rank {rank} on {attempt.allocation.hosts[rank].host}"
+
+
+def end_attempt(change: Change, row: ToRun) -> None:
+    """Stores the row's attempt, whose state is set, then ends the task or queues it again."""
+    assert row.claims
+    attempt = row.claims.attempt
+    outcome = attempt.state
+    set_time(attempt.end_time, change.now)
+    change.record_attempt(row, attempt, _unreported(row.claims, change.spec(row).task))
+
+    if outcome == Attempt.SUCCEEDED:
+        change.finish(row, TaskState.SUCCEEDED, attempt.message)
+    elif row.cancel_requested or change.head(row).cancel_requested:
+        change.finish(row, _FINAL_STATE.get(outcome, TaskState.CANCELLED))
+    elif outcome == Attempt.EVICTED and change.spec(row).task.no_rerun:
+        ending = "it was evicted, and may not run again"
+        change.finish(row, TaskState.FAILED, ": ".join(filter(None, (ending, attempt.message))))
+    elif outcome == Attempt.EVICTED:
+        _queue_again(change, row)
+    elif outcome == Attempt.SETUP_FAILED and row.resubmits < MAX_RESUBMITS:
+        row.resubmits += 1
+        _avoid(row, attempt.bot)
+        row.inherit(change.head(row))
+        if row.held:
+            join_queue(change, row)
+        else:
+            set_deadline(change, row, change.now)
+            start_try(change, row)
+    elif row.retries_used < change.spec(row).task.retries:
+        row.retries_used += 1
+        _avoid(row, attempt.bot)
+        _queue_again(change, row)
+    else:
+        change.finish(row, _FINAL_STATE.get(outcome, TaskState.BOT_DIED), attempt.message)
+
+
+def _unreported(claims: Claims, task: Task) -> bytes:
+    """The members whose commands' results may yet come, as a serialised `Claims`."""
+    on_each_host = task.launch == Task.ALL
+    members = [one for one in claims.members if not one.outcome and (on_each_host or not one.rank)]
+    size = claims.size if on_each_host else 1
+    return Claims(members=members, size=size).SerializeToString() if members else b""
+
+
+def _queue_again(change: Change, row: ToRun) -> None:
+    """Its array may have been held or moved while it ran."""
+    row.inherit(change.head(row))
+    join_queue(change, row)
+
+
+def _avoid(row: ToRun, bot: str) -> None:
+    others = [name for name in row.avoid_bots or () if name != bot]
+    row.avoid_bots = [*others, bot][-_MAX_AVOIDED_BOTS:]
