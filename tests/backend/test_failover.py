@@ -12,7 +12,7 @@ import pytest
 from google.rpc import code_pb2
 from psycopg.conninfo import conninfo_to_dict
 
-from slotwise.backend.leadership import Candidate, DeposedError, Term
+from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.db.notifications import Listener

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from google.rpc import code_pb2
 
-from slotwise.backend import loading, requests
+from slotwise.backend.leader import loading
+from slotwise.backend.parsing import parser as requests
 from slotwise.recording.frames import MAGIC, unpack
 from slotwise.recording.reader import Recording
 from slotwise.request import parser

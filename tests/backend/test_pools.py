@@ -11,7 +11,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2
 
-from slotwise.backend import scheduling
+from slotwise.backend.reservations import scheduling
 from slotwise.db.notifications import Channel, Listener
 from slotwise.farmfile.load import load_farm
 from slotwise.remoteworkers import bots_pb2, reservations_pb2

@@ -8,10 +8,11 @@ from functools import partial
 
 import pytest
 
-from slotwise.backend import loading, past
-from slotwise.backend.archive import Archive
-from slotwise.backend.leader import Leader
-from slotwise.backend.leadership import Term
+from slotwise.backend.leader import loading
+from slotwise.backend.leader.election import Term
+from slotwise.backend.leader.loop import Leader
+from slotwise.backend.rpc import past
+from slotwise.backend.store.archive import Archive
 from slotwise.recording.frames import MAGIC, unpack
 from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder

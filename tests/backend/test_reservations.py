@@ -7,7 +7,7 @@ import pytest
 from google.protobuf.any_pb2 import Any
 from google.rpc import code_pb2
 
-from slotwise.backend import model
+from slotwise.backend.model import records as model
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.v1 import batch_reservations_pb2 as batch_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
@@ -357,7 +357,7 @@ async def test_a_backlog_is_refused_with_a_retry_hint_and_bots_are_still_heard(
     backend, monkeypatch
 ):
     bot = await backend.join()
-    monkeypatch.setattr("slotwise.backend.leader.MAX_BACKLOG", -1)
+    monkeypatch.setattr("slotwise.backend.leader.loop.MAX_BACKLOG", -1)
     error = await refusal(backend.create("r"))
     assert error.code().name == "RESOURCE_EXHAUSTED"
     assert b"RetryInfo" in error.trailing_metadata()["grpc-status-details-bin"]

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from slotwise.backend import archive, changes, leader, upkeep
-from slotwise.backend.deadlines import Deadlines
 from slotwise.backend.invariants import check
+from slotwise.backend.leader import loop as leader
+from slotwise.backend.leader import upkeep
+from slotwise.backend.state.deadlines import Deadlines
+from slotwise.backend.store import archive, changes
 from slotwise.db.bulk import row_parameters
 from slotwise.db.database import Database
 from tests.backend.harness import Running, reservation

@@ -36,7 +36,7 @@ class Mutant:
 MUTANTS = {
     # A replaced leader can still commit. The recording's primary key would stop most such commits.
     "epoch": Mutant(
-        "service/slotwise/backend/leadership.py",
+        "service/slotwise/backend/leader/election.py",
         {"writes.add(_FENCE, self._pool, self.epoch)": "pass"},
         "--tasks 6000 --faults 8 --gap 9 --only stall-leader-commits --no-recording",
         "check under faults",

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 
-from slotwise.backend import sessions
+from slotwise.backend.bots import sessions
 from slotwise.backend.main import Backend
 from slotwise.backend.settings import BackendSettings
 from slotwise.common.channels import open_async_channel

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from slotwise.backend import loading
-from slotwise.backend.changes import RECONFIGURED, Kind
-from slotwise.backend.model import Bot, Holding, Lease, Reservation, Run
+from slotwise.backend.leader import loading
+from slotwise.backend.model.records import Bot, Holding, Lease, Reservation, Run
+from slotwise.backend.store.changes import RECONFIGURED, Kind
 from slotwise.db.database import Database, Row
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Snapshot

@@ -9,15 +9,19 @@ from typing import Any
 import structlog
 
 from slotwise.backend import metrics
-from slotwise.backend.bots_service import BotsService
-from slotwise.backend.leader import Leader, Office
-from slotwise.backend.leadership import Candidate, DeposedError, Term
-from slotwise.backend.loading import load
-from slotwise.backend.pools_service import PoolsService
-from slotwise.backend.reservations_service import ReservationsService
-from slotwise.backend.samples import keep_samples
+from slotwise.backend.leader.election import Candidate, DeposedError, Term
+from slotwise.backend.leader.loading import load
+from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.leader.samples import keep_samples
+from slotwise.backend.leader.upkeep import (
+    delete_old_rows,
+    excuse_bots_while_no_api_is_up,
+    update_gauges,
+)
+from slotwise.backend.rpc.bots_service import BotsService
+from slotwise.backend.rpc.pools_service import PoolsService
+from slotwise.backend.rpc.reservations_service import ReservationsService
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.upkeep import delete_old_rows, excuse_bots_while_no_api_is_up, update_gauges
 from slotwise.common.waiting import wait_for
 from slotwise.db.database import OUTAGE_ERRORS, Database, watched_database
 from slotwise.db.migrate import wait_for_schema

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import structlog
 
-from slotwise.backend import metrics, runs
-from slotwise.backend.changes import Kind
-from slotwise.backend.state import State
+from slotwise.backend import metrics
+from slotwise.backend.reservations import assignments
+from slotwise.backend.state.pool import State
+from slotwise.backend.store.changes import Kind
 from slotwise.scheduler.events import Evict, HostRemoved, HostSet
 from slotwise.v1.scheduling_pb2 import Eviction
 
@@ -34,7 +35,7 @@ def schedule(state: State, max_starts: int | None = MAX_STARTS) -> None:
     for key, value in result.memory.items():
         state.changes.values[Kind.MEMORY, key] = value
     for start in result.starts:
-        runs.start(state, state.reservations[start.job.id], start.allocation)
+        assignments.start(state, state.reservations[start.job.id], start.allocation)
     for eviction in result.evictions:
         _evict(state, eviction)
 
@@ -59,4 +60,4 @@ def _evict(state: State, decision: Evict) -> None:
     else:
         cause, message = Eviction.PREEMPTED, "a more urgent task needed its room"
     for_task = decision.for_job.task or decision.for_job.id
-    runs.evict(state, victim.run, Eviction(cause=cause, for_task=for_task, message=message))
+    assignments.evict(state, victim.run, Eviction(cause=cause, for_task=for_task, message=message))

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from slotwise.backend.model import Bot, Holding, Reservation, Run
-from slotwise.backend.requirements import Requirement
-from slotwise.backend.wire import placed
+from slotwise.backend.model.records import Bot, Holding, Reservation, Run
+from slotwise.backend.model.requirements import Requirement
+from slotwise.backend.model.wire import placed
 from slotwise.db.bulk import Writes, insert_sql, row_parameters, rows_sql, upsert_sql
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import backend as tables

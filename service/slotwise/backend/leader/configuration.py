@@ -1,8 +1,8 @@
 """Operators' changes to a pool: its farm file, shared counts and stopped queues."""
 
-from slotwise.backend.changes import Kind, PoolRow
-from slotwise.backend.state import State
-from slotwise.backend.validation import ShapeChecker
+from slotwise.backend.model.validation import ShapeChecker
+from slotwise.backend.state.pool import State
+from slotwise.backend.store.changes import Kind, PoolRow
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
 from slotwise.farmfile.counts import changed_counts, farm_with_counts

@@ -7,10 +7,10 @@ be running it.
 
 from google.rpc import code_pb2, status_pb2
 
-from slotwise.backend.model import Bot, Holding, Lease, Reservation, Run
-from slotwise.backend.state import State, ms
-from slotwise.backend.validation import MAX_MESSAGE_LENGTH, MAX_RESULT_BYTES
-from slotwise.backend.wire import placed
+from slotwise.backend.model.records import Bot, Holding, Lease, Reservation, Run
+from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, MAX_RESULT_BYTES
+from slotwise.backend.model.wire import placed
+from slotwise.backend.state.pool import State, ms
 from slotwise.common.units import format_duration
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, JobEnded, MemberEnded

@@ -1,9 +1,9 @@
 """Answering bots, once all that the answers say has been committed."""
 
-from slotwise.backend import sessions
-from slotwise.backend.model import Bot, Lease, Poll
-from slotwise.backend.state import State, ms
-from slotwise.backend.wire import placed
+from slotwise.backend.bots import sessions
+from slotwise.backend.model.records import Bot, Lease, Poll
+from slotwise.backend.model.wire import placed
+from slotwise.backend.state.pool import State, ms
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
 

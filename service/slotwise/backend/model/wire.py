@@ -8,8 +8,8 @@ from typing import NamedTuple
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from slotwise.backend.model import Timeouts
-from slotwise.backend.requirements import Constraints, Requirement, constraints_of, label_of
+from slotwise.backend.model.records import Timeouts
+from slotwise.backend.model.requirements import Constraints, Requirement, constraints_of, label_of
 from slotwise.common.ids import DEFAULT
 from slotwise.farmfile.model import DEFAULT_PRIORITY, SLOTS
 from slotwise.remoteworkers import reservations_pb2, worker_pb2

@@ -6,10 +6,10 @@ import pickle
 import sys
 from subprocess import PIPE
 
-from slotwise.backend import replaying
-from slotwise.backend.archive import Archive
-from slotwise.backend.replaying import Question
-from slotwise.backend.wire import milliseconds
+from slotwise.backend.model.wire import milliseconds
+from slotwise.backend.rpc import replaying
+from slotwise.backend.rpc.replaying import Question
+from slotwise.backend.store.archive import Archive
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 
 import structlog
 
-from slotwise.backend import runs
-from slotwise.backend.model import Bot, Lease, Poll
-from slotwise.backend.state import State, ms
-from slotwise.backend.validation import MAX_MESSAGE_LENGTH, check_description
-from slotwise.backend.wire import host_of
+from slotwise.backend.model.records import Bot, Lease, Poll
+from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, check_description
+from slotwise.backend.model.wire import host_of
+from slotwise.backend.reservations import assignments
+from slotwise.backend.state.pool import State, ms
 from slotwise.common.errors import printable, quoted
 from slotwise.common.ids import instance_name
 from slotwise.common.units import format_duration
@@ -34,7 +34,7 @@ def open_session(state: State, message: bots_pb2.BotSession, token_id: int) -> B
         _check_owner(bot, token_id)
         close_session(state, bot, f"bot {name} restarted", may_still_run=False)
     for lease in list(bot.lost_leases.values()):
-        runs.release(state, lease)
+        assignments.release(state, lease)
     # The bot's name is in the session's, so an ended session is known without being kept.
     prefix = f"{instance_name(state.settings.pool)}/botSessions/"
     bot.session = f"{prefix}{name.encode().hex()}-{secrets.token_hex(8)}"
@@ -164,11 +164,11 @@ def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Pol
         lease_id, lease_state = report.id, report.state
         lease = bot.leases.get(lease_id)
         if lease and report.gang_ready:
-            runs.mark_ready(state, lease)
+            assignments.mark_ready(state, lease)
         if _is_over(message, report):
             reported = True
             if lease:
-                runs.complete(state, lease, report)
+                assignments.complete(state, lease, report)
         elif lease is None:
             strays.append(lease_id)
         else:
@@ -201,7 +201,7 @@ def _repeat(state: State, bot: Bot, poll: Poll, *, told: bool) -> None:
 def _miss(state: State, bot: Bot, lease: Lease) -> None:
     """The update leaves out a lease. It may just be older than one that had it."""
     if lease.revocation_sent and not lease.acknowledged:
-        runs.release(state, lease)
+        assignments.release(state, lease)
         return
     if lease.unreported_since_ms is None:
         lease.unreported_since_ms = state.awake_ms
@@ -221,7 +221,7 @@ def hang_up(state: State, session: str, poll: Poll) -> None:
 
 def close_session(state: State, bot: Bot, cause: str, *, may_still_run: bool) -> None:
     for lease in list(bot.leases.values()):
-        runs.lose(state, lease, cause, may_still_run=may_still_run)
+        assignments.lose(state, lease, cause, may_still_run=may_still_run)
     if bot.poll:
         state.replaced_polls.append((bot, bot.poll))
         bot.poll.refusal = _ended(bot)
@@ -271,7 +271,7 @@ def review(state: State, bot: Bot) -> None:
         cause = f"bot {bot.name} was silent for {format_duration(settings.session_timeout)}"
         close_session(state, bot, cause, may_still_run=True)
     elif bot.polling_until_ms is not None and bot.polling_until_ms <= awake_ms:
-        runs.stop_polling(state, bot)
+        assignments.stop_polling(state, bot)
     _abandon_unreported(state, bot)
     gone_ms = 0 if bot.online or bot.online_ms is None else awake_ms - bot.online_ms
     if bot.lately_online and not bot.online and gone_ms >= ms(settings.online_window):
@@ -294,8 +294,8 @@ def _abandon_unreported(state: State, bot: Bot) -> None:
             continue
         fault = "stopped reporting" if lease.acknowledged else "did not acknowledge"
         lease.acknowledged, lease.unreported_since_ms = False, None
-        runs.stop_polling(state, bot)
-        runs.abandon(
+        assignments.stop_polling(state, bot)
+        assignments.abandon(
             state, lease, f"bot {bot.name} {fault} its lease for {format_duration(timeout)}"
         )
         state.to_answer[bot] = None

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from datetime import timedelta
 
-from slotwise.backend.leader import Leader
+from slotwise.backend.leader.loop import Leader
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state import State
+from slotwise.backend.state.pool import State
 from slotwise.db.database import OUTAGE_ERRORS, Database
 
 KEPT_FOR = timedelta(days=7)

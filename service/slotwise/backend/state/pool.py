@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from slotwise.backend.changes import RECONFIGURED, Changes, Kind, PoolRow
-from slotwise.backend.deadlines import Deadlines
-from slotwise.backend.model import Bot, Poll, Reservation
-from slotwise.backend.requirements import Constraints
+from slotwise.backend.model.records import Bot, Poll, Reservation
+from slotwise.backend.model.requirements import Constraints
+from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.unread import Unread
-from slotwise.backend.validation import ShapeChecker
+from slotwise.backend.state.deadlines import Deadlines
+from slotwise.backend.state.unparsed import Unread
+from slotwise.backend.store.changes import RECONFIGURED, Changes, Kind, PoolRow
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Event

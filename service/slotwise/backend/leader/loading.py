@@ -8,16 +8,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from slotwise.backend import queueing, runs, sessions, wire
-from slotwise.backend.archive import Archive
-from slotwise.backend.changes import Kind, PoolRow, select_sql
-from slotwise.backend.leader import Leader
-from slotwise.backend.model import Bot, Holding, Reservation, Run
-from slotwise.backend.requests import wait_for_all
-from slotwise.backend.requirements import Requirement, requirement_of
+from slotwise.backend.bots import sessions
+from slotwise.backend.leader.loop import Leader
+from slotwise.backend.model import wire
+from slotwise.backend.model.records import Bot, Holding, Reservation, Run
+from slotwise.backend.model.requirements import Requirement, requirement_of
+from slotwise.backend.model.validation import ShapeChecker
+from slotwise.backend.parsing.parser import wait_for_all
+from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state import State, ms
-from slotwise.backend.validation import ShapeChecker
+from slotwise.backend.state.pool import State, ms
+from slotwise.backend.store.archive import Archive
+from slotwise.backend.store.changes import Kind, PoolRow, select_sql
 from slotwise.db.database import Database
 from slotwise.farmfile.load import load_farm
 from slotwise.recording.recorder import Recorder
@@ -51,7 +53,7 @@ def restore_reservation(row: Sequence[Any], requirement: Requirement | None = No
     timeouts = wire.timeouts_of(message, created_ms)
     reservation = Reservation(job, created_ms, timeouts, body, requirement)
     if placement is not None:
-        run = runs.new_run(reservation, wire.allocation_of(placement), started_ms)
+        run = assignments.new_run(reservation, wire.allocation_of(placement), started_ms)
         for lease in run.leases:
             lease.sent = True
         if progress is not None:
@@ -67,7 +69,7 @@ def restore_run(run: Run, progress: dict[str, Any]) -> None:
     run.awaited = sum(lease.awaited for lease in run.leases)
     run.holding = sum(lease.holding is not Holding.NOTHING for lease in run.leases)
     if progress["outcome"] is not None:
-        run.outcome = runs.Outcome.FromString(bytes.fromhex(progress["outcome"]))
+        run.outcome = assignments.Outcome.FromString(bytes.fromhex(progress["outcome"]))
     run.ready, run.decided = progress["ready"], progress["decided"]
     run.settled, run.evicted_for = progress["settled"], progress["evicted_for"]
     run.hold_until_ms = progress["hold_until_ms"]
@@ -206,7 +208,7 @@ def _resume_reservations(state: State) -> None:
                 state.bots[lease.host].leases[reservation_id] = lease
             elif lease.holding is Holding.CAPS:
                 state.bots[lease.host].lost_leases[reservation_id] = lease
-        runs.arm(state, reservation, run)
+        assignments.arm(state, reservation, run)
         if len(run.leases) > 1 and not run.ready:
             state.gang_deadlines.arm(reservation, state.awake_ms + ms(ready_timeout))
 

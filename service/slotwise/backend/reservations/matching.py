@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-from slotwise.backend.model import Bot
-from slotwise.backend.requirements import Constraints
-from slotwise.backend.state import State, ms
+from slotwise.backend.model.records import Bot
+from slotwise.backend.model.requirements import Constraints
+from slotwise.backend.state.pool import State, ms
 from slotwise.scheduler.events import Shape
 
 _MAX_REMEMBERED = 10_000

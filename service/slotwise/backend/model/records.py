@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from slotwise.backend.requests import Reading
-from slotwise.backend.requirements import Requirement
+from slotwise.backend.model.requirements import Requirement
+from slotwise.backend.parsing.parser import Reading
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, Host, Job
 from slotwise.v1 import scheduling_pb2

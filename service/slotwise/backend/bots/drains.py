@@ -1,8 +1,8 @@
 """Taking bots out of service."""
 
-from slotwise.backend import runs
-from slotwise.backend.model import Bot
-from slotwise.backend.state import State
+from slotwise.backend.model.records import Bot
+from slotwise.backend.reservations import assignments
+from slotwise.backend.state.pool import State
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.server.errors import not_found
 from slotwise.v1.scheduling_pb2 import Eviction
@@ -34,4 +34,4 @@ def undrain(state: State, name: str) -> Bot:
 def enforce(state: State, bot: Bot) -> None:
     eviction = Eviction(cause=Eviction.DRAINED, message=f"bot {bot.name} was drained")
     for lease in list(bot.leases.values()):
-        runs.evict(state, lease.run, eviction)
+        assignments.evict(state, lease.run, eviction)

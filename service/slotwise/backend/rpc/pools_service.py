@@ -6,13 +6,16 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.backend import configuration, drains, reports, validation, wire
-from slotwise.backend.archive import Archive
-from slotwise.backend.leader import Leader, Office
-from slotwise.backend.past import Historian
-from slotwise.backend.reasons import Reasons, placed_reason
-from slotwise.backend.replaying import MAX_SECONDS
-from slotwise.backend.state import State
+from slotwise.backend.bots import drains
+from slotwise.backend.leader import configuration
+from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.model import validation, wire
+from slotwise.backend.rpc import reports
+from slotwise.backend.rpc.past import Historian
+from slotwise.backend.rpc.reasons import Reasons, placed_reason
+from slotwise.backend.rpc.replaying import MAX_SECONDS
+from slotwise.backend.state.pool import State
+from slotwise.backend.store.archive import Archive
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
-from slotwise.backend import queueing, validation
-from slotwise.backend.leader import Leader, Office
-from slotwise.backend.queueing import Wanted
-from slotwise.backend.requests import wait_for_all
-from slotwise.backend.requirements import split_off
-from slotwise.backend.state import State
+from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.model import validation
+from slotwise.backend.model.requirements import split_off
+from slotwise.backend.parsing.parser import wait_for_all
+from slotwise.backend.reservations import queueing
+from slotwise.backend.reservations.queueing import Wanted
+from slotwise.backend.state.pool import State
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
 from slotwise.remoteworkers.reservations_pb2 import Reservation

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
-from slotwise.backend import polls, sessions
-from slotwise.backend.leader import Office
-from slotwise.backend.model import Poll
-from slotwise.backend.state import State, ms
-from slotwise.backend.validation import MAX_LEASES, check_bot_id, check_parent
+from slotwise.backend.bots import polls, sessions
+from slotwise.backend.leader.loop import Office
+from slotwise.backend.model.records import Poll
+from slotwise.backend.model.validation import MAX_LEASES, check_bot_id, check_parent
+from slotwise.backend.state.pool import State, ms
 from slotwise.remoteworkers import bots_pb2
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import Call, allow

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import grpc
 from google.rpc import code_pb2
 
-from slotwise.backend import runs, wire
-from slotwise.backend.matching import last_online_ms, was_lately_online
-from slotwise.backend.model import Reservation
-from slotwise.backend.requests import Reading
-from slotwise.backend.requirements import Requirement
-from slotwise.backend.scheduling import schedule
-from slotwise.backend.state import State, ms
+from slotwise.backend.model import wire
+from slotwise.backend.model.records import Reservation
+from slotwise.backend.model.requirements import Requirement
+from slotwise.backend.parsing.parser import Reading
+from slotwise.backend.reservations import assignments
+from slotwise.backend.reservations.matching import last_online_ms, was_lately_online
+from slotwise.backend.reservations.scheduling import schedule
+from slotwise.backend.state.pool import State, ms
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import parse_task_id
 from slotwise.remoteworkers import reservations_pb2
@@ -76,7 +77,7 @@ def _admit(
         raise RefusedError(grpc.StatusCode.ALREADY_EXISTS, f"the reservation {wanted.id} exists")
     if existed is False:
         state.changes.end(
-            wanted.id, runs.cancelled().SerializeToString(), wanted.body, wanted.requirement
+            wanted.id, assignments.cancelled().SerializeToString(), wanted.body, wanted.requirement
         )
         state.ended_before[wanted.id] = True
         return None
@@ -114,7 +115,7 @@ def let_in_parsed(state: State, limit: int) -> None:
                 state.shapes.check_request(shape, parsed, _DEMAND)
                 checked = shape
         except RefusedError as refusal:
-            ending = runs.outcome(code_pb2.INVALID_ARGUMENT, refusal.status().message)
+            ending = assignments.outcome(code_pb2.INVALID_ARGUMENT, refusal.status().message)
             state.record_end(reservation, ending.SerializeToString(), reconcile=True)
             state.forget(reservation)
             continue
@@ -161,14 +162,14 @@ def arm(state: State, reservation: Reservation, unmatched_since_ms: int) -> None
 def review(state: State, reservation: Reservation) -> None:
     """Acts on the timeouts that have run out."""
     if reservation.run:
-        runs.review(state, reservation, reservation.run)
+        assignments.review(state, reservation, reservation.run)
         return
     assert reservation.timeouts is not None
     start_by_ms, match_ms, _, _ = reservation.timeouts
     if start_by_ms is not None and start_by_ms <= state.now_ms:
         why = state.core.reason_of(reservation.job.id)
         message = "it waited too long in the queue" + (f": {why.message}" if why else "")
-        _end(state, reservation, runs.outcome(code_pb2.DEADLINE_EXCEEDED, message))
+        _end(state, reservation, assignments.outcome(code_pb2.DEADLINE_EXCEEDED, message))
         return
     if match_ms is None:
         arm(state, reservation, state.now_ms)
@@ -182,7 +183,7 @@ def review(state: State, reservation: Reservation) -> None:
         since_ms = max(since_ms, state.now_ms - (state.awake_ms - online_ms))
     if since_ms + match_ms <= state.now_ms:
         message = _no_bot(reservation.job.shape)
-        _end(state, reservation, runs.outcome(code_pb2.FAILED_PRECONDITION, message))
+        _end(state, reservation, assignments.outcome(code_pb2.FAILED_PRECONDITION, message))
     else:
         arm(state, reservation, since_ms)
 
@@ -193,7 +194,7 @@ def _withdraw(state: State, reservation: Reservation) -> None:
     state.forget(reservation)
 
 
-def _end(state: State, reservation: Reservation, ending: runs.Outcome) -> None:
+def _end(state: State, reservation: Reservation, ending: assignments.Outcome) -> None:
     reconcile = ending.state != reservations_pb2.RESERVATION_CANCELLED
     state.record_end(reservation, ending.SerializeToString(), reconcile=reconcile)
     _withdraw(state, reservation)
@@ -211,15 +212,15 @@ def cancel(
         return unknown(reservation_id)
     run = reservation.run
     if run is None:
-        _end(state, reservation, runs.cancelled())
+        _end(state, reservation, assignments.cancelled())
         return reservations_pb2.CANCELED
     if run.ended:
         return reservations_pb2.TASK_ALREADY_FINISHED
     if only_if_pending:
         return reservations_pb2.TASK_ALREADY_ASSIGNED
-    runs.decide(state, run, runs.cancelled(), Revocation(cause=Revocation.CANCELLED))
+    assignments.decide(state, run, assignments.cancelled(), Revocation(cause=Revocation.CANCELLED))
     if force:
-        runs.end_grace(state, run)
+        assignments.end_grace(state, run)
     return reservations_pb2.CANCELLING if run.awaited else reservations_pb2.CANCELED
 
 
@@ -232,7 +233,7 @@ def pending_reason(state: State, reservation_id: str) -> PendingReason | None:
     return PendingReason(reason=why.reason, message=why.message) if why else None
 
 
-def progress(state: State, reservation_id: str, *, with_reason: bool) -> runs.Outcome | None:
+def progress(state: State, reservation_id: str, *, with_reason: bool) -> assignments.Outcome | None:
     """The fields that the backend sets, for a reservation that is still in memory."""
     reservation = state.reservations.get(reservation_id)
     if reservation is None:
@@ -240,8 +241,10 @@ def progress(state: State, reservation_id: str, *, with_reason: bool) -> runs.Ou
     run = reservation.run
     if run is None:
         reason = pending_reason(state, reservation_id) if with_reason else None
-        return runs.Outcome(state=reservations_pb2.RESERVATION_PENDING, pending_reason=reason)
-    view = runs.Outcome.FromString(wire.placed(run.allocation).outcome)
+        return assignments.Outcome(
+            state=reservations_pb2.RESERVATION_PENDING, pending_reason=reason
+        )
+    view = assignments.Outcome.FromString(wire.placed(run.allocation).outcome)
     if run.ended and run.outcome:
         view.MergeFrom(run.outcome)
     elif all(lease.acknowledged or not lease.awaited for lease in run.leases):

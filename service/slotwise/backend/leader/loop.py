@@ -8,16 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from slotwise.backend import drains, metrics, queueing, runs, sessions
-from slotwise.backend.archive import Archive
-from slotwise.backend.changes import Changes, select_sql
-from slotwise.backend.leadership import Term
-from slotwise.backend.polls import answer_polls
-from slotwise.backend.requests import Reading, RequestReader
-from slotwise.backend.scheduling import schedule
+from slotwise.backend import metrics
+from slotwise.backend.bots import drains, sessions
+from slotwise.backend.bots.polls import answer_polls
+from slotwise.backend.leader.election import Term
+from slotwise.backend.parsing.parser import Reading, RequestReader
+from slotwise.backend.reservations import assignments, queueing
+from slotwise.backend.reservations.scheduling import schedule
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state import State
-from slotwise.backend.unread import Unread
+from slotwise.backend.state.pool import State
+from slotwise.backend.state.unparsed import Unread
+from slotwise.backend.store.archive import Archive
+from slotwise.backend.store.changes import Changes, select_sql
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.recording.recorder import Chunk
@@ -285,7 +287,7 @@ def _review_deadlines(state: State) -> None:
     for bot in state.bot_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
         sessions.review(state, bot)
     for reservation in state.gang_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
-        runs.time_out_gang(state, reservation)
+        assignments.time_out_gang(state, reservation)
     for bot in state.drain_deadlines.take_due(state.now_ms, _TICK_WEIGHT):
         drains.enforce(state, bot)
     for reservation in state.reservation_deadlines.take_due(state.now_ms, _TICK_WEIGHT):

@@ -13,7 +13,7 @@ from subprocess import PIPE
 
 import structlog
 
-from slotwise.backend import parsing
+from slotwise.backend.parsing import child as parsing
 from slotwise.request.model import Request
 from slotwise.request.parser import adopt_parsed
 

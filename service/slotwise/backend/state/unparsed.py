@@ -4,8 +4,8 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
-from slotwise.backend.model import Reservation
-from slotwise.backend.requests import Reading
+from slotwise.backend.model.records import Reservation
+from slotwise.backend.parsing.parser import Reading
 
 
 class Unread:

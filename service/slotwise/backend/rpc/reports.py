@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from slotwise.backend.model import Bot
-from slotwise.backend.state import State
+from slotwise.backend.model.records import Bot
+from slotwise.backend.state.pool import State
 from slotwise.remoteworkers import bots_pb2
 from slotwise.scheduler.views import LimitView
 from slotwise.server.tokens import Caller

@@ -1,0 +1,1 @@
+"""The rules for bots: sessions, polls and drains."""

@@ -1,0 +1,1 @@
+"""The process that leads a pool: its election, its loop, and its background jobs."""

@@ -1,0 +1,1 @@
+"""Parsing of resource requests, kept out of the leader's tick."""

@@ -1,0 +1,1 @@
+"""The rules for reservations, from their creation to their end."""

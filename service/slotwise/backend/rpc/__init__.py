@@ -1,0 +1,1 @@
+"""The backend's gRPC services, and the code that builds their replies."""

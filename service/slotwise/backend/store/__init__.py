@@ -1,0 +1,1 @@
+"""All of the backend's SQL, and the formats of its rows."""
