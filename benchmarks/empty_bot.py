@@ -8,9 +8,9 @@ import os
 import sys
 
 from benchmarks.system import announce_start
+from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.host import describe_worker
-from slotwise.bot.job import Job
-from slotwise.bot.session import Bot
+from slotwise.bot.protocol.session import Bot
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.common.process import raise_open_file_limit, run_role
@@ -21,8 +21,8 @@ _JOINING_AT_ONCE = 50
 
 
 class EmptyRunner:
-    async def run(self, job: Job) -> Attempt:
-        if job.task.name == MARK:
+    async def run(self, attempt: ClaimedAttempt) -> Attempt:
+        if attempt.task.name == MARK:
             announce_start()
         return Attempt(state=Attempt.SUCCEEDED, exit_code=0)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slotwise.bot.processes import runner
+from slotwise.bot.running import runner
 from tests.bot.support import open_host
 
 

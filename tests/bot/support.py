@@ -11,9 +11,9 @@ from datetime import timedelta
 import psutil
 import pytest
 
-from slotwise.bot.job import Job
-from slotwise.bot.output import Output, Spool
-from slotwise.bot.processes.runner import open_runner
+from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.output import OutputBudget, OutputQueue
+from slotwise.bot.running.runner import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.local.config import user_name
@@ -87,19 +87,21 @@ class Host:
     def __init__(self, runner):
         self.runner = runner
 
-    def start(self, command, task_id="12", placement=None, spool=None, **fields):
-        output = Output(spool or Spool(), 0, lambda: None)
+    def start(self, command, task_id="12", placement=None, budget=None, **fields):
+        output = OutputQueue(budget or OutputBudget(), 0, lambda: None)
         task = Task(command=command, **fields)
-        job = Job(task, task_id, "attempt-token", 1, placement or Placement(), output)
-        return job, asyncio.create_task(self._finish(job))
+        attempt = ClaimedAttempt(
+            task, task_id, "attempt-token", 1, placement or Placement(), output
+        )
+        return attempt, asyncio.create_task(self._finish(attempt))
 
     async def run(self, command, **options):
         return await self.start(command, **options)[1]
 
-    async def _finish(self, job):
-        result = await self.runner.run(job)
-        chunks = take_all(job.output)
-        job.close()
+    async def _finish(self, attempt):
+        result = await self.runner.run(attempt)
+        chunks = take_all(attempt.output)
+        attempt.close()
         return Ran(
             result, stream_of(chunks, OutputChunk.STDOUT), stream_of(chunks, OutputChunk.STDERR)
         )

@@ -1,7 +1,7 @@
 import asyncio
 
-from slotwise.bot import cohorts
-from slotwise.bot.cohorts import Cohorts
+from slotwise.bot.protocol import cohorts
+from slotwise.bot.protocol.cohorts import Cohorts
 
 
 async def test_a_result_waits_for_those_that_started_with_it(monkeypatch):

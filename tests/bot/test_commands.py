@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from slotwise.bot.job import Stop
-from slotwise.bot.output import Spool
-from slotwise.bot.processes import workdir
+from slotwise.bot.attempt import StopRequest
+from slotwise.bot.files import workdir
+from slotwise.bot.output import OutputBudget
 from slotwise.common.errors import InputError
 from slotwise.v1.scheduling_pb2 import Placement
 from slotwise.v1.task_pb2 import Attempt, File, StreamFile
@@ -177,8 +177,8 @@ async def test_scratch_with_files_is_kept_until_its_time_is_up(host, tmp_path, m
 
 
 async def test_a_running_commands_scratch_directory_is_announced(host, tmp_path):
-    job, done = host.start(sh(until_exists(tmp_path / "go")))
-    assert os.path.isdir(await eventually(lambda: job.output.scratch_dir))
+    attempt, done = host.start(sh(until_exists(tmp_path / "go")))
+    assert os.path.isdir(await eventually(lambda: attempt.output.scratch_dir))
     (tmp_path / "go").touch()
     await done
 
@@ -223,13 +223,13 @@ async def test_a_stream_file_that_cannot_be_written_fails_the_attempt(host):
 async def test_with_no_room_for_output_the_command_waits_and_loses_nothing(host):
     outbox = host.runner.work_dir.outbox.path
     outbox.rmdir()
-    job, done = host.start(["seq", "1000000"], spool=Spool(free_bytes=0))
-    await eventually(lambda: job.output.on_room)
+    attempt, done = host.start(["seq", "1000000"], budget=OutputBudget(free_bytes=0))
+    await eventually(lambda: attempt.output.on_room)
     assert not done.done()
     taken = bytearray()
 
     def take_more():
-        taken.extend(b"".join(chunk.data for chunk in take(job.output)))
+        taken.extend(b"".join(chunk.data for chunk in take(attempt.output)))
         outbox.mkdir(exist_ok=True)
         return done.done()
 
@@ -296,8 +296,8 @@ async def test_collecting_has_only_the_users_rights(open_folder):
 
 
 async def test_a_stop_ends_a_download_that_waits_for_an_absent_server(host):
-    job, done = host.start(["true"], inputs=[File(path="a")])
+    attempt, done = host.start(["true"], inputs=[File(path="a")])
     await eventually(lambda: os.listdir(host.runner.work_dir.path / "scratch"))
-    job.request_stop(Stop(Attempt.EVICTED, max_grace_seconds=0))
+    attempt.request_stop(StopRequest(Attempt.EVICTED, max_grace_seconds=0))
     assert (await done).result.state == Attempt.EVICTED
     assert os.listdir(host.runner.work_dir.path / "scratch") == []

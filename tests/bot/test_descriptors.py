@@ -5,8 +5,8 @@ import resource
 
 import pytest
 
-from slotwise.bot.job import Stop
-from slotwise.bot.processes import descriptors
+from slotwise.bot.attempt import StopRequest
+from slotwise.bot.running import descriptors
 from slotwise.client.specs import TaskSpec
 from slotwise.v1.task_pb2 import Attempt
 from tests.bot.support import numbers_in, open_host, sh, until_exists
@@ -48,10 +48,10 @@ async def test_a_job_that_waits_for_its_turn_can_be_stopped(tmp_path, monkeypatc
     monkeypatch.setattr(descriptors, "_RESERVED", resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     async with open_host(tmp_path / "work") as host:
         _, first = host.start(sh(until_exists(tmp_path / "go")))
-        job, second = host.start(["touch", str(tmp_path / "ran")])
+        attempt, second = host.start(["touch", str(tmp_path / "ran")])
         _, third = host.start(["true"])
-        await eventually(lambda: job.on_stop)
-        job.request_stop(Stop(Attempt.CANCELLED))
+        await eventually(lambda: attempt.on_stop)
+        attempt.request_stop(StopRequest(Attempt.CANCELLED))
         assert (await second).result.state == Attempt.CANCELLED
         assert not third.done()
         (tmp_path / "go").touch()

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from slotwise.bot.keeper.collect import Collection
+from slotwise.bot.keeper.files.collect import CollectedFiles
 from slotwise.common import files
 from slotwise.common.errors import InputError
 
@@ -71,7 +71,7 @@ def results(tmp_path, monkeypatch):
     ],
 )
 def test_globs_find_regular_files_inside_the_directory(results, patterns, expected):
-    collection = Collection(patterns)
+    collection = CollectedFiles(patterns)
     assert collection.files == [(path, HASH, 4, False) for path in expected]
     assert not collection.errors
 
@@ -81,5 +81,5 @@ def test_globs_find_regular_files_inside_the_directory(results, patterns, expect
 )
 def test_going_over_a_limit_is_reported(results, monkeypatch, limit):
     monkeypatch.setattr(files, *limit)
-    collection = Collection(["out"])
+    collection = CollectedFiles(["out"])
     assert any("limit" in error for error in collection.errors)

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotwise.bot.output import MAX_PIECE_BYTES, Output, Position, Spool
+from slotwise.bot.output import MAX_PIECE_BYTES, OutputBudget, OutputPosition, OutputQueue
 from slotwise.tasks.output import MAX_CHUNK_BYTES
 from tests.bot.support import stream_of, take, take_all
 
@@ -21,8 +21,8 @@ quick = settings(derandomize=True, max_examples=60, deadline=None)
 def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(
     tmp_path_factory, steps, memory_bytes
 ):
-    spool = Spool(free_bytes=memory_bytes)
-    output, chunks, written = Output(spool, 0, lambda: None), [], []
+    budget = OutputBudget(free_bytes=memory_bytes)
+    output, chunks, written = OutputQueue(budget, 0, lambda: None), [], []
     output.path = str(tmp_path_factory.mktemp("output") / "file")
     for number, step in enumerate(steps):
         if step is TAKE:
@@ -32,13 +32,13 @@ def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(
         for _ in range(count):
             written.append((stream, bytes([number]) * size))
             assert output.write(*written[-1])
-            assert spool.free_bytes > -MAX_PIECE_BYTES
+            assert budget.free_bytes > -MAX_PIECE_BYTES
     chunks += take_all(output)
     assert b"".join(chunk.data for chunk in chunks) == b"".join(data for _, data in written)
     assert stream_of(chunks, 2) == b"".join(data for stream, data in written if stream == 2)
     assert [chunk.sequence for chunk in chunks] == list(range(len(chunks)))
     assert all(len(chunk.data) <= MAX_CHUNK_BYTES for chunk in chunks)
-    assert spool.free_bytes == memory_bytes
+    assert budget.free_bytes == memory_bytes
     output.close()
 
 
@@ -51,9 +51,11 @@ def test_all_that_is_written_comes_out_in_order_within_the_memory_bound(
 def test_a_later_bot_sends_the_very_chunks_that_this_one_would_have(
     tmp_path_factory, steps, memory_bytes, limit_bytes
 ):
-    first, later = (Output(Spool(memory_bytes, limit_bytes), 0, lambda: None) for _ in range(2))
+    first, later = (
+        OutputQueue(OutputBudget(memory_bytes, limit_bytes), 0, lambda: None) for _ in range(2)
+    )
     first.path = later.path = str(tmp_path_factory.mktemp("output") / "file")
-    positions, written = [Position(room_bytes=limit_bytes)], []
+    positions, written = [OutputPosition(room_bytes=limit_bytes)], []
     first.on_position = positions.append
     for number, step in enumerate(steps):
         if step == "offer":
@@ -72,7 +74,7 @@ def test_a_later_bot_sends_the_very_chunks_that_this_one_would_have(
 
 
 def test_output_past_the_cap_is_dropped_and_flagged():
-    output = Output(Spool(max_output_bytes=5), 0, lambda: None)
+    output = OutputQueue(OutputBudget(max_output_bytes=5), 0, lambda: None)
     output.write(1, b"12345")
     assert not output.truncated
     output.write(1, b"6")

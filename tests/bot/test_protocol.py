@@ -8,7 +8,7 @@ import pytest
 from google.rpc import code_pb2
 
 from slotwise.bot.host import describe_worker
-from slotwise.bot.session import Bot
+from slotwise.bot.protocol.session import Bot
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.remoteworkers import bots_pb2, bots_pb2_grpc
@@ -39,11 +39,11 @@ class ScriptedFarm(
     async def completion(self, name):
         return await eventually(lambda: self.completed.get(name))
 
-    async def run(self, job):
-        self.jobs.append(job)
-        job.output.write(OutputChunk.STDOUT, b"hello")
+    async def run(self, attempt):
+        self.jobs.append(attempt)
+        attempt.output.write(OutputChunk.STDOUT, b"hello")
         if self.runs_until_stopped:
-            return (await job.stopped()).result()
+            return (await attempt.stopped()).result()
         return Attempt(state=Attempt.SUCCEEDED, exit_code=0)
 
     async def FindBackend(self, request, context):

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from slotwise.bot.job import Stop
-from slotwise.bot.processes import runner
+from slotwise.bot.attempt import StopRequest
+from slotwise.bot.running import runner
 from slotwise.v1.task_pb2 import Attempt
 from tests.bot.support import (
     is_running,
@@ -19,7 +19,7 @@ from tests.bot.support import (
 )
 from tests.support.waiting import eventually
 
-CANCEL = Stop(Attempt.CANCELLED)
+CANCEL = StopRequest(Attempt.CANCELLED)
 SLEEPER = "sh -c 'echo $$ >> pids; exec sleep 600'"
 ESCAPES = {
     "holds the pipe": f"{SLEEPER} &",
@@ -38,11 +38,11 @@ async def test_a_child_that_outlives_the_command_is_ended(host, impatient, tmp_p
 
 
 async def test_another_tasks_orphan_is_left_alone(host, impatient, tmp_path):
-    job, done = host.start(sh(f"{ESCAPES['hides']} sleep 600"), cwd=str(tmp_path))
+    attempt, done = host.start(sh(f"{ESCAPES['hides']} sleep 600"), cwd=str(tmp_path))
     (orphan,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
     await host.run(sh("(setsid sleep 600 &)"))
     assert is_running(orphan)
-    job.request_stop(CANCEL)
+    attempt.request_stop(CANCEL)
     assert (await done).result.state == Attempt.CANCELLED
     assert not is_running(orphan)
 
@@ -51,25 +51,27 @@ async def test_a_stopped_command_has_its_grace_and_is_reported_as_stopped(host, 
     script = (
         "trap 'sleep 0.2; echo saved; exit 0' TERM; echo $$ > pids; while :; do sleep 0.02; done"
     )
-    job, done = host.start(sh(script), cwd=str(tmp_path))
+    attempt, done = host.start(sh(script), cwd=str(tmp_path))
     await eventually(lambda: numbers_in(tmp_path / "pids"))
-    job.request_stop(Stop(Attempt.EVICTED))
+    attempt.request_stop(StopRequest(Attempt.EVICTED))
     ran = await done
     assert (ran.result.state, ran.result.exit_code, ran.stdout) == (Attempt.EVICTED, 0, b"saved\n")
 
 
 async def test_a_later_stop_shortens_the_grace_but_not_the_reason(host, tmp_path):
-    job, done = host.start(sh(f"trap '' TERM; {SLEEPER}"), cwd=str(tmp_path), grace=seconds(600))
+    attempt, done = host.start(
+        sh(f"trap '' TERM; {SLEEPER}"), cwd=str(tmp_path), grace=seconds(600)
+    )
     await eventually(lambda: numbers_in(tmp_path / "pids"))
-    job.request_stop(CANCEL)
-    job.request_stop(Stop(Attempt.BOT_DIED, max_grace_seconds=0))
+    attempt.request_stop(CANCEL)
+    attempt.request_stop(StopRequest(Attempt.BOT_DIED, max_grace_seconds=0))
     result = (await done).result
     assert (result.state, result.exit_code) == (Attempt.CANCELLED, 137)
 
 
 async def test_a_job_stopped_before_it_starts_never_runs(host, tmp_path):
-    job, done = host.start(["touch", str(tmp_path / "ran")])
-    job.request_stop(CANCEL)
+    attempt, done = host.start(["touch", str(tmp_path / "ran")])
+    attempt.request_stop(CANCEL)
     assert not (await done).result.HasField("exit_code")
     assert not (tmp_path / "ran").exists()
 
@@ -162,10 +164,10 @@ async def test_what_is_ended_after_the_command_is_named(host, impatient, tmp_pat
 
 async def test_a_stop_does_not_wait_for_what_the_command_left(host, tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "_STRAGGLER_SECONDS", 600)
-    job, done = host.start(sh(LEAVES_SLEEP), cwd=str(tmp_path))
+    attempt, done = host.start(sh(LEAVES_SLEEP), cwd=str(tmp_path))
     (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
     await eventually(lambda: not is_running(pid))
-    job.request_stop(CANCEL)
+    attempt.request_stop(CANCEL)
     result = (await done).result
     assert result.state == Attempt.SUCCEEDED
     assert "'sleep'" in result.notices[0]
@@ -177,9 +179,9 @@ async def test_a_command_that_suspends_its_keeper_still_times_out(host):
 
 
 async def test_a_command_that_suspends_its_keeper_can_be_cancelled(host, tmp_path):
-    job, done = host.start(sh(f"kill -STOP $PPID; {SLEEPER}"), cwd=str(tmp_path))
+    attempt, done = host.start(sh(f"kill -STOP $PPID; {SLEEPER}"), cwd=str(tmp_path))
     (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
-    job.request_stop(CANCEL)
+    attempt.request_stop(CANCEL)
     assert (await done).result.state == Attempt.CANCELLED
     assert not is_running(pid)
 

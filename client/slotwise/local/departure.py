@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from slotwise.bot.outbox import Outbox
+from slotwise.bot.files.outbox import Outbox
 from slotwise.client.asynchronous import task_filter
 from slotwise.client.blocking import Client
 from slotwise.client.errors import SlotwiseError

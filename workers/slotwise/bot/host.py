@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import structlog
 
-from slotwise.bot.processes.cgroups import own_limits
+from slotwise.bot.cgroups import own_limits
 from slotwise.bot.settings import BotSettings
 from slotwise.common.dimensions import LABEL_PREFIX
 from slotwise.common.errors import InputError

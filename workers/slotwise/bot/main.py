@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack
 
 from slotwise.bot.host import detect_worker
 from slotwise.bot.keeper.tree import PR_SET_DUMPABLE, prctl
-from slotwise.bot.output import Spool
-from slotwise.bot.processes.runner import open_runner
-from slotwise.bot.session import Bot
+from slotwise.bot.output import OutputBudget
+from slotwise.bot.protocol.session import Bot
+from slotwise.bot.running.runner import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 
@@ -31,9 +31,9 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
         if stop.is_set():
             return
         runner = opening.result()
-        spool = Spool()
-        bot = Bot(settings, api, worker, runner, spool)
-        bot.resume(runner.recover(spool))
+        budget = OutputBudget()
+        bot = Bot(settings, api, worker, runner, budget)
+        bot.resume(runner.recover(budget))
 
         async def drain_when_stopped() -> None:
             await stop.wait()

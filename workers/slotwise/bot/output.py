@@ -20,15 +20,15 @@ _HEADER = struct.Struct("<BI")
 
 
 @dataclass(slots=True)
-class Spool:
+class OutputBudget:
     """The memory that all of a bot's unsent output shares."""
 
     free_bytes: int = 64 * 2**20
     max_output_bytes: int = MAX_OUTPUT_BYTES
 
 
-class Position(NamedTuple):
-    """With the file, and the writes after `safe_writes`, this is enough to rebuild an `Output`."""
+class OutputPosition(NamedTuple):
+    """How far a queue has got. With its file and its later writes, this rebuilds it."""
 
     safe_writes: int = 0
     """How many of the first writes are stored, in the file, or dropped."""
@@ -41,10 +41,11 @@ class Position(NamedTuple):
     """What may be on its way to the service, and so must be cut into the same chunks again."""
 
 
-class Output:
+class OutputQueue:
     """A queue of writes. Its older part may be in a file; its newer part is in memory."""
 
     __slots__ = (
+        "_budget",
         "_file",
         "_file_end",
         "_file_start",
@@ -57,7 +58,6 @@ class Output:
         "_room_bytes",
         "_safe_writes",
         "_sequence",
-        "_spool",
         "_writes",
         "has_file",
         "on_position",
@@ -67,8 +67,8 @@ class Output:
         "truncated",
     )
 
-    def __init__(self, spool: Spool, rank: int, on_news: Callable[[], None]) -> None:
-        self._spool = spool
+    def __init__(self, budget: OutputBudget, rank: int, on_news: Callable[[], None]) -> None:
+        self._budget = budget
         self._rank = rank
         self._on_news = on_news
         self._memory = bytearray()
@@ -77,14 +77,14 @@ class Output:
         self._file_start = self._file_end = self._sequence = 0
         self._writes = self._safe_writes = self._memory_writes = 0
         self._offered_bytes = self._offered_chunks = 0
-        self._room_bytes = spool.max_output_bytes
+        self._room_bytes = budget.max_output_bytes
         self.truncated = False
         self.scratch_dir = ""
         self.path = ""
         """Of the file, which is made when it is first needed."""
         self.on_room: Callable[[], None] | None = None
         """Called once, when a writer that was asked to pause may go on."""
-        self.on_position: Callable[[Position], None] | None = None
+        self.on_position: Callable[[OutputPosition], None] | None = None
 
     @property
     def unsent_bytes(self) -> int:
@@ -94,7 +94,7 @@ class Output:
     def offered_all(self) -> bool:
         return self._offered_bytes == self.unsent_bytes
 
-    def restore(self, position: Position, writes: list[tuple[int, bytes]]) -> None:
+    def restore(self, position: OutputPosition, writes: list[tuple[int, bytes]]) -> None:
         """Goes on where an earlier bot left off. Raises OSError if the file is not whole."""
         if position.file_end > position.file_start:
             self._file = os.open(self.path, os.O_RDWR)
@@ -121,9 +121,9 @@ class Output:
         self._memory += _HEADER.pack(stream, len(data))
         self._memory += data
         self._memory_writes += 1
-        self._spool.free_bytes -= _HEADER.size + len(data)
+        self._budget.free_bytes -= _HEADER.size + len(data)
         self._on_news()
-        limit_bytes = _MAX_MEMORY_BYTES if self._spool.free_bytes >= 0 else MAX_PIECE_BYTES
+        limit_bytes = _MAX_MEMORY_BYTES if self._budget.free_bytes >= 0 else MAX_PIECE_BYTES
         return len(self._memory) < limit_bytes or self.spill()
 
     def offer(self) -> list[OutputChunk]:
@@ -180,7 +180,7 @@ class Output:
         if self.on_position:
             in_memory = len(self._memory) - _HEADER.size * self._memory_writes
             self.on_position(
-                Position(
+                OutputPosition(
                     self._safe_writes,
                     self._room_bytes + in_memory,
                     self.truncated,
@@ -202,7 +202,7 @@ class Output:
 
     def _forget(self, size_bytes: int, writes: int) -> None:
         del self._memory[:size_bytes]
-        self._spool.free_bytes += size_bytes
+        self._budget.free_bytes += size_bytes
         self._memory_writes -= writes
         self._safe_writes = self._safe_writes + writes if self._memory else self._writes
 

@@ -7,27 +7,27 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.custody import Custody
+from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
+from slotwise.bot.keeper.files.custody import Custody
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
-from slotwise.bot.keeper.link import BotGoneError, Link
 from slotwise.bot.keeper.marks import set_mark
-from slotwise.bot.keeper.start import CATCHABLE_SIGNALS, Launch, Setup, StartError
-from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, Tree, prctl
-from slotwise.bot.keeper.watch import Watch
+from slotwise.bot.keeper.monitor import CommandMonitor
+from slotwise.bot.keeper.start import CATCHABLE_SIGNALS, KeeperSettings, Launch, StartError
+from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, ProcessTree, prctl
 
 if TYPE_CHECKING:
-    from slotwise.bot.keeper.collect import Collection
+    from slotwise.bot.keeper.files.collect import CollectedFiles
 
 
 class Keeper:
     def __init__(self) -> None:
         self._custody = Custody()
-        self._link = Link(self._custody)
-        self._setup = Setup(*self._link.wait_for_message()[1:])
+        self._link = BotSocket(self._custody)
+        self._setup = KeeperSettings(*self._link.wait_for_message()[1:])
         set_mark(self._setup.mark)
         _limit_open_files(self._setup.max_open_files)
         self._child_exits = _notice_child_exits()
-        self._collection: Collection | None = None
+        self._collection: CollectedFiles | None = None
         self._identity: Identity | None = None
 
     def serve(self) -> None:
@@ -41,7 +41,7 @@ class Keeper:
 
     def _obey(self, kind: int, *arguments: Any) -> None:
         if kind == wire.RUN:
-            order, self._collection = wire.Order(*arguments), None
+            order, self._collection = wire.RunCommand(*arguments), None
             self._custody.begin(order)
             outcome = self._run(order)
             self._custody.keep_outcome(outcome, self._real_paths())
@@ -58,28 +58,28 @@ class Keeper:
         return self._collection.real_paths if self._collection else []
 
     def _reopen(self, user: str | None, files: list[Any], real_paths: list[str]) -> None:
-        from slotwise.bot.keeper.collect import Collection
+        from slotwise.bot.keeper.files.collect import CollectedFiles
 
         self._collection = None
         with suppress(KeyError):
             self._identity = find_identity(user) if user else None
-            self._collection = Collection.reopened(files, real_paths)
+            self._collection = CollectedFiles.reopened(files, real_paths)
 
-    def _run(self, order: wire.Order) -> wire.Outcome:
+    def _run(self, order: wire.RunCommand) -> wire.CommandEnded:
         launch = Launch(order, self._setup)
         try:
-            tree = Tree(launch.start(), self._setup.mark)
+            tree = ProcessTree(launch.start(), self._setup.mark)
         except StartError as error:
             if launch.cgroup:
                 launch.cgroup.close()
-            return wire.Outcome(
+            return wire.CommandEnded(
                 error.ending, [str(error)], launch.notices, left_scratch=launch.close()
             )
-        watch = Watch(order, launch, tree, self._link, self._child_exits)
+        watch = CommandMonitor(order, launch, tree, self._link, self._child_exits)
         watch.run()
         killed_by_kernel = launch.cgroup and launch.cgroup.close() and watch.ending == wire.EXITED
         found = self._collect(order.collect, launch.identity) if order.collect else None
-        return wire.Outcome(
+        return wire.CommandEnded(
             wire.OUT_OF_MEMORY if killed_by_kernel else watch.ending,
             watch.file_errors + (found.errors if found else []),
             launch.notices + watch.notices + (found.notices if found else []),
@@ -91,12 +91,12 @@ class Keeper:
             tuple(found.files) if found else (),
         )
 
-    def _collect(self, patterns: list[str], identity: Identity | None) -> "Collection":
+    def _collect(self, patterns: list[str], identity: Identity | None) -> "CollectedFiles":
         # Few tasks need it, and it would add megabytes to every keeper.
-        from slotwise.bot.keeper.collect import Collection
+        from slotwise.bot.keeper.files.collect import CollectedFiles
 
         with acting_as(identity):
-            self._collection, self._identity = Collection(patterns), identity
+            self._collection, self._identity = CollectedFiles(patterns), identity
         return self._collection
 
 

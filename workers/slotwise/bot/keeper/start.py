@@ -8,10 +8,10 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.cgroup import MemoryCgroup
-from slotwise.bot.keeper.diagnosis import why_not_run
+from slotwise.bot.keeper.drivers.cgroup import MemoryCgroup
+from slotwise.bot.keeper.drivers.diagnosis import why_not_run
+from slotwise.bot.keeper.files.stamps import compare_directory
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
-from slotwise.bot.keeper.stamps import compare_directory
 from slotwise.common.errors import quoted
 
 CATCHABLE_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
@@ -22,7 +22,7 @@ _HOST_TROUBLE = frozenset(
 )
 
 
-class Setup(NamedTuple):
+class KeeperSettings(NamedTuple):
     """What holds for all of a keeper's commands."""
 
     env: dict[str, str]
@@ -49,7 +49,7 @@ def _start_error(action: str, path: str, error: OSError) -> StartError:
 class Launch:
     """Holds what was opened for one command, until `close`."""
 
-    def __init__(self, order: wire.Order, setup: Setup) -> None:
+    def __init__(self, order: wire.RunCommand, setup: KeeperSettings) -> None:
         self._order = order
         self._setup = setup
         self.identity: Identity | None = None
@@ -184,7 +184,7 @@ class Launch:
             raise StartError(wire.NOT_STARTED, f"cannot run the command: {error}") from None
 
 
-def _identity(order: wire.Order) -> Identity | None:
+def _identity(order: wire.RunCommand) -> Identity | None:
     if order.user is None:
         return None
     try:

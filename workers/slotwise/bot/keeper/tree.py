@@ -21,7 +21,7 @@ def prctl(option: int, value: int) -> None:
             raise OSError(ctypes.get_errno(), "prctl failed")
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, leader: int, mark: int) -> None:
         self._leader = leader
         self._mark = mark

@@ -39,7 +39,7 @@ Stamp = tuple[int, list[tuple[str, int, int]]]
 """A directory as its submitter saw it: its inode, and some files' paths, sizes and times."""
 
 
-class Order(NamedTuple):
+class RunCommand(NamedTuple):
     command: list[str]
     env: dict[str, str]
     user: str | None
@@ -66,7 +66,7 @@ class Order(NamedTuple):
     """The bot's own notes, to write down with it."""
 
 
-class Outcome(NamedTuple):
+class CommandEnded(NamedTuple):
     ending: str
     errors: list[str]
     notices: list[str]

@@ -13,9 +13,9 @@ from typing import Any
 
 import structlog
 
-from slotwise.bot.job import Job
-from slotwise.bot.keeper import custody
-from slotwise.bot.output import Output, Position, Spool
+from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.keeper.files import custody
+from slotwise.bot.output import OutputBudget, OutputPosition, OutputQueue
 from slotwise.v1.scheduling_pb2 import Placement
 from slotwise.v1.task_pb2 import Task
 
@@ -25,16 +25,16 @@ FOLDER_NAME = "outbox"
 _POLL_SECONDS = 0.01
 
 
-def ticket_of(job: Job) -> dict[str, Any]:
-    """What a later bot needs to know of the job to deliver its result."""
+def ticket_of(attempt: ClaimedAttempt) -> dict[str, Any]:
+    """What a later bot needs to know of the attempt to deliver its result."""
     return {
-        "task": job.task.SerializeToString(),
-        "task_id": job.task_id,
-        "token": job.token,
-        "attempt": job.attempt,
-        "placement": job.placement.SerializeToString(),
-        "session": job.session,
-        "lease_id": job.lease_id,
+        "task": attempt.task.SerializeToString(),
+        "task_id": attempt.task_id,
+        "token": attempt.token,
+        "attempt": attempt.number,
+        "placement": attempt.placement.SerializeToString(),
+        "session": attempt.session,
+        "lease_id": attempt.lease_id,
     }
 
 
@@ -42,9 +42,11 @@ class Outbox:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def entry_path(self, job: Job) -> str:
+    def entry_path(self, attempt: ClaimedAttempt) -> str:
         """Without the ending that each of the entry's files has."""
-        return f"{self.path}/{job.task_id.replace('/', '')}.{job.attempt}.{job.token[:8]}"
+        return (
+            f"{self.path}/{attempt.task_id.replace('/', '')}.{attempt.number}.{attempt.token[:8]}"
+        )
 
     def written_ids(self) -> set[str]:
         """The tasks whose results are on the disk."""
@@ -69,40 +71,40 @@ class Outbox:
         finally:
             os.close(descriptor)
 
-    def recover(self, spool: Spool) -> list[Job]:
-        """The jobs that earlier bots did not deliver, oldest first. No keeper may be writing."""
+    def recover(self, budget: OutputBudget) -> list[ClaimedAttempt]:
+        """Loads the undelivered attempts, oldest first. No keeper may be writing."""
         records = sorted(self.path.glob(f"*{custody.RECORD}"), key=os.path.getmtime)
         for path in list(self.path.iterdir()):
             if not path.with_suffix(custody.RECORD).exists():
                 path.unlink()
-        jobs = []
+        attempts = []
         for path in records:
             try:
-                jobs.append(_recovered_job(path, spool))
+                attempts.append(_recovered_attempt(path, budget))
             except (OSError, ValueError, KeyError, TypeError) as error:
                 log.error("cannot read an undelivered result", path=str(path), cause=repr(error))
-        return jobs
+        return attempts
 
     def _ids(self, ending: str) -> set[str]:
         return {path.name.partition(".")[0] for path in self.path.glob(f"*{ending}")}
 
 
-def _recovered_job(path: Path, spool: Spool) -> Job:
+def _recovered_attempt(path: Path, budget: OutputBudget) -> ClaimedAttempt:
     record = json.loads(path.read_bytes())
     if record["format"] != custody.RECORD_FORMAT:
         raise ValueError("a newer version of Slotwise wrote it")
     ticket = record["ticket"]
     placement = Placement.FromString(bytes.fromhex(ticket["placement"]))
-    output = Output(spool, placement.rank, lambda: None)
+    output = OutputQueue(budget, placement.rank, lambda: None)
     output.path = str(path.with_suffix(custody.OUTPUT))
     writes = [(stream, bytes.fromhex(data)) for stream, data in record.pop("writes")]
     try:
-        output.restore(Position(**record.get("position", {})), writes)
+        output.restore(OutputPosition(**record.get("position", {})), writes)
     except OSError as error:
         log.warning("undelivered output is gone", task=ticket["task_id"], cause=str(error))
         output.close()
         output.truncated = True
-    return Job(
+    return ClaimedAttempt(
         Task.FromString(bytes.fromhex(ticket["task"])),
         ticket["task_id"],
         ticket["token"],

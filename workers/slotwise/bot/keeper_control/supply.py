@@ -13,7 +13,7 @@ import structlog
 import slotwise
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.marks import signal_marked
-from slotwise.bot.output import Output
+from slotwise.bot.output import OutputQueue
 from slotwise.bot.retries import Backoff
 
 log = structlog.get_logger()
@@ -31,7 +31,7 @@ class KeeperDiedError(Exception):
     """The message is fit for the attempt that it watched."""
 
 
-class Keeper(asyncio.Protocol):
+class KeeperHandle(asyncio.Protocol):
     """The bot's end of one keeper's socket."""
 
     def __init__(self, pid: int, mark: int) -> None:
@@ -43,7 +43,7 @@ class Keeper(asyncio.Protocol):
         self._transport: asyncio.Transport
         self._received = bytearray()
         self._reply: asyncio.Future[Any] | None = None
-        self._running: tuple[Output, str] | None = None
+        self._running: tuple[OutputQueue, str] | None = None
 
     @property
     def has_unsent(self) -> bool:
@@ -52,10 +52,10 @@ class Keeper(asyncio.Protocol):
     async def greet(self, env: dict[str, str], cgroup: str | None, max_open_files: int) -> None:
         await self._ask(wire.HELLO, env, self.mark, cgroup, max_open_files)
 
-    async def run(self, order: wire.Order, output: Output) -> wire.Outcome:
+    async def run(self, order: wire.RunCommand, output: OutputQueue) -> wire.CommandEnded:
         self._running = output, order.scratch_dir
         try:
-            return wire.Outcome(*await self._ask(wire.RUN, *order))
+            return wire.CommandEnded(*await self._ask(wire.RUN, *order))
         finally:
             self._running = output.on_room = None
             self._resume()
@@ -120,7 +120,7 @@ class Keeper(asyncio.Protocol):
             self._reply.set_exception(self._death())
 
 
-class Keepers:
+class KeeperSupply:
     """Started when needed and then reused, so there are as many as commands ever ran at once."""
 
     def __init__(
@@ -131,18 +131,18 @@ class Keepers:
         self._cgroup = cgroup
         self._max_open_files = max_open_files
         self._started = 0
-        self._all: set[Keeper] = set()
-        self._idle: list[Keeper] = []
+        self._all: set[KeeperHandle] = set()
+        self._idle: list[KeeperHandle] = []
         self._checker = asyncio.create_task(self._wake_suspended_forever())
 
-    async def acquire(self) -> Keeper:
+    async def acquire(self) -> KeeperHandle:
         while self._idle:
             if (keeper := self._idle.pop()).alive:
                 return keeper
             await self.retire(keeper)
         return await self.start()
 
-    async def acquire_patiently(self) -> Keeper:
+    async def acquire_patiently(self) -> KeeperHandle:
         backoff = Backoff("starting a keeper")
         while True:
             try:
@@ -150,16 +150,16 @@ class Keepers:
             except OSError as error:
                 await backoff.wait(str(error))
 
-    def release(self, keeper: Keeper) -> None:
+    def release(self, keeper: KeeperHandle) -> None:
         self._idle.append(keeper)
 
-    async def start(self) -> Keeper:
+    async def start(self) -> KeeperHandle:
         self._started += 1
         mark = self._marks[self._started % len(self._marks)]
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                keeper = Keeper(self._spawn(theirs.fileno()), mark)
+                keeper = KeeperHandle(self._spawn(theirs.fileno()), mark)
             except OSError:
                 ours.close()
                 raise
@@ -172,7 +172,7 @@ class Keepers:
             raise OSError("a process to watch the command did not start; see the log") from None
         return keeper
 
-    async def retire(self, keeper: Keeper) -> None:
+    async def retire(self, keeper: KeeperHandle) -> None:
         """Returns once the keeper and all that it started are gone."""
         self._all.discard(keeper)
         keeper.close()

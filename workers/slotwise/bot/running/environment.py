@@ -2,7 +2,7 @@
 
 import os
 
-from slotwise.bot.job import Job
+from slotwise.bot.attempt import ClaimedAttempt
 
 # The bot's other settings are credentials, or describe the bot and not the task.
 _PASSED_ON = frozenset({"SLOTWISE_SERVER", "SLOTWISE_POOL", "SLOTWISE_TLS_CA", "SLOTWISE_HOME"})
@@ -27,18 +27,31 @@ def split_task_id(task_id: str) -> tuple[str, str]:
     return number, index
 
 
-def task_environment(job: Job, bot_name: str, visible_gpus: list[str] | None) -> dict[str, str]:
+def with_ids(path: str, task_id: str) -> str:
+    number, index = split_task_id(task_id)
+    return path.replace("%J", number).replace("%I", index or "0")
+
+
+def named_directory(attempt: ClaimedAttempt) -> str:
+    """The task's `cwd`. If this differs from what the task says, the keeper makes the directory."""
+    task = attempt.task
+    return with_ids(task.cwd, attempt.task_id) if task.lsf_environment else task.cwd
+
+
+def task_environment(
+    attempt: ClaimedAttempt, bot_name: str, visible_gpus: list[str] | None
+) -> dict[str, str]:
     """What goes on top of the inherited environment. The bot's own variables have the last word."""
-    placement = job.placement
+    placement = attempt.placement
     hosts = placement.allocation.hosts
     slots = {host.host: host.resources.get("slots", 0) for host in hosts} or {bot_name: 1}
     gpus = hosts[placement.rank].devices.get("gpu") if hosts else None
     env = {
-        **job.task.env,
+        **attempt.task.env,
         **placement.annotations,
-        "SLOTWISE_TASK_ID": job.task_id,
-        "SLOTWISE_ATTEMPT": str(job.attempt),
-        "SLOTWISE_ARRAY_INDEX": split_task_id(job.task_id)[1],
+        "SLOTWISE_TASK_ID": attempt.task_id,
+        "SLOTWISE_ATTEMPT": str(attempt.number),
+        "SLOTWISE_ARRAY_INDEX": split_task_id(attempt.task_id)[1],
         "SLOTWISE_SLOTS": str(sum(slots.values())),
         "SLOTWISE_RANK": str(placement.rank),
         "SLOTWISE_HOSTS": ",".join(slots),
@@ -48,22 +61,22 @@ def task_environment(job: Job, bot_name: str, visible_gpus: list[str] | None) ->
             for number in (gpus.numbers if gpus else ())
         ),
     }
-    return env | _lsf_environment(job, slots) if job.task.lsf_environment else env
+    return env | _lsf_environment(attempt, slots) if attempt.task.lsf_environment else env
 
 
-def _lsf_environment(job: Job, slots: dict[str, int]) -> dict[str, str]:
-    number, index = split_task_id(job.task_id)
-    name = job.task.name or job.task.command[-1][:200]
+def _lsf_environment(attempt: ClaimedAttempt, slots: dict[str, int]) -> dict[str, str]:
+    number, index = split_task_id(attempt.task_id)
+    name = attempt.task.name or attempt.task.command[-1][:200]
     fits = sum((len(host) + 1) * count for host, count in slots.items()) <= _MAX_LSB_HOSTS_BYTES
     each_slot = [host for host, count in slots.items() for _ in range(count)] if fits else []
     return {
         "LSB_JOBID": number,
         "LSB_JOBINDEX": index or "0",
         "LSB_JOBNAME": f"{name}[{index}]" if index else name,
-        "LSB_QUEUE": job.task.queue,
+        "LSB_QUEUE": attempt.task.queue,
         "LSB_DJOB_NUMPROC": str(sum(slots.values())),
         "LSB_MCPU_HOSTS": " ".join(f"{host} {count}" for host, count in slots.items()),
         "LSB_HOSTS": " ".join(each_slot),
         "LSB_MAX_NUM_PROCESSORS": str(sum(slots.values())),
-        "LS_SUBCWD": job.task.submit_dir,
+        "LS_SUBCWD": attempt.task.submit_dir,
     }

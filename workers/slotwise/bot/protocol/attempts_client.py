@@ -16,7 +16,7 @@ from slotwise.v1.attempts_pb2_grpc import AttemptsStub
 from slotwise.v1.task_pb2 import Task
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Reply = TypeVar("Reply")
 
 Claim = ClaimTasksRequest.Claim
 Append = AppendOutputRequest.Output
@@ -29,7 +29,7 @@ _CALL_TIMEOUT_SECONDS = 60
 _RETRIED_NUMBERS = frozenset(code.value[0] for code in RETRIED_CODES)
 
 
-class RefusedError(Exception):
+class AttemptRefusedError(Exception):
     """The attempt is not this bot's to run, or to write for."""
 
 
@@ -37,8 +37,8 @@ class _TryAgainError(Exception):
     """One item of a batch failed for now."""
 
 
-class Attempts:
-    """Each method waits out any outage, and raises nothing but `RefusedError`."""
+class AttemptsClient:
+    """Each method waits out any outage, and raises nothing but `AttemptRefusedError`."""
 
     def __init__(self, channel: grpc.aio.Channel, settings: BotSettings) -> None:
         self._stub = AttemptsStub(channel)
@@ -83,16 +83,18 @@ class Attempts:
         try:
             return await persist(name, call)
         except grpc.aio.AioRpcError as error:
-            raise RefusedError(error.details()) from None
+            raise AttemptRefusedError(error.details()) from None
 
 
 def _failure(status: Status) -> Exception | None:
     if not status.code:
         return None
-    return (_TryAgainError if status.code in _RETRIED_NUMBERS else RefusedError)(status.message)
+    return (_TryAgainError if status.code in _RETRIED_NUMBERS else AttemptRefusedError)(
+        status.message
+    )
 
 
-async def _submit(batcher: Batcher[Item, Result], item: Item, weight: int) -> Result:
+async def _submit(batcher: Batcher[Item, Reply], item: Item, weight: int) -> Reply:
     backoff = None
     while True:
         try:

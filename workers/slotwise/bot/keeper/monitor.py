@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 
 from slotwise.bot.keeper import wire
+from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
 from slotwise.bot.keeper.identity import acting_as
-from slotwise.bot.keeper.link import BotGoneError, Link
 from slotwise.bot.keeper.start import Launch, describe
-from slotwise.bot.keeper.tree import Tree
+from slotwise.bot.keeper.tree import ProcessTree
 from slotwise.common.errors import quoted
 
 _NEVER = float("inf")
@@ -25,9 +25,14 @@ _KILL_AGAIN_SECONDS = 0.05
 _MAX_NAMES_SHOWN = 10
 
 
-class Watch:
+class CommandMonitor:
     def __init__(
-        self, order: wire.Order, launch: Launch, tree: Tree, link: Link, child_exits: int
+        self,
+        order: wire.RunCommand,
+        launch: Launch,
+        tree: ProcessTree,
+        link: BotSocket,
+        child_exits: int,
     ) -> None:
         self._order = order
         self._launch = launch

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import grpc
 import structlog
 
-from slotwise.bot.attempts import Attempts
-from slotwise.bot.backend import BackendLink
-from slotwise.bot.health import Health
-from slotwise.bot.job import Job, Runner, Stop
-from slotwise.bot.lease import ABANDONED, Context, HeldLease, stop_for
-from slotwise.bot.output import Spool
+from slotwise.bot.attempt import AttemptRunner, ClaimedAttempt, StopRequest
+from slotwise.bot.output import OutputBudget
+from slotwise.bot.protocol.attempts_client import AttemptsClient
+from slotwise.bot.protocol.backend_link import BackendLink
+from slotwise.bot.protocol.health import SetupHealth
+from slotwise.bot.protocol.lease import ABANDONED, LeaseHandler, LeaseServices, stop_for
 from slotwise.bot.retries import RETRIED_CODES, Backoff
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import bearer
@@ -51,26 +51,30 @@ class Bot:
         settings: BotSettings,
         api: grpc.aio.Channel,
         worker: Worker,
-        runner: Runner,
-        spool: Spool | None = None,
+        runner: AttemptRunner,
+        budget: OutputBudget | None = None,
     ) -> None:
         self._settings = settings
         self._worker = worker
         self._metadata = bearer(settings.token)
         self._backend = BackendLink(api, settings)
         self._wake = asyncio.Event()
-        self._health = Health(runner, self._wake.set)
-        self._context = Context(
-            Attempts(api, settings), runner, spool or Spool(), self._health, self._wake.set
+        self._health = SetupHealth(runner, self._wake.set)
+        self._services = LeaseServices(
+            AttemptsClient(api, settings),
+            runner,
+            budget or OutputBudget(),
+            self._health,
+            self._wake.set,
         )
         self._session_name = ""
         self._is_resuming = False
         """The session is an earlier bot's, and is kept only until its results are delivered."""
-        self._leases: dict[str, HeldLease] = {}
-        self._working: dict[asyncio.Task[None], HeldLease] = {}
+        self._leases: dict[str, LeaseHandler] = {}
+        self._working: dict[asyncio.Task[None], LeaseHandler] = {}
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
         self._leaving = asyncio.Event()
-        self._eviction: Stop | None = None
+        self._eviction: StopRequest | None = None
 
     def drain(self) -> None:
         """Takes no new work, and makes `run` return once the rest is done."""
@@ -81,7 +85,7 @@ class Bot:
     def evict(self) -> None:
         """Gives back the running tasks too. Called again, it cuts their grace period short."""
         message = f"the bot {self._settings.name} was stopped"
-        self._eviction = Stop(
+        self._eviction = StopRequest(
             Attempt.EVICTED,
             message,
             Eviction(cause=Eviction.DRAINED, message=message),
@@ -92,18 +96,18 @@ class Bot:
             lease.stop(self._eviction)
         self.drain()
 
-    def resume(self, jobs: Sequence[Job]) -> None:
-        """Takes over an earlier bot's undelivered jobs, and the session of the last of them.
+    def resume(self, attempts: Sequence[ClaimedAttempt]) -> None:
+        """Takes over an earlier bot's undelivered attempts, and the session of the last of them.
 
         Opening a new session first would make the farm give those attempts up.
         """
-        if jobs:
-            log.info("delivering results from before the restart", count=len(jobs))
-            self._session_name, self._is_resuming = jobs[-1].session, True
-        for job in jobs:
-            offer = bots_pb2.Lease(id=job.lease_id, placement=job.placement)
-            lease = self._start(HeldLease(offer, job.session, self._context, job))
-            if job.session == self._session_name:
+        if attempts:
+            log.info("delivering results from before the restart", count=len(attempts))
+            self._session_name, self._is_resuming = attempts[-1].session, True
+        for attempt in attempts:
+            offer = bots_pb2.Lease(id=attempt.lease_id, placement=attempt.placement)
+            lease = self._start(LeaseHandler(offer, attempt.session, self._services, attempt))
+            if attempt.session == self._session_name:
                 self._leases[offer.id] = lease
 
     async def run(self) -> None:
@@ -236,16 +240,16 @@ class Bot:
                 lease.revoke(stop_for(offer.revocation))
         return has_new_work
 
-    def _accept(self, offer: bots_pb2.Lease) -> HeldLease:
-        lease = self._leases[offer.id] = HeldLease(offer, self._session_name, self._context)
+    def _accept(self, offer: bots_pb2.Lease) -> LeaseHandler:
+        lease = self._leases[offer.id] = LeaseHandler(offer, self._session_name, self._services)
         if self._is_resuming:
             message = f"bot {self._settings.name} restarted"
-            lease.stop(Stop(Attempt.BOT_DIED, message, ends_gang=True))
+            lease.stop(StopRequest(Attempt.BOT_DIED, message, ends_gang=True))
         elif self._eviction:
             lease.stop(self._eviction)
         return self._start(lease)
 
-    def _start(self, lease: HeldLease) -> HeldLease:
+    def _start(self, lease: LeaseHandler) -> LeaseHandler:
         task = asyncio.create_task(lease.work())
         self._working[task] = lease
         task.add_done_callback(self._working.pop)

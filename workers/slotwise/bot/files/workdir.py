@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from slotwise.bot.outbox import FOLDER_NAME, Outbox
+from slotwise.bot.files.outbox import FOLDER_NAME, Outbox
 from slotwise.bot.settings import BotSettings
 from slotwise.common.errors import InputError, quoted
 

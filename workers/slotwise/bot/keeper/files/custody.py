@@ -28,7 +28,7 @@ class Custody:
         self._record: dict[str, Any] = {}
         self._forget()
 
-    def begin(self, order: wire.Order) -> None:
+    def begin(self, order: wire.RunCommand) -> None:
         self._forget()
         self._path = order.outbox_path
         self._record = {"ticket": order.ticket, "scratch_dir": order.scratch_dir}
@@ -41,7 +41,7 @@ class Custody:
     def keep_output(self, stream: int, data: bytes) -> None:
         self._writes.append((stream, data))
 
-    def keep_outcome(self, outcome: wire.Outcome, real_paths: list[str]) -> None:
+    def keep_outcome(self, outcome: wire.CommandEnded, real_paths: list[str]) -> None:
         self._record |= {"outcome": outcome._asdict(), "real_paths": real_paths}
 
     def obey(self, kind: int, *arguments: Any) -> bool:

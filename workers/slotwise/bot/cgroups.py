@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from slotwise.bot.keeper.cgroup import BOT_LEAF
+from slotwise.bot.keeper.drivers.cgroup import BOT_LEAF
 
 _ROOT = Path("/sys/fs/cgroup")
 

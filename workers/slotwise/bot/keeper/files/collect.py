@@ -13,7 +13,7 @@ _MAX_NOTES = 5
 _GIBIBYTE = 2**30
 
 
-class Collection:
+class CollectedFiles:
     def __init__(self, patterns: list[str]) -> None:
         """Searches below the current directory."""
         self.files: list[tuple[str, str, int, bool]] = []
@@ -33,7 +33,7 @@ class Collection:
     @classmethod
     def reopened(
         cls, found: list[tuple[str, str, int, bool]], real_paths: list[str]
-    ) -> "Collection":
+    ) -> "CollectedFiles":
         """What another keeper found."""
         collection = cls([])
         collection.files, collection.real_paths = found, real_paths

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import grpc
 
-from slotwise.bot.job import Job
-from slotwise.bot.processes.keepers import Keeper, KeeperDiedError
+from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.keeper_control.supply import KeeperDiedError, KeeperHandle
 from slotwise.bot.retries import persist
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
@@ -26,7 +26,7 @@ class TransferError(Exception):
     pass
 
 
-class Transfers:
+class FileTransfers:
     """Both directions wait out any outage, and raise `TransferError` for what won't pass."""
 
     def __init__(self, channel: grpc.aio.Channel, token: str, downloads: asyncio.Semaphore) -> None:
@@ -34,16 +34,16 @@ class Transfers:
         self._stub = FilesStub(channel)
         self._metadata = bearer(token)
 
-    async def download_inputs(self, job: Job, folder: str) -> None:
+    async def download_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
         """Makes the folder, which no task's user can enter until a keeper hands it over."""
         os.mkdir(folder, 0o700)
-        waiting = iter(job.task.inputs)
+        waiting = iter(attempt.task.inputs)
 
         async def download_some() -> None:
             for file in waiting:
                 try:
                     async with self._downloads:
-                        download = partial(self._download, job, file, Path(folder))
+                        download = partial(self._download, attempt, file, Path(folder))
                         await persist("DownloadFile", download)
                 except (grpc.aio.AioRpcError, InputError, OSError) as error:
                     raise _failure("fetch the input", file, error) from None
@@ -55,8 +55,10 @@ class Transfers:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def upload(self, job: Job, file: File, keeper: Keeper, index: int) -> None:
-        call = partial(self._upload, job, file, keeper, index, job.delivered_bytes)
+    async def upload(
+        self, attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, index: int
+    ) -> None:
+        call = partial(self._upload, attempt, file, keeper, index, attempt.delivered_bytes)
         try:
             await persist("UploadFile", call)
         except grpc.aio.AioRpcError as error:
@@ -64,9 +66,9 @@ class Transfers:
         except KeeperDiedError:
             raise _failure("store", file, OSError("the process reading it was killed")) from None
 
-    async def _download(self, job: Job, file: File, folder: Path) -> None:
+    async def _download(self, attempt: ClaimedAttempt, file: File, folder: Path) -> None:
         request = DownloadFileRequest(
-            sha256=file.sha256, task_id=job.task_id, attempt_token=job.token
+            sha256=file.sha256, task_id=attempt.task_id, attempt_token=attempt.token
         )
         call = self._stub.DownloadFile(request, metadata=self._metadata)
         try:
@@ -82,15 +84,20 @@ class Transfers:
             call.cancel()
 
     async def _upload(
-        self, job: Job, file: File, keeper: Keeper, index: int, delivered_bytes: int
+        self,
+        attempt: ClaimedAttempt,
+        file: File,
+        keeper: KeeperHandle,
+        index: int,
+        delivered_bytes: int,
     ) -> None:
         call = self._stub.UploadFile(metadata=self._metadata)
         try:
-            async for request in _upload_requests(job, file, keeper, index):
+            async for request in _upload_requests(attempt, file, keeper, index):
                 await call.write(request)
                 # A try that gets no further than the one before it is no progress.
                 delivered_bytes += len(request.data) or 1
-                job.delivered_bytes = max(job.delivered_bytes, delivered_bytes)
+                attempt.delivered_bytes = max(attempt.delivered_bytes, delivered_bytes)
             await call.done_writing()
         except asyncio.InvalidStateError:
             pass  # The server has answered already.
@@ -101,9 +108,11 @@ class Transfers:
 
 
 async def _upload_requests(
-    job: Job, file: File, keeper: Keeper, index: int
+    attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, index: int
 ) -> AsyncIterator[UploadFileRequest]:
-    request = UploadFileRequest(sha256=file.sha256, size_bytes=file.size_bytes, attempt=job.ref())
+    request = UploadFileRequest(
+        sha256=file.sha256, size_bytes=file.size_bytes, attempt=attempt.ref()
+    )
     for offset in range(0, max(file.size_bytes, 1), CHUNK_BYTES):
         data = await keeper.read(index, offset, min(CHUNK_BYTES, file.size_bytes - offset))
         if isinstance(data, str):

@@ -10,11 +10,17 @@ from google.protobuf.any_pb2 import Any
 from google.protobuf.message import DecodeError
 from google.rpc import code_pb2
 
-from slotwise.bot.attempts import Append, Attempts, Claim, RefusedError, Report
-from slotwise.bot.cohorts import Cohorts
-from slotwise.bot.health import Health
-from slotwise.bot.job import Job, Runner, Stop
-from slotwise.bot.output import Output, Spool
+from slotwise.bot.attempt import AttemptRunner, ClaimedAttempt, StopRequest
+from slotwise.bot.output import OutputBudget, OutputQueue
+from slotwise.bot.protocol.attempts_client import (
+    Append,
+    AttemptRefusedError,
+    AttemptsClient,
+    Claim,
+    Report,
+)
+from slotwise.bot.protocol.cohorts import Cohorts
+from slotwise.bot.protocol.health import SetupHealth
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1.payload_pb2 import TaskPayload, TaskResult
 from slotwise.v1.scheduling_pb2 import Revocation
@@ -31,20 +37,20 @@ _MAX_BYTES_WITH_RESULT = 2**16
 _FIRST_RECLAIM_SECONDS = 0.01
 _MAX_RECLAIM_SECONDS = 0.25
 
-ABANDONED = Stop(
+ABANDONED = StopRequest(
     Attempt.BOT_DIED, "the farm gave up on this attempt", max_grace_seconds=LOST_GRACE_SECONDS
 )
 _STOPS = {
-    Revocation.GANG_ENDED: Stop(Attempt.CANCELLED, "another member ended the gang"),
-    Revocation.PEER_LOST: Stop(Attempt.BOT_DIED, "another member of the gang was lost"),
+    Revocation.GANG_ENDED: StopRequest(Attempt.CANCELLED, "another member ended the gang"),
+    Revocation.PEER_LOST: StopRequest(Attempt.BOT_DIED, "another member of the gang was lost"),
     Revocation.ABANDONED: ABANDONED,
 }
 
 
-def stop_for(revocation: Revocation) -> Stop:
-    stop = _STOPS.get(revocation.cause, Stop(Attempt.CANCELLED))
+def stop_for(revocation: Revocation) -> StopRequest:
+    stop = _STOPS.get(revocation.cause, StopRequest(Attempt.CANCELLED))
     if revocation.cause == Revocation.EVICTED:
-        stop = Stop(Attempt.EVICTED, revocation.eviction.message, revocation.eviction)
+        stop = StopRequest(Attempt.EVICTED, revocation.eviction.message, revocation.eviction)
     return replace(stop, max_grace_seconds=0) if revocation.force else stop
 
 
@@ -58,26 +64,30 @@ _NO_ERROR = _packed(TaskResult())
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class LeaseServices:
     """What all of a bot's leases share."""
 
-    attempts: Attempts
-    runner: Runner
-    spool: Spool
-    health: Health
+    attempts: AttemptsClient
+    runner: AttemptRunner
+    budget: OutputBudget
+    health: SetupHealth
     on_news: Callable[[], None]
     cohorts: Cohorts = field(default_factory=Cohorts)
 
 
-class HeldLease:
+class LeaseHandler:
     def __init__(
-        self, offer: bots_pb2.Lease, session: str, context: Context, recovered: Job | None = None
+        self,
+        offer: bots_pb2.Lease,
+        session: str,
+        services: LeaseServices,
+        recovered: ClaimedAttempt | None = None,
     ) -> None:
         self._offer = offer
         self._session = session
-        self._context = context
-        self._job = recovered
-        self._stop: Stop | None = None
+        self._services = services
+        self._attempt = recovered
+        self._stop: StopRequest | None = None
         self._refused = False
         self._sender: asyncio.Task[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
@@ -88,18 +98,18 @@ class HeldLease:
 
     @property
     def command_running(self) -> bool:
-        return self._in_runner and self._job is not None and not self._job.command_ended
+        return self._in_runner and self._attempt is not None and not self._attempt.command_ended
 
     @property
     def delivered_bytes(self) -> int:
-        return self._job.delivered_bytes if self._job else 0
+        return self._attempt.delivered_bytes if self._attempt else 0
 
-    def stop(self, stop: Stop) -> None:
+    def stop(self, stop: StopRequest) -> None:
         self._stop = self._stop or stop
-        if self._job:
-            self._job.request_stop(stop)
+        if self._attempt:
+            self._attempt.request_stop(stop)
 
-    def revoke(self, stop: Stop) -> None:
+    def revoke(self, stop: StopRequest) -> None:
         if self.entry.state == bots_pb2.ACTIVE:
             self.entry.state = bots_pb2.CANCELLED
             self.stop(stop)
@@ -109,11 +119,11 @@ class HeldLease:
 
     async def work(self) -> None:
         try:
-            if job := self._job or await self._claim():
-                await self._run(job)
+            if attempt := self._attempt or await self._claim():
+                await self._run(attempt)
             else:
                 self._complete_unclaimed()
-        except RefusedError as error:
+        except AttemptRefusedError as error:
             log.info("a claim was refused", lease=self.entry.id, cause=str(error))
             self._complete(error=f"the claim was refused: {error}")
         except DecodeError:
@@ -122,7 +132,7 @@ class HeldLease:
             log.exception("a lease failed", lease=self.entry.id)
             self._complete(error=f"the bot failed: {error!r}")
 
-    async def _claim(self) -> Job | None:
+    async def _claim(self) -> ClaimedAttempt | None:
         """None if the lease was stopped before the command was released."""
         payload, placement = TaskPayload(), self._offer.placement
         if not self._offer.payload.Unpack(payload):
@@ -134,75 +144,77 @@ class HeldLease:
         if self._stop:
             return None
         delay_seconds = _FIRST_RECLAIM_SECONDS
-        while not (granted := await self._context.attempts.claim(claim)):
+        while not (granted := await self._services.attempts.claim(claim)):
             if self._stop:
                 return None
             await asyncio.sleep(delay_seconds)
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
-        output = Output(self._context.spool, placement.rank, self._on_output)
-        job = self._job = Job(granted[1], payload.task_id, token, granted[0], placement, output)
-        job.stop, job.session, job.lease_id = self._stop, self._session, self.entry.id
-        return job
+        output = OutputQueue(self._services.budget, placement.rank, self._on_output)
+        attempt = self._attempt = ClaimedAttempt(
+            granted[1], payload.task_id, token, granted[0], placement, output
+        )
+        attempt.stop, attempt.session, attempt.lease_id = self._stop, self._session, self.entry.id
+        return attempt
 
-    async def _run(self, job: Job) -> None:
-        in_gang = len(job.placement.allocation.hosts) > 1
-        runs_once = in_gang and job.task.launch != Task.ALL
+    async def _run(self, attempt: ClaimedAttempt) -> None:
+        in_gang = len(attempt.placement.allocation.hosts) > 1
+        runs_once = in_gang and attempt.task.launch != Task.ALL
         if in_gang:
             self.entry.gang_ready = True
-            self._context.on_news()
-        if runs_once and job.placement.rank:
-            await self._hold(job)
+            self._services.on_news()
+        if runs_once and attempt.placement.rank:
+            await self._stand_by(attempt)
             return
-        if job.stop and not job.command_ended:
-            result = job.stop.result()
+        if attempt.stop and not attempt.command_ended:
+            result = attempt.stop.result()
         else:
-            result = await self._run_command(job)
-        settled = await self._deliver(job, result)
+            result = await self._run_command(attempt)
+        settled = await self._deliver(attempt, result)
         self.entry.ends_gang = runs_once or (in_gang and result.state != Attempt.SUCCEEDED)
         self._complete(settled=settled)
 
-    async def _run_command(self, job: Job) -> Attempt:
-        cohort = self._context.cohorts.join()
+    async def _run_command(self, attempt: ClaimedAttempt) -> Attempt:
+        cohort = self._services.cohorts.join()
         self._in_runner = True
         try:
-            result = await self._context.runner.run(job)
+            result = await self._services.runner.run(attempt)
         finally:
             self._in_runner = False
-        self._context.health.record(result)
+        self._services.health.record(result)
         await cohort.finish()
         return result
 
-    async def _hold(self, job: Job) -> None:
+    async def _stand_by(self, attempt: ClaimedAttempt) -> None:
         """Keeps this host for a command that runs on another."""
-        stop = await job.stopped()
+        stop = await attempt.stopped()
         self.entry.ends_gang = stop.ends_gang
         if stop.ends_gang:
-            self._complete(settled=await self._deliver(job, stop.result()))
+            self._complete(settled=await self._deliver(attempt, stop.result()))
         else:
             self._complete(settled=stop.state == Attempt.CANCELLED)
 
-    async def _deliver(self, job: Job, result: Attempt) -> bool:
+    async def _deliver(self, attempt: ClaimedAttempt, result: Attempt) -> bool:
         """Whether the service took the result."""
-        output = job.output
+        output = attempt.output
         if self._linger:
             self._linger.cancel()
         if self._sender:
             await self._sender
         if output.unsent_bytes > _MAX_BYTES_WITH_RESULT:
-            await self._send_output(job)
+            await self._send_output(attempt)
         chunks = output.offer()
         if not output.offered_all:
-            await self._send_output(job)
+            await self._send_output(attempt)
             chunks = []
         if self._refused:
             return False
         result.output_truncated = output.truncated
         try:
-            await self._context.attempts.report(
-                Report(attempt=job.ref(), result=result, chunks=chunks)
+            await self._services.attempts.report(
+                Report(attempt=attempt.ref(), result=result, chunks=chunks)
             )
-        except RefusedError as error:
-            log.warning("a result was refused", task=job.task_id, cause=str(error))
+        except AttemptRefusedError as error:
+            log.warning("a result was refused", task=attempt.task_id, cause=str(error))
             return False
         return True
 
@@ -213,43 +225,43 @@ class HeldLease:
             )
 
     def _start_sender(self) -> None:
-        assert self._job
+        assert self._attempt
         self._linger = None
-        self._sender = asyncio.create_task(self._send_output(self._job))
+        self._sender = asyncio.create_task(self._send_output(self._attempt))
 
-    async def _send_output(self, job: Job) -> None:
-        output = job.output
+    async def _send_output(self, attempt: ClaimedAttempt) -> None:
+        output = attempt.output
         try:
             while output.unsent_bytes or output.scratch_dir != self._announced_scratch_dir:
-                await self._append(job)
+                await self._append(attempt)
                 if output.unsent_bytes < _MAX_BYTES_WITH_RESULT and self.command_running:
                     await asyncio.sleep(_LINGER_SECONDS)
-        except RefusedError as error:
-            log.warning("output was refused", task=job.task_id, cause=str(error))
+        except AttemptRefusedError as error:
+            log.warning("output was refused", task=attempt.task_id, cause=str(error))
             self._refused = True
             output.close()
         finally:
             self._sender = None
 
-    async def _append(self, job: Job) -> None:
-        output = job.output
-        append = Append(attempt=job.ref(), chunks=output.offer())
+    async def _append(self, attempt: ClaimedAttempt) -> None:
+        output = attempt.output
+        append = Append(attempt=attempt.ref(), chunks=output.offer())
         if output.scratch_dir != self._announced_scratch_dir:
             append.scratch_dir = self._announced_scratch_dir = output.scratch_dir
         # Where the chunks are cut depends on timing, and a later bot must send the same ones.
         output.tell_position()
-        while job.is_position_unsent():
+        while attempt.is_position_unsent():
             await asyncio.sleep(_LINGER_SECONDS)
         try:
-            await self._context.attempts.append(append)
-        except RefusedError:
+            await self._services.attempts.append(append)
+        except AttemptRefusedError:
             if append.attempt.even_if_late:
                 raise
-            log.warning("the farm gave up on an attempt; stopping it", task=job.task_id)
-            job.is_given_up = True
+            log.warning("the farm gave up on an attempt; stopping it", task=attempt.task_id)
+            attempt.is_given_up = True
             self.stop(ABANDONED)
         else:
-            job.delivered_bytes += sum(len(chunk.data) for chunk in append.chunks)
+            attempt.delivered_bytes += sum(len(chunk.data) for chunk in append.chunks)
             output.confirm()
 
     def _complete_unclaimed(self) -> None:
@@ -264,8 +276,8 @@ class HeldLease:
         entry.result.CopyFrom(_packed(TaskResult(bot_internal_error=error)) if error else _NO_ERROR)
         if error and len(self._offer.placement.allocation.hosts) > 1:
             entry.ends_gang = True
-        if self._job:
-            self._job.close()
-        # The job points back here, and without the cycle both are freed at once.
-        self._job = None
-        self._context.on_news()
+        if self._attempt:
+            self._attempt.close()
+        # The attempt points back here, and without the cycle both are freed at once.
+        self._attempt = None
+        self._services.on_news()

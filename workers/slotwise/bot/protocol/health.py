@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import structlog
 
-from slotwise.bot.job import Runner
+from slotwise.bot.attempt import AttemptRunner
 from slotwise.v1.task_pb2 import Attempt
 
 log = structlog.get_logger()
@@ -16,8 +16,8 @@ _MAX_REST_SECONDS = 300.0
 _CHECK_SECONDS = 2.0
 
 
-class Health:
-    def __init__(self, runner: Runner, on_change: Callable[[], None]) -> None:
+class SetupHealth:
+    def __init__(self, runner: AttemptRunner, on_change: Callable[[], None]) -> None:
         self._runner = runner
         self._on_change = on_change
         self._failures = 0

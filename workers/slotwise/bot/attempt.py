@@ -1,18 +1,18 @@
-"""Where the bot's two halves meet: the protocol hands a `Job` to a `Runner`."""
+"""Where the bot's two halves meet: the protocol hands a `ClaimedAttempt` to a `AttemptRunner`."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from slotwise.bot.output import Output
+from slotwise.bot.output import OutputQueue
 from slotwise.v1.attempts_pb2 import AttemptRef
 from slotwise.v1.scheduling_pb2 import Eviction, Placement
 from slotwise.v1.task_pb2 import Attempt, Task
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopRequest:
     """Why a command must end early, and how its attempt is then reported."""
 
     state: Attempt.State.ValueType
@@ -27,18 +27,18 @@ class Stop:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class ClaimedAttempt:
     """One claimed attempt, or this host's part of it."""
 
     task: Task
-    """Shared by the elements of an array, so its `id` is not this job's."""
+    """Shared by the elements of an array, so its `id` is not this attempt's."""
     task_id: str
     token: str
-    attempt: int
+    number: int
     placement: Placement
-    output: Output
-    stop: Stop | None = None
-    on_stop: Callable[[Stop], object] | None = None
+    output: OutputQueue
+    stop: StopRequest | None = None
+    on_stop: Callable[[StopRequest], object] | None = None
     """The runner's, to set while it has something to interrupt."""
     session: str = ""
     lease_id: str = ""
@@ -66,13 +66,13 @@ class Job:
             self.on_close.pop()()
         self.output.close()
 
-    def request_stop(self, stop: Stop) -> None:
+    def request_stop(self, stop: StopRequest) -> None:
         """The first reason is the one reported. A later one can only shorten the grace period."""
         self.stop = self.stop or stop
         if self.on_stop:
             self.on_stop(stop)
 
-    async def stopped(self) -> Stop:
+    async def stopped(self) -> StopRequest:
         asked = asyncio.Event()
         self.on_stop = lambda _: asked.set()
         while self.stop is None:
@@ -80,8 +80,8 @@ class Job:
         return self.stop
 
 
-class Runner(Protocol):
-    async def run(self, job: Job) -> Attempt:
+class AttemptRunner(Protocol):
+    async def run(self, attempt: ClaimedAttempt) -> Attempt:
         """Returns how it went, once nothing of the command is left and its files are stored."""
 
     async def trouble(self) -> str | None:

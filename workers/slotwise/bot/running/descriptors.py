@@ -6,7 +6,7 @@ import resource
 
 import structlog
 
-from slotwise.bot.job import Job
+from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.common.process import raise_open_file_limit
 
 log = structlog.get_logger()
@@ -17,7 +17,7 @@ _RESERVED = 16
 _PER_COMMAND = _PER_DOWNLOAD = 2
 
 
-class Descriptors:
+class DescriptorBudget:
     def __init__(self) -> None:
         """Raises the bot's soft limit as far as it may."""
         self.original_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -30,15 +30,15 @@ class Descriptors:
         self._commands = asyncio.Semaphore(self._max_commands)
         self._has_warned = False
 
-    async def take_turn(self, job: Job) -> None:
-        """Waits until there are descriptors for the job, which has them until it is closed.
+    async def take_turn(self, attempt: ClaimedAttempt) -> None:
+        """Waits until there are descriptors for the attempt, which has them until it is closed.
 
-        A job that is stopped waits no longer.
+        An attempt that is stopped waits no longer.
         """
-        if await (self._wait(job) if self._commands.locked() else self._commands.acquire()):
-            job.on_close.append(self._commands.release)
+        if await (self._wait(attempt) if self._commands.locked() else self._commands.acquire()):
+            attempt.on_close.append(self._commands.release)
 
-    async def _wait(self, job: Job) -> bool:
+    async def _wait(self, attempt: ClaimedAttempt) -> bool:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -47,10 +47,10 @@ class Descriptors:
                 commands_at_once=self._max_commands,
             )
         waiting = asyncio.create_task(self._commands.acquire())
-        job.on_stop = lambda _: waiting.cancel()
+        attempt.on_stop = lambda _: waiting.cancel()
         try:
             await asyncio.wait([waiting])
         finally:
-            job.on_stop = None
+            attempt.on_stop = None
             waiting.cancel()
         return not waiting.cancelled()

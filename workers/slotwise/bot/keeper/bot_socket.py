@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from slotwise.bot.keeper.custody import Custody
+from slotwise.bot.keeper.files.custody import Custody
 from slotwise.bot.keeper.wire import OUTPUT, SOCKET_FD, frame, unframe
 
 
@@ -14,7 +14,7 @@ class BotGoneError(Exception):
     pass
 
 
-class Link:
+class BotSocket:
     """Never blocks while a command runs: a frozen bot must not suspend a time limit."""
 
     def __init__(self, custody: Custody) -> None:

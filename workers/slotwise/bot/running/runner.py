@@ -13,24 +13,25 @@ from typing import Any
 import grpc
 import structlog
 
+from slotwise.bot.attempt import ClaimedAttempt, StopRequest
+from slotwise.bot.cgroups import claim_cgroup
+from slotwise.bot.files.custodian import Custodian
+from slotwise.bot.files.outbox import Outbox, ticket_of
+from slotwise.bot.files.transfers import FileTransfers, TransferError
+from slotwise.bot.files.workdir import WorkDir, remove_tree
 from slotwise.bot.host import visible_gpus
-from slotwise.bot.job import Job, Stop
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.custody import remove_entry
+from slotwise.bot.keeper.files.custody import remove_entry
 from slotwise.bot.keeper.marks import signal_marked
-from slotwise.bot.outbox import Outbox, ticket_of
-from slotwise.bot.output import Spool
-from slotwise.bot.processes.cgroups import claim_cgroup
-from slotwise.bot.processes.custody import Custodian
-from slotwise.bot.processes.descriptors import Descriptors
-from slotwise.bot.processes.environment import (
+from slotwise.bot.keeper_control.supply import KeeperDiedError, KeeperHandle, KeeperSupply, kill_all
+from slotwise.bot.output import OutputBudget
+from slotwise.bot.running.descriptors import DescriptorBudget
+from slotwise.bot.running.environment import (
     inherited_environment,
-    split_task_id,
+    named_directory,
     task_environment,
+    with_ids,
 )
-from slotwise.bot.processes.keepers import Keeper, KeeperDiedError, Keepers, kill_all
-from slotwise.bot.processes.transfers import TransferError, Transfers
-from slotwise.bot.processes.workdir import WorkDir, remove_tree
 from slotwise.bot.settings import SUBMITTER, BotSettings
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import format_duration, format_mebibytes
@@ -46,15 +47,15 @@ _STRAGGLER_SECONDS = 10.0
 _SIGNALLED = {128 + number: f"ended by {number.name}" for number in signal.Signals}
 
 
-class ProcessRunner:
+class CommandRunner:
     def __init__(
         self,
         settings: BotSettings,
         user: str | None,
         work_dir: WorkDir,
-        keepers: Keepers,
-        transfers: Transfers,
-        descriptors: Descriptors,
+        keepers: KeeperSupply,
+        transfers: FileTransfers,
+        descriptors: DescriptorBudget,
     ) -> None:
         self.work_dir = work_dir
         self._bot_name = settings.name
@@ -64,33 +65,35 @@ class ProcessRunner:
         self._descriptors = descriptors
         self._visible_gpus = visible_gpus()
 
-    async def run(self, job: Job) -> Attempt:
-        if job.record is not None:
-            return await self._finish_recovered(job, job.record)
-        await self._descriptors.take_turn(job)
-        return job.stop.result() if job.stop else await self._set_up_and_run(job)
+    async def run(self, attempt: ClaimedAttempt) -> Attempt:
+        if attempt.record is not None:
+            return await self._finish_recovered(attempt, attempt.record)
+        await self._descriptors.take_turn(attempt)
+        return attempt.stop.result() if attempt.stop else await self._set_up_and_run(attempt)
 
-    def recover(self, spool: Spool) -> list[Job]:
-        """The jobs whose commands ended under an earlier bot, and that are still undelivered."""
-        jobs = self.work_dir.outbox.recover(spool)
-        self.work_dir.spare({job.record["scratch_dir"] for job in jobs if job.record})
-        return jobs
+    def recover(self, budget: OutputBudget) -> list[ClaimedAttempt]:
+        """Returns the attempts that an earlier bot ran and did not deliver."""
+        attempts = self.work_dir.outbox.recover(budget)
+        self.work_dir.spare(
+            {attempt.record["scratch_dir"] for attempt in attempts if attempt.record}
+        )
+        return attempts
 
-    async def _set_up_and_run(self, job: Job) -> Attempt:
-        order = self._order(job)
+    async def _set_up_and_run(self, attempt: ClaimedAttempt) -> Attempt:
+        order = self._order(attempt)
         try:
-            if job.task.inputs:
-                await self._fetch_inputs(job, order.scratch_dir)
+            if attempt.task.inputs:
+                await self._fetch_inputs(attempt, order.scratch_dir)
             keeper = await self._keepers.acquire()
         except (OSError, TransferError) as error:
             result = Attempt(state=Attempt.SETUP_FAILED, message=f"the bot cannot set up: {error}")
         else:
-            if not job.stop:
-                return await self._run_with(keeper, job, order)
+            if not attempt.stop:
+                return await self._run_with(keeper, attempt, order)
             self._keepers.release(keeper)
-        if job.task.inputs:
+        if attempt.task.inputs:
             await asyncio.to_thread(remove_tree, order.scratch_dir)
-        return job.stop.result() if job.stop else result
+        return attempt.stop.result() if attempt.stop else result
 
     async def trouble(self) -> str | None:
         self._keepers.end_idle()
@@ -102,63 +105,69 @@ class ProcessRunner:
             return str(error)
         return None
 
-    async def _fetch_inputs(self, job: Job, folder: str) -> None:
-        download = asyncio.create_task(self._transfers.download_inputs(job, folder))
-        job.on_stop = lambda _: download.cancel()
+    async def _fetch_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
+        download = asyncio.create_task(self._transfers.download_inputs(attempt, folder))
+        attempt.on_stop = lambda _: download.cancel()
         await asyncio.wait([download])
         if not download.cancelled():
             download.result()
 
-    async def _run_with(self, keeper: Keeper, job: Job, order: wire.Order) -> Attempt:
-        custodian = Custodian(job, order.outbox_path, keeper, self._keepers)
-        job.on_stop = custodian.stop_command
+    async def _run_with(
+        self, keeper: KeeperHandle, attempt: ClaimedAttempt, order: wire.RunCommand
+    ) -> Attempt:
+        custodian = Custodian(attempt, order.outbox_path, keeper, self._keepers)
+        attempt.on_stop = custodian.stop_command
         try:
-            outcome = await keeper.run(order, job.output)
+            outcome = await keeper.run(order, attempt.output)
         except KeeperDiedError as error:
             await custodian.retire_keeper()
             self.work_dir.keep(order.scratch_dir)
-            return (job.stop or Stop(Attempt.BOT_DIED, str(error))).result()
+            return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
-            job.on_stop = None
-        job.command_ended = True
+            attempt.on_stop = None
+        attempt.command_ended = True
         custodian.write_down_soon()
-        result = _result(job, order, outcome)
+        result = _result(attempt, order, outcome)
         if _has_files_to_store(outcome, result):
-            await self._store_files(job, keeper, outcome, result)
+            await self._store_files(attempt, keeper, outcome, result)
         if outcome.left_scratch:
             self.work_dir.keep(order.scratch_dir)
         if outcome.ending == wire.SETUP_FAILED:
             await custodian.retire_keeper()
         return result
 
-    async def _finish_recovered(self, job: Job, record: dict[str, Any]) -> Attempt:
-        order = self._order(job)._replace(scratch_dir=record["scratch_dir"])
-        job.on_close.append(partial(remove_entry, order.outbox_path))
-        outcome = wire.Outcome(**record["outcome"])
-        job.stop = Stop(Attempt.BOT_DIED, f"bot {self._bot_name} died, and restarted")
+    async def _finish_recovered(self, attempt: ClaimedAttempt, record: dict[str, Any]) -> Attempt:
+        order = self._order(attempt)._replace(scratch_dir=record["scratch_dir"])
+        attempt.on_close.append(partial(remove_entry, order.outbox_path))
+        outcome = wire.CommandEnded(**record["outcome"])
+        attempt.stop = StopRequest(Attempt.BOT_DIED, f"bot {self._bot_name} died, and restarted")
         if "stop" in record:
             reason = Attempt.FromString(bytes.fromhex(record["stop"]))
             eviction = reason.eviction if reason.HasField("eviction") else None
-            job.stop = Stop(reason.state, reason.message, eviction)
-        result = _result(job, order, outcome)
+            attempt.stop = StopRequest(reason.state, reason.message, eviction)
+        result = _result(attempt, order, outcome)
         if _has_files_to_store(outcome, result):
             keeper = await self._keepers.acquire_patiently()
             keeper.tell(wire.REOPEN, order.user, outcome.collected, record["real_paths"])
-            await self._store_files(job, keeper, outcome, result)
+            await self._store_files(attempt, keeper, outcome, result)
             self._keepers.release(keeper)
         if outcome.left_scratch:
             self.work_dir.keep(order.scratch_dir)
         return result
 
     async def _store_files(
-        self, job: Job, keeper: Keeper, outcome: wire.Outcome, result: Attempt
+        self,
+        attempt: ClaimedAttempt,
+        keeper: KeeperHandle,
+        outcome: wire.CommandEnded,
+        result: Attempt,
     ) -> None:
         stored = set()
         for index, (path, sha256, size_bytes, executable) in enumerate(outcome.collected):
             file = File(path=path, sha256=sha256, size_bytes=size_bytes, executable=executable)
             try:
                 if sha256 not in stored:
-                    await self._transfers.upload(job, file, keeper, index)
+                    await self._transfers.upload(attempt, file, keeper, index)
             except TransferError as error:
                 result.message = "; ".join(filter(None, (result.message, str(error))))
                 if result.state == Attempt.SUCCEEDED:
@@ -167,21 +176,20 @@ class ProcessRunner:
             stored.add(sha256)
             result.collected.append(file)
 
-    def _order(self, job: Job) -> wire.Order:
-        task = job.task
-        scratch_dir = self.work_dir.scratch_path(job.task_id, job.attempt)
+    def _order(self, attempt: ClaimedAttempt) -> wire.RunCommand:
+        task = attempt.task
+        scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number)
         has_grace = task.HasField("grace")
-        # As in LSF, a directory that is named after the job is made for it.
-        cwd = _with_ids(task.cwd, job.task_id) if task.lsf_environment else task.cwd
-        return wire.Order(
+        cwd = named_directory(attempt)
+        return wire.RunCommand(
             command=list(task.command),
-            env=task_environment(job, self._bot_name, self._visible_gpus),
+            env=task_environment(attempt, self._bot_name, self._visible_gpus),
             user=task.user if self._user == SUBMITTER else self._user,
             may_be_root=self._user != SUBMITTER,
             cwd=cwd or ("" if task.inputs else task.submit_dir),
             cwd_is_required=bool(task.cwd),
             scratch_dir=scratch_dir,
-            stream_files=_stream_files(job),
+            stream_files=_stream_files(attempt),
             time_limit_seconds=task.time_limit.ToNanoseconds() / 1e9,
             grace_seconds=task.grace.ToNanoseconds() / 1e9 if has_grace else _DEFAULT_GRACE_SECONDS,
             mem_limit_bytes=task.mem_limit_mib * 2**20,
@@ -190,8 +198,8 @@ class ProcessRunner:
             makes_cwd=cwd != task.cwd,
             merges_streams=task.merge_streams,
             cwd_stamp=None if cwd else _stamp(task),
-            outbox_path=self.work_dir.outbox.entry_path(job),
-            ticket=ticket_of(job),
+            outbox_path=self.work_dir.outbox.entry_path(attempt),
+            ticket=ticket_of(attempt),
         )
 
 
@@ -201,21 +209,16 @@ def _stamp(task: Task) -> wire.Stamp | None:
     return (stamp.inode, files) if stamp.inode else None
 
 
-def _with_ids(path: str, task_id: str) -> str:
-    number, index = split_task_id(task_id)
-    return path.replace("%J", number).replace("%I", index or "0")
-
-
-def _has_files_to_store(outcome: wire.Outcome, result: Attempt) -> bool:
+def _has_files_to_store(outcome: wire.CommandEnded, result: Attempt) -> bool:
     return bool(outcome.collected) and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
 
 
-def _stream_files(job: Job) -> dict[int, tuple[str, bool]]:
-    task, rank = job.task, job.placement.rank
+def _stream_files(attempt: ClaimedAttempt) -> dict[int, tuple[str, bool]]:
+    task, rank = attempt.task, attempt.placement.rank
     files = {}
     for stream, file in ((wire.STDOUT, task.stdout_file), (wire.STDERR, task.stderr_file)):
         if file.path:
-            path = _with_ids(file.path, job.task_id)
+            path = with_ids(file.path, attempt.task_id)
             # On a shared disk, a rank that starts late would erase what the others wrote.
             if rank and not file.append and os.path.dirname(path) != "/dev":
                 path = f"{path}.{rank}"
@@ -223,19 +226,19 @@ def _stream_files(job: Job) -> dict[int, tuple[str, bool]]:
     return files
 
 
-def _result(job: Job, order: wire.Order, outcome: wire.Outcome) -> Attempt:
+def _result(attempt: ClaimedAttempt, order: wire.RunCommand, outcome: wire.CommandEnded) -> Attempt:
     ending = outcome.ending
     if ending == wire.EXITED:
         failed = outcome.exit_code or outcome.errors
         result = Attempt(state=Attempt.FAILED if failed else Attempt.SUCCEEDED)
         result.message = _SIGNALLED.get(outcome.exit_code or 0, "")
-    elif ending == wire.STOPPED and job.stop:
-        result = job.stop.result()
+    elif ending == wire.STOPPED and attempt.stop:
+        result = attempt.stop.result()
     elif ending == wire.OUT_OF_TIME:
         message = f"reached its time limit of {format_duration(order.time_limit_seconds)}"
         result = Attempt(state=Attempt.TIMED_OUT, message=message)
     elif ending == wire.OUT_OF_MEMORY:
-        message = f"killed at its memory limit of {format_mebibytes(job.task.mem_limit_mib)}"
+        message = f"killed at its memory limit of {format_mebibytes(attempt.task.mem_limit_mib)}"
         result = Attempt(state=Attempt.FAILED, message=message, killed_by_mem_limit=True)
     else:
         result = Attempt(
@@ -251,18 +254,20 @@ def _result(job: Job, order: wire.Order, outcome: wire.Outcome) -> Attempt:
     if outcome.used_scratch:
         result.scratch_dir = order.scratch_dir
     if outcome.left_scratch:
-        result.notices.extend(_left_in_scratch(job, order))
+        result.notices.extend(_left_in_scratch(attempt, order))
     return result
 
 
-def _left_in_scratch(job: Job, order: wire.Order) -> list[str]:
+def _left_in_scratch(attempt: ClaimedAttempt, order: wire.RunCommand) -> list[str]:
     """Notices of files that the submitter will look for somewhere else."""
-    hosts = job.placement.allocation.hosts
-    place = f"on {hosts[job.placement.rank].host if hosts else 'the bot'}, in {order.scratch_dir}"
+    hosts = attempt.placement.allocation.hosts
+    place = (
+        f"on {hosts[attempt.placement.rank].host if hosts else 'the bot'}, in {order.scratch_dir}"
+    )
     paths = sorted({path for path, _ in order.stream_files.values() if not os.path.isabs(path)})
     notices = [f"{quoted(path)} is {place}" for path in paths]
     # The attempt itself names only the first host's scratch directory.
-    if job.placement.rank and not (notices or job.task.inputs):
+    if attempt.placement.rank and not (notices or attempt.task.inputs):
         notices.append(f"its files are {place}")
     return notices
 
@@ -294,7 +299,7 @@ async def _wait_for_earlier_keepers(outbox: Outbox, marks: range) -> None:
 
 
 @asynccontextmanager
-async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIterator[ProcessRunner]:
+async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIterator[CommandRunner]:
     """First ends whatever an earlier bot of this name left running."""
     user = _task_user(settings.user)
     async with AsyncExitStack() as stack:
@@ -304,12 +309,12 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
         marks = await work_dir.lock()
         await _wait_for_earlier_keepers(work_dir.outbox, marks)
         await kill_all(marks)
-        descriptors = Descriptors()
+        descriptors = DescriptorBudget()
         env = inherited_environment(settings.token)
-        keepers = Keepers(env, marks, claim_cgroup(), descriptors.original_limit)
+        keepers = KeeperSupply(env, marks, claim_cgroup(), descriptors.original_limit)
         stack.push_async_callback(work_dir.outbox.wait_for_keepers, _KEEPERS_EXIT_SECONDS)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
         keepers.release(await keepers.start())
-        transfers = Transfers(api, settings.token, descriptors.downloads)
-        yield ProcessRunner(settings, user, work_dir, keepers, transfers, descriptors)
+        transfers = FileTransfers(api, settings.token, descriptors.downloads)
+        yield CommandRunner(settings, user, work_dir, keepers, transfers, descriptors)

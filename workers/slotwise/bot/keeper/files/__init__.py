@@ -1,0 +1,1 @@
+"""An attempt's files, as a keeper handles them: directory, streams, collecting and custody."""

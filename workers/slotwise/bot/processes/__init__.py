@@ -1,1 +1,0 @@
-"""The half of the bot that runs real commands, each through a keeper."""

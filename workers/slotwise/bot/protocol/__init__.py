@@ -1,0 +1,1 @@
+"""Talking to the farm: the session with the backend, and each lease from claim to report."""
