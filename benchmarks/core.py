@@ -86,7 +86,7 @@ def place_all(core: Core, shapes: list[Shape]) -> float:
     def work() -> None:
         for shape in shapes:
             add(core, shape)
-        assert len(core.session(0).starts) == len(shapes)
+        assert len(core.cycle(0).starts) == len(shapes)
 
     return microseconds(work, len(shapes))
 
@@ -138,7 +138,7 @@ def blocked_rows() -> Iterator[Row]:
     yield Row("one task behind a task with a reservation", behind_one, "µs")
     for number in range(10_000):
         add(core, cannot_fit(number))
-    first_try = microseconds(lambda: core.session(0), 10_000)
+    first_try = microseconds(lambda: core.cycle(0), 10_000)
     behind_all = one_that_fits() / behind_one
     yield Row("the same behind 10,000 shapes that can't fit", behind_all, "times", "2 or less")
     yield Row("first try of a shape that can't fit", first_try, "µs")
@@ -159,36 +159,36 @@ def plain_rows() -> Iterator[Row]:
             for _ in range(rounds):
                 for _ in range(slots):
                     add(core, shape)
-                for start in core.session(0).starts:
+                for start in core.cycle(0).starts:
                     core.apply(JobEnded(start.job.id), 0)
 
         each = microseconds(work, rounds * slots)
         yield Row(f"add, start and end a plain task, {slots:,} a session", each, "µs")
 
 
-def session_after_one_end(pending: int) -> tuple[float, float, float]:
-    """Microseconds for that session, MiB for the backlog, and microseconds to restore each job."""
+def cycle_after_one_end(pending: int) -> tuple[float, float, float]:
+    """Microseconds for that cycle, MiB for the backlog, and microseconds to restore each job."""
     core, process = one_bot(64), psutil.Process()
     shapes = [Shape(user=f"u{n}") for n in range(100)]
     before = process.memory_info().rss
     for n in range(pending):
         add(core, shapes[n % 100])
-    running = deque(core.session(0).starts)
+    running = deque(core.cycle(0).starts)
     mebibytes = (process.memory_info().rss - before) / 2**20
 
     def work() -> None:
         core.apply(JobEnded(running.popleft().job.id), 0)
-        running.extend(core.session(0).starts)
+        running.extend(core.cycle(0).starts)
 
-    session = statistics.median(microseconds(work) for _ in range(1000))
+    cycle = statistics.median(microseconds(work) for _ in range(1000))
     snapshot = core.snapshot()
     shuffled = replace(snapshot, pending=tuple(random.sample(snapshot.pending, pending - 1064)))
-    return session, mebibytes, microseconds(lambda: Core.restore(shuffled).session(0), pending)
+    return cycle, mebibytes, microseconds(lambda: Core.restore(shuffled).cycle(0), pending)
 
 
 def backlog_rows(many: int) -> Iterator[Row]:
-    large, mebibytes, restore_large = session_after_one_end(many)
-    small, _, restore_small = session_after_one_end(10_000)
+    large, mebibytes, restore_large = cycle_after_one_end(many)
+    small, _, restore_small = cycle_after_one_end(10_000)
     yield Row("session after one end, 10,000 pending", small, "µs")
     yield Row(f"the same with {many:,} pending", large / small, "times", "2 or less")
     yield Row(f"memory for {many:,} pending", mebibytes, "MiB", "under 1,024 with the backend's")

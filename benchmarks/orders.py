@@ -16,8 +16,8 @@ from slotwise.farmfile.load import load_farm
 from slotwise.farmfile.model import SLOTS
 from slotwise.scheduler.events import Host, Job, Shape, Snapshot
 from slotwise.sim.engine import simulate
-from slotwise.sim.ledger import Figures
 from slotwise.sim.swf import load_swf
+from slotwise.sim.tally import Figures
 from slotwise.sim.workload import Task, Workload
 
 MINUTE_MS, HOUR_MS, DAY_MS, WEEK_MS = 60_000, 3_600_000, 86_400_000, 604_800_000

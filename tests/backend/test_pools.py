@@ -16,7 +16,7 @@ from slotwise.db.notifications import Channel, Listener
 from slotwise.farmfile.load import load_farm
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.placement.search import Search
-from slotwise.scheduler.plugins.placement import Span
+from slotwise.scheduler.plugins.placement import SpanPlans
 from slotwise.v1 import batch_reservations_pb2, pools_pb2
 from slotwise.v1.scheduling_pb2 import Eviction
 from tests.backend.harness import code_of, free_address, refusal, reservation, seconds
@@ -363,7 +363,9 @@ async def test_each_call_is_open_to_exactly_its_roles_and_admins(backend):
     assert found == {name: {"admin", *roles} for name, roles in ALLOWED.items()}
 
 
-@pytest.mark.parametrize("broken", [(Search, "place"), (Span, "plans")], ids=["core", "built-in"])
+@pytest.mark.parametrize(
+    "broken", [(Search, "place"), (SpanPlans, "plans")], ids=["core", "built-in"]
+)
 async def test_the_schedulers_own_error_is_logged_once_and_reported_as_ours(
     backend, monkeypatch, broken
 ):

@@ -90,7 +90,7 @@ def next_decisions(core, hosts, from_ms):
         core.apply(HostSet(replace(host, accepting=True)), from_ms)
     decisions = []
     for now_ms in range(from_ms, from_ms + 60_000, 1000):
-        result = core.session(now_ms)
+        result = core.cycle(now_ms)
         decisions += [*result.starts, *result.evictions]
         running = sorted((one.started_at_ms, one.job.id) for one in core.snapshot().running)
         if running:

@@ -25,7 +25,7 @@ def tampered(data):
     batches = {
         frame: recording_pb2.Recording.Batch.FromString(frame.body())
         for frame in frames.unpack(data, len(frames.MAGIC))
-        if frame.kind == frames.Kind.SESSION
+        if frame.kind == frames.FrameKind.CYCLE
     }
     frame, batch = next(pair for pair in reversed(batches.items()) if pair[1].started_ids)
     del batch.started_ids[-1], batch.started_allocations[-1]
@@ -59,9 +59,9 @@ def test_a_live_recording_of_all_that_can_happen_verifies_and_a_tampered_one_doe
 
     entries = list(Recording.open(path).entries())
     assert len(ran.attempts[0].allocation.hosts) == 2
-    sessions = [entry.session for entry in entries if isinstance(entry, Batch) and entry.session]
-    assert any(session.evictions for session in sessions)
-    assert any(session.cuts for session in sessions)
+    cycles = [entry.cycle for entry in entries if isinstance(entry, Batch) and entry.cycle]
+    assert any(cycle.evictions for cycle in cycles)
+    assert any(cycle.cuts for cycle in cycles)
     assert any(isinstance(entry, Checkpoint) and entry.restart for entry in entries[1:])
     bodies = b"".join(one.body() for one in frames.unpack(path.read_bytes(), len(frames.MAGIC)))
     assert b"hname==nobody" in bodies

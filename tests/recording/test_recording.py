@@ -88,7 +88,7 @@ def test_snapshots_and_events_come_back_as_they_went_in():
     encoder, decoder = SegmentEncoder(), SegmentDecoder()
     assert decoder.checkpoint(0, encoder.snapshot(0, SNAPSHOT)).snapshot == SNAPSHOT
     message = encoder.batch(1, EVENTS, list(range(len(EVENTS), 0, -1)))
-    assert decoder.batch(len(EVENTS), message, has_session=False).events == list(enumerate(EVENTS))
+    assert decoder.batch(len(EVENTS), message, has_cycle=False).events == list(enumerate(EVENTS))
     assert not message.shapes
 
 
@@ -120,7 +120,7 @@ def churn(seed):
             for view in list(core.jobs()):
                 if rng.random() < (0.1 if view.running else 0.02):
                     recorder.apply(events.JobEnded(view.job.id, rng.random() < 0.8), now_ms)
-            recorder.session(now_ms, max_starts=rng.choice([None, 1]))
+            recorder.cycle(now_ms, max_starts=rng.choice([None, 1]))
             chunks += recorder.take()
         state = core.snapshot()
     return chunks
@@ -137,8 +137,8 @@ def test_an_export_from_any_snapshot_verifies(seed):
         assert replay.difference is None
         if first == 0:
             batches = [entry for entry in replay.recording.entries() if isinstance(entry, Batch)]
-            assert replay.sessions == 90
-            assert any(batch.session.cuts for batch in batches)
+            assert replay.cycles == 90
+            assert any(batch.cycle.cuts for batch in batches)
 
 
 def test_a_changed_decision_fails_and_is_named(data, replayed):
@@ -156,7 +156,7 @@ def test_a_changed_decision_fails_and_is_named(data, replayed):
 
 def test_a_changed_snapshot_fails():
     data = frames.header("p") + b"".join(chunk.data for chunk in churn(0)) + frames.end_mark()
-    frame = [frame for frame in split(data) if frame.kind == frames.Kind.SNAPSHOT][1]
+    frame = [frame for frame in split(data) if frame.kind == frames.FrameKind.SNAPSHOT][1]
     snapshot = Messages.Snapshot.FromString(frame.body())
     snapshot.hosts[0].accepting = False
     assert (
@@ -177,13 +177,13 @@ def test_a_missing_frame_or_extra_bytes_are_noticed(data, replayed):
     assert "out of place" in replayed(data + b"\n", "--verify").err
 
 
-def test_a_cut_off_recording_replays_its_whole_sessions(data, replayed):
-    _, snapshot, *sessions, _ = split(data)
+def test_a_cut_off_recording_replays_its_whole_cycles(data, replayed):
+    _, snapshot, *cycles, _ = split(data)
     for length in range(snapshot.end, len(data), 13):
         replay = verified(data[:length])
         assert replay.recording.cut_off
-        assert replay.sessions == sum(frame.end <= length for frame in sessions)
-    output = replayed(data[: sessions[2].end + 5], "--json")
+        assert replay.cycles == sum(frame.end <= length for frame in cycles)
+    output = replayed(data[: cycles[2].end + 5], "--json")
     assert "cut off; replaying up to its last whole session, number 3" in output.err
     assert moments(output.lines, "start")[-1] == (15, "mine")
     assert "before the end of its first snapshot" in replayed(data[: snapshot.end - 1]).err
@@ -212,6 +212,6 @@ def test_any_bytes_behind_a_right_checksum_replay_or_are_refused(data, index, po
     position %= len(body)
     body[position : position + len(junk)] = junk
     try:
-        assert verified(with_body(data, frame, bytes(body))).sessions == len(split(data)) - 3
+        assert verified(with_body(data, frame, bytes(body))).cycles == len(split(data)) - 3
     except InputError as error:
         assert str(error).isprintable()

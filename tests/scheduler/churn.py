@@ -110,7 +110,7 @@ def random_shape(rng, queues):
 
 
 class Churn:
-    """Makes the events of each step from what the sessions before it decided."""
+    """Makes the events of each step from what the cycles before it decided."""
 
     def __init__(self, seed, *, evicts=None, reconfigures=True):
         rng = self.rng = random.Random(seed)

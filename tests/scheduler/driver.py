@@ -55,21 +55,21 @@ class Driver:
         for name in names:
             self.apply(events.JobEnded(name))
 
-    def session(self, **options):
-        return self.core.session(self.now_ms, **options)
+    def cycle(self, **options):
+        return self.core.cycle(self.now_ms, **options)
 
     def starts(self):
-        """Runs a session: the slots on each host, by the job that started."""
+        """Runs a cycle: the slots on each host, by the job that started."""
         return {
             start.job.id: {share.host: share.slots for share in start.allocation.hosts}
-            for start in self.session().starts
+            for start in self.cycle().starts
         }
 
     def started(self):
         return list(self.starts())
 
     def evicted(self):
-        return [evict.victim.id for evict in self.session().evictions]
+        return [evict.victim.id for evict in self.cycle().evictions]
 
     def place(self, request="", slots=0, **more):
         """Where one more job goes, or None."""
@@ -87,8 +87,8 @@ class Driver:
         return self.core.explain(name, self.now_ms)
 
     def source(self, name):
-        """Runs a session: whether the job was searched for, or left parked."""
-        return self.session(trace=[name]).traces[0].source
+        """Runs a cycle: whether the job was searched for, or left parked."""
+        return self.cycle(trace=[name]).traces[0].source
 
     def in_use(self):
         """Every amount that the views show as used."""

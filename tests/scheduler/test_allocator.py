@@ -58,7 +58,7 @@ def test_an_allocation_lists_each_buckets_records_and_the_shared_ones(
     log = []
     farm = Driver(LICENCES + install(planner=planner(plans, log)), TWO_HOSTS)
     farm.add("job", f"rusage[{usage}]", 4, user="planned")
-    assert [start.allocation for start in farm.session().starts] == [allocation]
+    assert [start.allocation for start in farm.cycle().starts] == [allocation]
     assert log == ["open", "close"]
 
 
@@ -70,7 +70,7 @@ def test_with_no_plan_the_task_pends_and_nothing_is_debited(install):
 
 
 @pytest.mark.parametrize("step", ["plugin", "Record", "HostShare", "Allocation", "merge"])
-def test_a_fault_at_any_call_of_any_step_leaves_nothing_and_the_session_goes_on(
+def test_a_fault_at_any_call_of_any_step_leaves_nothing_and_the_cycle_goes_on(
     install, monkeypatch, step
 ):
     log, calls_left = [], [0]
@@ -142,7 +142,7 @@ def test_devices_are_distinct_and_the_lowest_free_are_reused():
     farm = Driver(hosts={"a": {"gpu": 4}})
 
     def units():
-        return [start.allocation.hosts[0].devices for start in farm.session().starts]
+        return [start.allocation.hosts[0].devices for start in farm.cycle().starts]
 
     farm.add_many("job", 3, "rusage[gpu=1]")
     farm.add("plain")
@@ -161,10 +161,10 @@ def test_an_array_runs_no_more_than_its_throttle_and_holds_up_nothing_else():
     assert farm.started() == ["e3"]
 
 
-def test_a_session_stops_at_its_most_starts_and_says_that_there_is_more():
+def test_a_cycle_stops_at_its_most_starts_and_says_that_there_is_more():
     farm = Driver(hosts={"a": 8})
     farm.add_many("job", 5)
-    results = [farm.session(max_starts=3) for _ in range(2)]
+    results = [farm.cycle(max_starts=3) for _ in range(2)]
     assert [(len(result.starts), result.more) for result in results] == [(3, True), (2, False)]
 
 
@@ -223,7 +223,7 @@ def test_an_exclusive_task_preempts_all_of_the_host_with_the_fewest_tasks():
     farm = Driver("queues: {default: {preempt: true}}", {"a": 4, "b": 4})
     farm.add_many("a", 3, host="a")
     farm.add_many("b", 2, host="b")
-    farm.session()
+    farm.cycle()
     farm.add("alone", exclusive=True, priority=1)
     assert sorted(farm.at(1).evicted()) == ["b1", "b2"]
     farm.end("b1")

@@ -23,7 +23,7 @@ def borrowed(farm_file=None):
     """Queue a runs a1 to a4 on h1 and a5 to a8 on h2, twice its quota."""
     farm = Driver(farm_file or tree(), {"h1": 4, "h2": 4})
     farm.add_many("a", 8, queue="a")
-    farm.session()
+    farm.cycle()
     return farm.at(1)
 
 
@@ -37,7 +37,7 @@ def test_nothing_is_evicted_unless_a_queue_asks():
 def test_reclaim_evicts_no_more_than_it_needs_and_the_youngest_first():
     farm = borrowed()
     farm.add("owner", slots=2, queue="b")
-    evictions = [(e.victim.id, e.for_job.id, e.action) for e in farm.session().evictions]
+    evictions = [(e.victim.id, e.for_job.id, e.action) for e in farm.cycle().evictions]
     assert evictions == [("a8", "owner", "reclaim"), ("a7", "owner", "reclaim")]
     assert farm.at(2).evicted() == []
 
@@ -57,7 +57,7 @@ def test_a_task_that_would_take_its_queue_over_quota_reclaims_nothing():
 def test_reclaim_spares_a_queue_that_is_within_its_quota():
     farm = Driver(tree(), {"h": 4})
     farm.add_many("a", 4, queue="a")
-    farm.session()
+    farm.cycle()
     farm.at(1).add("owner", queue="b")
     assert farm.evicted() == []
 
@@ -68,7 +68,7 @@ def test_preemption_takes_only_less_urgent_tasks_of_its_own_queue():
     farm.add("less", priority=150)
     farm.add("equal")
     farm.add("elsewhere", priority=250, queue="other")
-    farm.session()
+    farm.cycle()
     farm.at(1).add_many("urgent", 4)
     assert farm.evicted() == ["least", "less"]
 
@@ -99,7 +99,7 @@ def test_the_holder_of_the_licence_is_evicted_though_others_are_younger():
     farm = Driver(PREEMPT + "resources: {lic: {shared: 1}}", {"a": 2, "b": 2})
     farm.add("holder", "rusage[lic=1]")
     farm.add_many("plain", 3)
-    farm.session()
+    farm.cycle()
     farm.at(1).add("urgent", "rusage[lic=1]", priority=1)
     assert farm.evicted() == ["holder"]
 
@@ -108,7 +108,7 @@ def test_a_gang_goes_whole_and_makes_smaller_victims_needless():
     farm = Driver(PREEMPT, {"a": 3, "b": 3})
     farm.add("gang", "span[ptile=2]", 4)
     farm.add_many("small", 2)
-    farm.session()
+    farm.cycle()
     farm.at(1).add("urgent", "span[hosts=1]", 2, priority=1)
     assert farm.evicted() == ["gang"]
     farm.end("gang")
@@ -121,7 +121,7 @@ def test_a_gang_evicts_within_one_rack():
     farm = Driver(PREEMPT, hosts)
     for name in hosts:
         farm.add(name, host=name)
-    farm.session()
+    farm.cycle()
     farm.at(1).add("gang", "same[rack]", 2, priority=1)
     assert sorted(farm.evicted()) in (["a", "c"], ["b", "d"])
 
@@ -138,12 +138,12 @@ def test_a_task_is_safe_until_its_min_runtime_and_the_core_asks_to_be_woken_then
 def test_freed_room_is_held_for_the_asker_while_its_victims_exit(restarts):
     farm = borrowed()
     farm.add("owner", slots=2, queue="b")
-    farm.session()
+    farm.cycle()
     farm.end("a8")
     if restarts:
         farm.core = Core.restore(farm.core.snapshot())
     farm.add("thief", priority=1, limit=1)
-    result = farm.at(2).session()
+    result = farm.at(2).cycle()
     assert not result.starts and not result.evictions
     assert [holder.job.id for holder in farm.explain("owner").holders] == ["a7"]
     farm.end("a7")
@@ -153,7 +153,7 @@ def test_freed_room_is_held_for_the_asker_while_its_victims_exit(restarts):
 def test_held_room_is_let_go_when_the_asker_is_cancelled():
     farm = borrowed()
     farm.add("owner", queue="b")
-    farm.session()
+    farm.cycle()
     farm.end("owner", "a8")
     assert farm.place(queue="a") == {"h2": 1}
 
@@ -182,7 +182,7 @@ def test_a_task_evicts_for_a_place_beside_the_reservation_of_one_that_waits_for_
     farm = Driver(rules, {"h1": 4, "h2": 4})
     farm.add("licensed", "rusage[lic=1]", 3, priority=1)
     farm.add("gang", slots=5, priority=200)
-    farm.session()
+    farm.cycle()
     farm.at(1).add("first", "select[hname==h1] rusage[lic=1]", 2, priority=1)
     farm.add("urgent", priority=1)
     assert farm.evicted() == ["gang"]

@@ -63,7 +63,7 @@ def test_a_limit_and_a_licence_that_are_removed_while_held_and_added_back_leak_n
     both = "resources: {lic: {shared: 2}}\nlimits: {cap: {max: {slots: 2}}}"
     farm = Driver(both, {"a": 8})
     farm.add_many("old", 2, "rusage[lic=1]")
-    farm.session()
+    farm.cycle()
     farm.configure("")
     farm.end("old1")
     farm.configure(both)
@@ -84,11 +84,11 @@ def test_a_new_limit_counts_the_tasks_that_were_running_already():
 def test_a_count_lowered_below_its_use_stops_new_starts_and_evicts_nothing():
     farm = Driver("resources: {lic: {shared: 3}}\nqueues: {default: {preempt: true}}", {"a": 8})
     farm.add_many("job", 4, "rusage[lic=1]")
-    farm.session()
+    farm.cycle()
     farm.apply(events.SharedCountSet("lic", 1))
     for name in ("job1", "job2"):
         farm.end(name)
-        result = farm.at(1).session()
+        result = farm.at(1).cycle()
         assert not result.starts and not result.evictions
     farm.end("job3")
     assert farm.started() == ["job4"]

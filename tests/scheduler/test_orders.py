@@ -37,7 +37,7 @@ def test_fair_puts_the_least_recent_use_first_and_use_decays(later, order):
     assert order_of(farm, "ann", "bo", "cy") == ["cy", *order]
 
 
-def test_fair_takes_users_in_turn_within_one_session_and_within_a_priority():
+def test_fair_takes_users_in_turn_within_one_cycle_and_within_a_priority():
     farm = Driver(FAIR, {"h": 6})
     farm.add_many("ann", 5, user="ann")
     farm.add_many("bo", 5, user="bo")

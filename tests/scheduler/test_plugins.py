@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from slotwise.common.errors import InputError
-from slotwise.scheduler import session
-from slotwise.scheduler.events import Cut
+from slotwise.scheduler import cycle
+from slotwise.scheduler.model.decisions import Cut
 from slotwise.scheduler.plugins.api import Plugin
 from tests.scheduler.driver import Driver
 
@@ -34,7 +34,7 @@ def crowded(farm_file, **options):
     farm = Driver(farm_file, {"h": 2}, **options)
     farm.add("old", user="a")
     farm.add("young", user="b")
-    farm.session()
+    farm.cycle()
     farm.at(1).add(
         "urgent", user="c", priority=1, queue="owner" if "owner" in farm_file else "default"
     )
@@ -151,7 +151,7 @@ def test_victim_generators_are_tried_in_order_with_the_action(install, queues, a
         "everyone": generator("everyone", lambda runs: runs[::-1]),
         "later": generator("later", list),
     }
-    (evict,) = crowded(queues + install(**plugins)).session().evictions
+    (evict,) = crowded(queues + install(**plugins)).cycle().evictions
     assert (evict.victim.id, evict.action) == ("old", action)
     assert asked == [("useless", action), ("everyone", action)]
 
@@ -165,7 +165,7 @@ def test_annotations_are_merged_and_a_later_key_wins(install):
     for farm_file, merged in [(install(**plugins), {"A": "1", "B": "2"}), ("", {})]:
         farm = Driver(farm_file, {"h": 1})
         farm.add("job")
-        assert dict(farm.session().starts[0].allocation.annotations) == merged
+        assert dict(farm.cycle().starts[0].allocation.annotations) == merged
 
 
 def raises():
@@ -261,10 +261,10 @@ def slow(install, then=""):
 
 def test_a_budget_passes_the_search_on_and_a_replay_stops_at_the_same_step(install):
     farm_file = slow(install, then="node_local_greedy")
-    live = crowded(farm_file, stopwatch=itertools.count().__next__).session()
+    live = crowded(farm_file, stopwatch=itertools.count().__next__).cycle()
     assert live.cuts == [Cut("urgent", "preempt", "slow", 5)]
     assert [evict.victim.id for evict in live.evictions] == ["young"]
-    assert crowded(farm_file).session(cuts=live.cuts) == live
+    assert crowded(farm_file).cycle(cuts=live.cuts) == live
     assert crowded(farm_file).evicted() == ["old"]
 
 
@@ -272,13 +272,13 @@ def test_a_search_that_was_cut_short_is_taken_up_again_after_a_pause(install):
     ticks = [1]
     clock = itertools.accumulate(ticks[0] for _ in itertools.count())
     farm = crowded(slow(install), stopwatch=clock.__next__)
-    assert farm.session().cuts
+    assert farm.cycle().cuts
     ticks[0] = 0
     assert farm.evicted() == []
     assert farm.at(farm.core.next_wake_ms() / 1000).evicted() == ["old"]
 
 
 def test_no_tracer_is_made_while_tracing_is_off(monkeypatch):
-    monkeypatch.setattr(session, "Tracer", None)
-    result = crowded(PREEMPT).session()
+    monkeypatch.setattr(cycle, "Tracer", None)
+    result = crowded(PREEMPT).cycle()
     assert result.evictions and result.traces == []

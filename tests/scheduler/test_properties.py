@@ -24,7 +24,7 @@ def seeds(first, count=30):
 
 
 def steps(churn, *cores, count=STEPS):
-    """Applies each step's events to every core, and leaves the sessions to the caller."""
+    """Applies each step's events to every core, and leaves the cycles to the caller."""
     for batch in itertools.chain([churn.opening()], (churn.step() for _ in range(count))):
         for core, event in itertools.product(cores, batch):
             core.apply(event, churn.now_ms)
@@ -113,7 +113,7 @@ def test_nothing_is_over_committed_and_usage_returns_to_zero(seed):
     churn = Churn(seed)
     core = Core(churn.farm)
     for now_ms in steps(churn, core):
-        result = core.session(now_ms)
+        result = core.cycle(now_ms)
         churn.note(result)
         licences = core.shared_counts.get("lic", churn.farm.resources["lic"].shared)
         for start in result.starts:
@@ -145,8 +145,8 @@ def test_the_cache_changes_no_decision(seed):
     cached, plain = Core(churn.farm), Core(churn.farm, cache=False)
     for now_ms in steps(churn, cached, plain):
         most = churn.rng.choice([None, None, 2])
-        result = cached.session(now_ms, max_starts=most)
-        assert decisions(result) == decisions(plain.session(now_ms, max_starts=most))
+        result = cached.cycle(now_ms, max_starts=most)
+        assert decisions(result) == decisions(plain.cycle(now_ms, max_starts=most))
         churn.note(result)
 
 
@@ -158,8 +158,8 @@ def test_a_restored_core_decides_as_the_one_that_kept_running(seed):
     for batch in itertools.chain([churn.opening()], (churn.step() for _ in range(STEPS))):
         for each, event in itertools.product([core, restored], batch):
             each.apply(event, churn.now_ms)
-        result = core.session(churn.now_ms)
-        assert decisions(result) == decisions(restored.session(churn.now_ms))
+        result = core.cycle(churn.now_ms)
+        assert decisions(result) == decisions(restored.cycle(churn.now_ms))
         churn.note(result)
         stored = {k: v for k, v in (stored | result.memory).items() if v is not None}
         if churn.rng.random() < 0.4:
@@ -179,7 +179,7 @@ def test_a_replay_decides_as_the_core_that_was_recorded(seed):
     core = Core(churn.farm, stopwatch=itertools.count(step=0.06).__next__)
     recorder, data, decided = Recorder(core, 0, segment_age_ms=30_000), frames.header(""), []
     for now_ms in steps(churn, recorder):
-        result = recorder.session(now_ms, max_starts=churn.rng.choice([None, 2]))
+        result = recorder.cycle(now_ms, max_starts=churn.rng.choice([None, 2]))
         churn.note(result)
         decided += [*result.starts, *result.evictions]
         data += b"".join(chunk.data for chunk in recorder.take())
@@ -198,8 +198,8 @@ def test_traces_and_queries_roll_back_exactly_and_change_no_decision(seed):
             assert 1 <= watched.explain(job.id, now_ms).position <= len(churn.pending)
             watched.check(job.shape)
         assert sums(watched) == before
-        result = watched.session(now_ms, trace=True)
-        assert decisions(result) == decisions(plain.session(now_ms))
+        result = watched.cycle(now_ms, trace=True)
+        assert decisions(result) == decisions(plain.cycle(now_ms))
         assert sorted(trace.job.id for trace in result.traces) == sorted(churn.pending)
         assert all(bool(trace.allocation) != bool(trace.why) for trace in result.traces)
         churn.note(result)
@@ -210,8 +210,8 @@ def test_evictions_stop_and_reclaim_takes_only_from_queues_over_their_quota(seed
     churn = Churn(seed, evicts=True, reconfigures=False)
     core = Core(churn.farm)
 
-    def session():
-        result = core.session(churn.now_ms)
+    def cycle():
+        result = core.cycle(churn.now_ms)
         holding = [*churn.running.values(), *result.starts]
         for evict in result.evictions:
             assert_rightly_evicted(churn, core, evict, holding)
@@ -220,13 +220,13 @@ def test_evictions_stop_and_reclaim_takes_only_from_queues_over_their_quota(seed
         return result
 
     for _ in steps(churn, core, count=25):
-        session()
+        cycle()
     for _ in range(60):  # Nothing finishes any more, and victims come straight back.
         churn.now_ms += 10_000
         while churn.exiting:
             for event in churn.exit():
                 core.apply(event, churn.now_ms)
-        result = session()
+        result = cycle()
         if not (result.starts or result.evictions):
             return
     pytest.fail("the evictions go on")

@@ -6,7 +6,7 @@ import pytest
 
 from slotwise.farmfile.model import Scheduler
 from slotwise.scheduler import events
-from slotwise.scheduler.queues.judge import Judge
+from slotwise.scheduler.actions.allocate import Allocator
 from tests.scheduler.driver import Driver
 
 BEST_EFFORT = "queues: {default: {strategy: best_effort}}\n"
@@ -20,14 +20,14 @@ queues: {cad: {namespaces: team=cad}}
 
 @pytest.fixture
 def tries(monkeypatch):
-    """The id of each job that a session tries. A parked one is not tried."""
-    tried, attempt = [], Judge.attempt
+    """The id of each job that a cycle tries. A parked one is not tried."""
+    tried, attempt = [], Allocator.attempt
 
-    def spy(judge, group):
+    def spy(allocator, group):
         tried.append(group.head().id)
-        return attempt(judge, group)
+        return attempt(allocator, group)
 
-    monkeypatch.setattr(Judge, "attempt", spy)
+    monkeypatch.setattr(Allocator, "attempt", spy)
     return tried
 
 
@@ -37,7 +37,7 @@ def full(tries):
     farm = Driver(BEST_EFFORT, {"h": 2})
     farm.add("running", slots=2)
     farm.parked = farm.add("parked", slots=2)
-    farm.session()
+    farm.cycle()
     tries.clear()
     return farm
 
@@ -89,17 +89,17 @@ def test_the_count_and_a_delete_reach_both_active_and_parked_tasks(full):
 def test_a_task_that_failed_is_parked_once_however_often_it_is_pushed(full, tries):
     for _ in range(3):
         full.apply(events.JobAdded(replace(full.parked)))
-        full.session()
+        full.cycle()
     assert tries == [] and pending(full) == 1
 
 
 @pytest.mark.parametrize("change", [{"request": "order[mem]"}, {"queue": "b"}, {"min_slots": 1}])
 def test_a_changed_request_queue_or_count_makes_a_parked_task_active(full, tries, change):
     full.configure("queues: {default: {strategy: best_effort}, b: {strategy: best_effort}}")
-    full.session()
+    full.cycle()
     tries.clear()
     full.apply(events.JobAdded(replace(full.parked, shape=replace(full.parked.shape, **change))))
-    full.session()
+    full.cycle()
     assert tries == ["parked"]
 
 
@@ -119,8 +119,8 @@ def test_freed_room_wakes_a_parked_task(full, flush):
 
 def test_a_new_configuration_wakes_a_task_and_its_next_failed_try_parks_it(full, tries):
     full.configure(BEST_EFFORT + "resources: {lic: {shared: 1}}")
-    full.session()
-    full.session()
+    full.cycle()
+    full.cycle()
     assert tries == ["parked"]
 
 
@@ -135,7 +135,7 @@ def test_room_freed_straight_after_a_failed_try_is_not_missed():
 def test_a_flush_does_not_try_every_parked_task_or_shape(full, tries):
     for user in range(200):
         full.add_many(f"u{user}-", 5, slots=2, user=str(user))
-    full.session()
+    full.cycle()
     tries.clear()
     full.end("running")
     assert full.started() == ["parked"]
@@ -182,7 +182,7 @@ def test_a_local_queue_maps_to_a_cluster_queue_that_admits_only_matching_namespa
 def test_a_local_queues_tasks_leave_and_join_the_cluster_queue_with_it():
     farm = Driver(TEAMS)
     farm.add("parked", namespace="chip", queue="mine")
-    farm.session()
+    farm.cycle()
     farm.add("active", slots=2, namespace="chip", queue="mine")
     farm.configure(TEAMS.replace("mine", "renamed"))
     assert pending(farm, "cad") == 0

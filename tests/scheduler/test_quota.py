@@ -53,7 +53,7 @@ def test_a_deleted_queues_quota_cannot_be_borrowed():
 
 
 def served(farm):
-    return Counter(start.job.shape.queue for start in farm.session().starts)
+    return Counter(start.job.shape.queue for start in farm.cycle().starts)
 
 
 def test_competing_queues_share_by_weight():
@@ -82,7 +82,7 @@ def test_borrowers_cannot_starve_a_wide_task_that_is_within_its_own_quota():
     farm = Driver(tree(), {"h": 99})
     farm.add("own", slots=2, queue="b")
     farm.add_many("small", 50, queue="a")
-    farm.session()
+    farm.cycle()
     farm.add("wide", slots=6, queue="b")
     farm.at(1).end("small1")
     assert farm.started() == ["small9"]

@@ -3,7 +3,8 @@
 import pytest
 
 from slotwise.scheduler import events
-from slotwise.scheduler.events import Reason, Shape
+from slotwise.scheduler.events import Shape
+from slotwise.scheduler.model.decisions import Reason
 from tests.scheduler.driver import Driver
 
 FARM = """
@@ -47,7 +48,7 @@ def farm():
     farm = Driver(FARM, {name: {"mem": 100, "labels": {"rack": name}} for name in "ab"})
     farm.apply(events.QueueStopped("stopped"))
     farm.add("busy", "rusage[mem=20:lic=2] span[ptile=3]", 6, 101, user="capped", array="7")
-    farm.session()
+    farm.cycle()
     return farm.at(1)
 
 
@@ -58,11 +59,11 @@ def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
     if job.pop("behind", False):
         farm.add("wide", slots=8, queue=job.get("queue", "default"))
     farm.add("job", **job)
-    (change,) = [c for c in farm.session().reasons if c.group == farm.core.group_of("job")]
+    (change,) = [c for c in farm.cycle().reasons if c.group == farm.core.group_of("job")]
     assert change.reason == reason and words in change.message
     why = farm.explain("job")
     assert (why.reason, why.message) == (reason, change.message)
-    assert farm.session().reasons == []
+    assert farm.cycle().reasons == []
 
 
 @pytest.mark.parametrize(
@@ -79,16 +80,16 @@ def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
 )
 def test_what_waiting_cannot_cure_comes_first_then_a_cap_then_a_shortage(farm, job, reason):
     farm.add("job", **job)
-    farm.session()
+    farm.cycle()
     assert farm.reason("job") == farm.explain("job").reason == reason
 
 
 def test_a_reason_follows_the_farm(farm):
     farm.add("job", "select[fast] rusage[lic=1]")
-    farm.session()
+    farm.cycle()
     assert farm.reason("job") == "NO_HOST_MATCHES"
     farm.host("c", labels={"fast": "1"})
-    farm.session()
+    farm.cycle()
     assert farm.reason("job") == "SHARED_RESOURCE"
 
 
@@ -96,12 +97,12 @@ def test_a_reason_follows_the_farm(farm):
 def test_so_does_that_of_a_task_whose_turn_does_not_come(farm, queue, reason):
     farm.add("first", "rusage[lic=1]", queue=queue)
     farm.add("job", "select[fast]", queue=queue)
-    farm.session()
+    farm.cycle()
     assert farm.reason("job") == "NO_HOST_MATCHES"
     farm.host("c", labels={"fast": "1"})
     farm.end("first")
     farm.add("urgent", "rusage[lic=1]", queue=queue, priority=1)
-    farm.session()
+    farm.cycle()
     assert farm.reason("job") == reason
 
 
@@ -132,9 +133,9 @@ def test_a_quota_that_others_have_borrowed_says_so():
     queues = "queues: {site: {}, a: {parent: site, quota: {slots: 4}}, b: {parent: site}}"
     farm = Driver(queues, {"h": 8})
     farm.add("borrower", slots=3, queue="b")
-    farm.session()
+    farm.cycle()
     farm.add("job", slots=2, queue="a")
-    farm.session()
+    farm.cycle()
     assert (
         farm.message("job") == "quota a: 0 of 1 in use, needs 2 (others have borrowed 3 of its 4)"
     )
@@ -142,7 +143,7 @@ def test_a_quota_that_others_have_borrowed_says_so():
 
 def test_room_in_the_wrong_layout_is_not_told_as_room(farm):
     farm.add("job", "cu[type=rack:maxcus=1]", 5)
-    farm.session()
+    farm.cycle()
     assert "room for 8 on 2 matching hosts, but not for 5 as cu[" in farm.message("job")
 
 
@@ -152,7 +153,7 @@ def test_the_holders_are_those_of_the_reason_given():
     farm.add("licensed", "rusage[lic=1]")
     farm.add("own", user="bo")
     farm.add("job", "rusage[lic=1]", user="bo")
-    farm.session()
+    farm.cycle()
     why = farm.explain("job")
     assert (why.reason, [holder.job.id for holder in why.holders]) == (Reason.LIMIT, ["own"])
 

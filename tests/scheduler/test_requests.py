@@ -71,7 +71,7 @@ def test_a_host_to_avoid_is_used_only_when_no_other_has_room():
 def test_rusage_alternatives_are_tried_in_order():
     farm = Driver(LICENCES, {"a": 4})
     farm.add_many("job", 2, "rusage[new=1||old=1]")
-    shared = [start.allocation.shared for start in farm.session().starts]
+    shared = [start.allocation.shared for start in farm.cycle().starts]
     assert shared == [(("new", 1),), (("old", 1),)]
 
 
@@ -148,7 +148,7 @@ def test_a_gang_goes_into_the_narrowest_level_that_holds_it():
 def test_an_amount_is_multiplied_by_its_scope(farm_file, usage, total):
     farm = Driver(farm_file, {name: {"mem": 100, "gpu": 2} for name in "ab"})
     farm.add("job", f"rusage[{usage}] span[ptile=2]", 4)
-    allocation = farm.session().starts[0].allocation
+    allocation = farm.cycle().starts[0].allocation
     records = [*allocation.shared, *(r for share in allocation.hosts for r in share.records)]
     assert sum(amount for resource, amount in records if resource != "slots") == total
 
@@ -156,7 +156,7 @@ def test_an_amount_is_multiplied_by_its_scope(farm_file, usage, total):
 def test_each_member_of_a_compound_takes_its_own_licence():
     farm = Driver(LICENCES, {"a": 8})
     farm.add("job", "1*{rusage[old=1]} + 4*{rusage[old=2]}")
-    assert farm.session().starts[0].allocation.shared == (("old", 3),)
+    assert farm.cycle().starts[0].allocation.shared == (("old", 3),)
 
 
 def test_an_amount_with_a_duration_is_held_for_the_whole_run():
@@ -169,10 +169,10 @@ def test_an_amount_with_a_duration_is_held_for_the_whole_run():
 def test_a_compound_is_placed_whole_or_not_at_all_and_stops_at_the_member_that_fails():
     farm = Driver(hosts=HOSTS)
     farm.add("gpus", "rusage[gpu=2]")
-    farm.session()
+    farm.cycle()
     before = farm.in_use()
     farm.add("job", "1*{rusage[mem=1G]} + 1*{rusage[gpu=1]} + 1*{}")
-    (trace,) = farm.session(trace=["job"]).traces
+    (trace,) = farm.cycle(trace=["job"]).traces
     assert [member.outcome for member in trace.members] == ["placed", "failed", "not tried"]
     assert farm.in_use() == before
     farm.end("gpus")
@@ -182,7 +182,7 @@ def test_a_compound_is_placed_whole_or_not_at_all_and_stops_at_the_member_that_f
 def test_a_gang_member_that_ends_gives_back_its_host_but_not_the_licence():
     farm = Driver(LICENCES, {"a": 2, "b": 2})
     farm.add("gang", "rusage[new=1]", 4)
-    farm.session()
+    farm.cycle()
     farm.apply(events.MemberEnded("gang", "b"))
     assert farm.place(slots=2) == {"b": 2}
     assert farm.core.shared()[0].used == 1
@@ -200,7 +200,7 @@ def test_a_member_leaves_a_later_one_the_only_host_that_it_can_use(request_, slo
     farm = Driver("", {"a": {"labels": {"big": "1"}}, "b": 4})
     job = farm.add("job", request_, slots)
     assert farm.core.check(job.shape) is None
-    result = farm.session(trace=["job"])
+    result = farm.cycle(trace=["job"])
     assert [(share.host, share.slots) for share in result.starts[0].allocation.hosts] == placed
     members = result.traces[0].members
     assert {member.outcome for member in members} == {"placed"}

@@ -10,7 +10,7 @@ def blocked(strategy="backfill", limit=100):
     farm = Driver(f"queues: {{default: {{strategy: {strategy}}}}}", {"h": 6})
     farm.add("running", slots=3, limit=limit)
     farm.add("wide", slots=5, limit=100)
-    farm.session()
+    farm.cycle()
     return farm
 
 
@@ -41,7 +41,7 @@ def test_a_reservation_is_due_at_the_earliest_time_that_limits_allow():
     for host, limit in zip("abc", (300, 100, 200), strict=True):
         farm.place(slots=4, limit=limit, host=host)
     farm.add("gang", slots=8)
-    farm.session()
+    farm.cycle()
     why = farm.explain("gang")
     assert (why.reserved_start_ms, why.reserved_hosts) == (200_000, ("b", "c"))
 

@@ -24,7 +24,7 @@ def chunks():
     def at(minute, *events):
         for event in events:
             recorder.apply(event, minute * MINUTE)
-        recorder.session(minute * MINUTE)
+        recorder.cycle(minute * MINUTE)
         chunks.extend(recorder.take())
 
     def add(name, request, user="ann", priority=100, minute=0):
@@ -81,7 +81,7 @@ def test_what_is_not_recorded_or_not_replayed_is_said(chunks):
     assert wait_timeline(joined(chunks), "a", everything).spans == []
 
 
-def test_the_trace_of_a_moment_is_that_of_the_session_before_it(chunks):
+def test_the_trace_of_a_moment_is_that_of_the_cycle_before_it(chunks):
     assert "pending on SHARED_RESOURCE" in trace_at(joined(chunks), "mine", 49 * MINUTE, everything)
     assert "pending on HOST_RESOURCES" in trace_at(joined(chunks), "mine", 50 * MINUTE, everything)
     assert "started on {h: 1}" in trace_at(joined(chunks), "mine", 53 * MINUTE, everything)
@@ -110,6 +110,6 @@ def test_a_wait_for_a_licence_does_not_blame_those_who_use_up_a_limit_meanwhile(
         [("holder", "rusage[vcs=1]"), ("mine", "rusage[vcs=1]"), ("other", "")]
     ):
         recorder.apply(JobAdded(Job(name, Shape(request), name, sequence=sequence)), 0)
-    recorder.session(0)
+    recorder.cycle(0)
     timeline = wait_timeline(joined(recorder.take()), "mine", everything, now_ms=MINUTE)
     assert outline(timeline) == [(0, 1, "SHARED_RESOURCE", ["holder"])]

@@ -79,7 +79,7 @@ def test_until_stops_at_each_event_of_a_task(ask):
     assert "no task '999'" in said[4]
 
 
-def test_listings_show_the_state_after_the_session(ask):
+def test_listings_show_the_state_after_the_cycle(ask):
     _, tasks, hosts, queues, limits, licences = (
         [" ".join(line.split()) for line in answer.splitlines()]
         for answer in ask("step", "tasks limit", "hosts w01", "queues", "limits", "licenses")

@@ -63,7 +63,7 @@ def test_a_farm_without_a_recorded_queue_is_refused(tmp_path):
 def test_unfinished_tasks_get_a_stated_run_time_in_both_outcomes():
     def add(name, now_ms, **shape):
         recorder.apply(JobAdded(Job(name, Shape(**shape), name, queued_at_ms=now_ms)), now_ms)
-        recorder.session(now_ms)
+        recorder.cycle(now_ms)
 
     recorder = Recorder(Core(), 0)
     recorder.apply(HostSet(Host("h", {"slots": 1})), 0)
@@ -82,7 +82,7 @@ def test_unfinished_tasks_get_a_stated_run_time_in_both_outcomes():
     run, lines = read_run(Recording(data)), []
     again = simulate(run.workload, tell=lines.append)
     assert moments(lines, "end") == [(20, "done"), (40, "running"), (47, "waiting"), (67, "late")]
-    assert again.figures() == run.ledger.figures()
+    assert again.figures() == run.tally.figures()
     for note, basis in zip(run.assumptions, ("like tasks", "time limit", "all tasks"), strict=True):
         assert note.startswith("1 task never finished")
         assert basis in note

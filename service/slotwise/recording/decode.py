@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
-from slotwise.scheduler.events import Allocation, Cut, Event, Host, HostShare, Job, Record, Shape
+from slotwise.scheduler.events import Allocation, Event, Host, HostShare, Job, Record, Shape
+from slotwise.scheduler.model.decisions import Cut
 from slotwise.v1.recording_pb2 import Recording
 
 _Batch = Recording.Batch
@@ -28,8 +29,8 @@ class Evicted(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
-    """What a session was given, and what it decided."""
+class RecordedCycle:
+    """What a cycle was given, and what it decided."""
 
     max_starts: int | None
     cuts: list[Cut]
@@ -41,7 +42,7 @@ class Session:
 class Batch:
     time_ms: int
     events: list[tuple[int, Event]]
-    session: Session | None
+    cycle: RecordedCycle | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,7 @@ class SegmentDecoder:
         )
         return Checkpoint(time_ms, snapshot, restart=message.number == 0)
 
-    def batch(self, time_ms: int, message: _Batch, *, has_session: bool) -> Batch:
+    def batch(self, time_ms: int, message: _Batch, *, has_cycle: bool) -> Batch:
         self._extend_tables(message)
         # Reversed, so that `pop` gives the next and fails when there are too few.
         added = self._jobs(message.added)[::-1]
@@ -100,11 +101,11 @@ class SegmentDecoder:
             seen.append((time_ms - age_ms, event))
         if added or ended_ids or others:
             raise ValueError("events are left over")
-        return Batch(time_ms, seen, self._session(message) if has_session else None)
+        return Batch(time_ms, seen, self._cycle(message) if has_cycle else None)
 
-    def _session(self, message: _Batch) -> Session:
+    def _cycle(self, message: _Batch) -> RecordedCycle:
         starts = zip(message.started_ids, message.started_allocations, strict=True)
-        return Session(
+        return RecordedCycle(
             message.max_starts if message.HasField("max_starts") else None,
             [Cut(cut.job_id, cut.action, cut.generator, cut.step) for cut in message.cuts],
             [Started(job_id, self._allocations[position]) for job_id, position in starts],

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, assert_never
 
 from slotwise.scheduler import events
-from slotwise.scheduler.core import SessionResult
+from slotwise.scheduler.core import CycleResult
 from slotwise.scheduler.events import Allocation, Event, Host, Job, JobAdded, JobEnded, Shape
 from slotwise.v1.recording_pb2 import Recording
 
@@ -76,7 +76,7 @@ class SegmentEncoder:
         self._add_jobs(message, message.added, added)
         return message
 
-    def add_session(self, message: _Batch, max_starts: int | None, result: SessionResult) -> None:
+    def add_cycle(self, message: _Batch, max_starts: int | None, result: CycleResult) -> None:
         if max_starts is not None:
             message.max_starts = max_starts
         if starts := result.starts:

@@ -21,11 +21,11 @@ _COMPRESSED = 128
 _COMPRESS_FROM_BYTES = 1024
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     HEADER = 1
     SNAPSHOT = 2
     EVENTS = 3
-    SESSION = 4
+    CYCLE = 4
     END = 5
 
 
@@ -81,9 +81,9 @@ def header(pool: str, *, fixed_sessions: bool = False) -> bytes:
     message = Recording.Header(
         format=FORMAT, version=VERSION, pool=pool, fixed_sessions=fixed_sessions
     )
-    return MAGIC + pack(Kind.HEADER, 0, message.SerializeToString())
+    return MAGIC + pack(FrameKind.HEADER, 0, message.SerializeToString())
 
 
 def end_mark() -> bytes:
     """What a file ends with. One without it was cut off."""
-    return pack(Kind.END, 0, b"")
+    return pack(FrameKind.END, 0, b"")

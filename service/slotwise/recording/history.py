@@ -15,8 +15,9 @@ from slotwise.recording.decode import Checkpoint
 from slotwise.recording.narrator import name_of
 from slotwise.recording.reader import Recording
 from slotwise.recording.replay import Replay
-from slotwise.scheduler.events import Job, JobAdded, JobEnded, Reason, Shape, Why
-from slotwise.scheduler.trace import JobTrace, render
+from slotwise.scheduler.events import Job, JobAdded, JobEnded, Shape
+from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.trace import JobTrace, render
 
 MAX_HOLDERS = 10
 MAX_SPANS = 200
@@ -26,7 +27,7 @@ _HIDDEN = Job(id="", shape=Shape(), task="(hidden)")
 
 
 @dataclass(slots=True)
-class Span:
+class WaitSpan:
     """A stretch of a wait that had one cause."""
 
     start_ms: int
@@ -39,31 +40,31 @@ class Span:
 
 
 @dataclass(slots=True)
-class Timeline:
-    spans: list[Span] = field(default_factory=list)
+class WaitTimeline:
+    spans: list[WaitSpan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What could not be found out."""
 
     @property
-    def longest(self) -> Span | None:
+    def longest(self) -> WaitSpan | None:
         return max(self.spans, key=lambda span: span.end_ms - span.start_ms, default=None)
 
 
 def wait_timeline(
     stored: bytes, task: str, visible: Visible, *, now_ms: int = 0, max_seconds: float = 20
-) -> Timeline:
+) -> WaitTimeline:
     """Every wait of the task with this name. One that has not ended lasts until `now_ms`."""
     deadline = time.monotonic() + max_seconds
     if not stored:
-        return Timeline(notes=["the recording does not reach back to this task's wait"])
+        return WaitTimeline(notes=["the recording does not reach back to this task's wait"])
     recording = Recording.from_chunks(stored)
-    sessions = _pending_sessions(recording, task)
-    if sessions is None:
-        return Timeline(notes=["the recording does not hold this task's wait"])
-    first, last = sessions
+    cycles = _pending_cycles(recording, task)
+    if cycles is None:
+        return WaitTimeline(notes=["the recording does not hold this task's wait"])
+    first, last = cycles
     replay = Replay(recording, recording.segment_before(first))
     builder = _TimelineBuilder(replay, task, visible)
-    while replay.sessions < last and replay.step():
+    while replay.cycles < last and replay.step():
         builder.observe()
         if time.monotonic() > deadline or len(builder.timeline.spans) > MAX_SPANS:
             builder.timeline.notes.append("the wait is too long to replay whole; this is its start")
@@ -76,16 +77,16 @@ def wait_timeline(
 
 
 def trace_at(stored: bytes, task: str, time_ms: int, visible: Visible) -> str:
-    """How the last session up to that time dealt with the task. `InputError` if none did."""
+    """How the last cycle up to that time dealt with the task. `InputError` if none did."""
     recording = Recording.from_chunks(stored) if stored else None
     if recording is None or time_ms < recording.segments[0].time_ms:
         raise InputError("the recording does not reach back to that time")
-    session = recording.sessions_until(time_ms)
-    replay = Replay(recording, recording.segment_before(session))
-    trace = replay.trace(task, session) if session else None
+    cycle = recording.cycles_until(time_ms)
+    replay = Replay(recording, recording.segment_before(cycle))
+    trace = replay.trace(task, cycle) if cycle else None
     if trace is None:
-        # It may have come since that session, and be waiting for its first.
-        trace = replay.trace(task, session + 1)
+        # It may have come since that cycle, and be waiting for its first.
+        trace = replay.trace(task, cycle + 1)
         if trace is None or trace.job.queued_at_ms > time_ms:
             raise InputError(f"task {task} was not waiting at that time")
     when = datetime.fromtimestamp(trace.time_ms / 1000, UTC).isoformat(" ", "milliseconds")
@@ -102,9 +103,9 @@ def _redacted(trace: JobTrace, visible: Visible) -> JobTrace:
     return replace(trace, victims=victims)
 
 
-def _pending_sessions(recording: Recording, task: str) -> tuple[int, int] | None:
-    """The first and last session worth replaying. Decoding is far cheaper than scheduling."""
-    first, last, sessions = 0, 0, 0
+def _pending_cycles(recording: Recording, task: str) -> tuple[int, int] | None:
+    """The first and last cycle worth replaying. Decoding is far cheaper than scheduling."""
+    first, last, cycles = 0, 0, 0
     pending: set[str] = set()
     for entry in recording.entries():
         waited = bool(pending)
@@ -117,11 +118,11 @@ def _pending_sessions(recording: Recording, task: str) -> tuple[int, int] | None
                 elif isinstance(event, JobEnded):
                     pending.discard(event.job_id)
         if waited or pending:
-            first, last = first or sessions + 1, sessions + 1
-        if not isinstance(entry, Checkpoint) and entry.session:
-            sessions += 1
+            first, last = first or cycles + 1, cycles + 1
+        if not isinstance(entry, Checkpoint) and entry.cycle:
+            cycles += 1
             if pending:
-                pending -= {start.job_id for start in entry.session.starts}
+                pending -= {start.job_id for start in entry.cycle.starts}
     return (first, last) if first else None
 
 
@@ -130,9 +131,9 @@ class _TimelineBuilder:
         self._replay = replay
         self._task = task
         self._visible = visible
-        self._open: Span | None = None
-        self._sessions_in_span = 0
-        self.timeline = Timeline()
+        self._open: WaitSpan | None = None
+        self._cycles_in_span = 0
+        self.timeline = WaitTimeline()
         if task in replay.job_ids:
             self.timeline.notes.append("the task's earlier history is no longer recorded")
 
@@ -147,15 +148,15 @@ class _TimelineBuilder:
             self._open = self._open if core.group_of(job_id) else None
             return
         if not self._open or _cause(why) != _cause(Why(self._open.reason, self._open.message)):
-            self._open = Span(now_ms, now_ms, why.reason, why.message)
-            self._sessions_in_span = 0
+            self._open = WaitSpan(now_ms, now_ms, why.reason, why.message)
+            self._cycles_in_span = 0
             spans = self.timeline.spans
             if spans and spans[-1].start_ms == now_ms:
                 spans.pop()
             spans.append(self._open)
-        self._sessions_in_span += 1
-        # Holders change as a span goes on; looking at sessions 1, 2, 4, 8... keeps that cheap.
-        if self._sessions_in_span.bit_count() == 1:
+        self._cycles_in_span += 1
+        # Holders change as a span goes on; looking at cycles 1, 2, 4, 8... keeps that cheap.
+        if self._cycles_in_span.bit_count() == 1:
             self._add_holders(self._open, job_id)
 
     def close(self, now_ms: int) -> None:
@@ -163,7 +164,7 @@ class _TimelineBuilder:
             still_waits = self._replay.core.group_of(self._replay.job_ids[self._task]) is not None
             self._open.end_ms = max(self._replay.now_ms, now_ms if still_waits else 0)
 
-    def _add_holders(self, span: Span, job_id: str) -> None:
+    def _add_holders(self, span: WaitSpan, job_id: str) -> None:
         explanation = self._replay.core.explain(job_id, self._replay.now_ms, span.reason)
         holders = explanation.holders if explanation else ()
         names = [name_of(holder.job) for holder in holders if self._visible(holder.job)]

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from slotwise.common.units import seconds
-from slotwise.scheduler.core import Core, SessionResult
-from slotwise.scheduler.events import Event, Job, JobAdded, JobEnded, Reason, Why
+from slotwise.scheduler.core import Core, CycleResult
+from slotwise.scheduler.events import Event, Job, JobAdded, JobEnded
+from slotwise.scheduler.model.decisions import Reason, Why
 
 Line = dict[str, Any]
 """`time`, `event` and `task`, and more for some events."""
@@ -46,7 +47,7 @@ class Narrator:
                 self._say(now_ms, "end", job)
             self._evicted.discard(job.id)
 
-    def session(self, core: Core, result: SessionResult, now_ms: int) -> None:
+    def cycle(self, core: Core, result: CycleResult, now_ms: int) -> None:
         for evict in result.evictions:
             self._evicted.add(evict.victim.id)
             self._say(now_ms, "evict", evict.victim, {"for": name_of(evict.for_job)})

@@ -16,7 +16,7 @@ from slotwise.recording.frames import (
     MAGIC,
     DamagedError,
     Frame,
-    Kind,
+    FrameKind,
     end_mark,
     header,
     unpack,
@@ -34,7 +34,7 @@ _BLOCK_BYTES = 2**24
 class Segment(NamedTuple):
     offset: int
     time_ms: int
-    sessions_before: int
+    cycles_before: int
 
 
 class Recording:
@@ -46,9 +46,9 @@ class Recording:
             )
         self._data = data
         self.segments: list[Segment] = []
-        self.session_times_ms = array("q")
+        self.cycle_times_ms = array("q")
         self.cut_off = True
-        """It has no end mark, and is read up to its last whole session."""
+        """It has no end mark, and is read up to its last whole cycle."""
         self._end = 0
         frames = unpack(data, len(MAGIC))
         first = next(frames, None)
@@ -77,13 +77,13 @@ class Recording:
         """From stored chunks joined together, of which the first starts a segment."""
         return cls(b"".join((header("stored"), stored, end_mark())))
 
-    def segment_before(self, session: int) -> int:
-        """The last segment that starts before this session, counting sessions from 1."""
-        position = bisect.bisect_left(self.segments, session, key=lambda one: one.sessions_before)
+    def segment_before(self, cycle: int) -> int:
+        """The last segment that starts before this cycle, counting cycles from 1."""
+        position = bisect.bisect_left(self.segments, cycle, key=lambda one: one.cycles_before)
         return max(0, position - 1)
 
-    def sessions_until(self, time_ms: int) -> int:
-        return bisect.bisect_right(self.session_times_ms, time_ms)
+    def cycles_until(self, time_ms: int) -> int:
+        return bisect.bisect_right(self.cycle_times_ms, time_ms)
 
     def entries(self, segment: int = 0) -> Iterator[Checkpoint | Batch]:
         """Everything from the start of that segment on."""
@@ -92,34 +92,34 @@ class Recording:
         for frame in unpack(self._data, self.segments[segment].offset):
             if frame.offset >= self._end:
                 return
-            if frame.kind == Kind.SNAPSHOT:
+            if frame.kind == FrameKind.SNAPSHOT:
                 decoder = SegmentDecoder()
             entry, number = _decode(decoder, frame, number)
             yield entry
 
     def _index(self, frames: Iterator[Frame]) -> None:
         for frame in frames:
-            if frame.kind == Kind.END and frame.end == len(self._data):
+            if frame.kind == FrameKind.END and frame.end == len(self._data):
                 self.cut_off, self._end = False, frame.offset
                 return
             if not 0 <= frame.time_ms < _MAX_TIME_MS:
                 raise DamagedError(frame.offset, "a time is out of range")
-            if frame.kind == Kind.SNAPSHOT:
-                self.segments.append(
-                    Segment(frame.offset, frame.time_ms, len(self.session_times_ms))
-                )
-            elif frame.kind not in (Kind.EVENTS, Kind.SESSION) or not self.segments:
+            if frame.kind == FrameKind.SNAPSHOT:
+                self.segments.append(Segment(frame.offset, frame.time_ms, len(self.cycle_times_ms)))
+            elif frame.kind not in (FrameKind.EVENTS, FrameKind.CYCLE) or not self.segments:
                 raise DamagedError(frame.offset, "a frame is out of place")
-            elif frame.kind == Kind.SESSION:
-                self.session_times_ms.append(frame.time_ms)
-            if frame.kind == Kind.SESSION or not self._end:
+            elif frame.kind == FrameKind.CYCLE:
+                self.cycle_times_ms.append(frame.time_ms)
+            if frame.kind == FrameKind.CYCLE or not self._end:
                 self._end = frame.end
         self.segments = [segment for segment in self.segments if segment.offset < self._end]
 
 
 def _read_header(frame: Frame) -> recording_pb2.Recording.Header:
     try:
-        message = _Messages.Header.FromString(frame.body() if frame.kind == Kind.HEADER else b"")
+        message = _Messages.Header.FromString(
+            frame.body() if frame.kind == FrameKind.HEADER else b""
+        )
     except _UNREADABLE:
         raise DamagedError(frame.offset, "its header can't be read") from None
     if message.format > FORMAT:
@@ -137,15 +137,15 @@ def _decode(
 ) -> tuple[Checkpoint | Batch, int]:
     """The frame's content and its number, which must follow `previous`."""
     try:
-        if frame.kind == Kind.SNAPSHOT:
+        if frame.kind == FrameKind.SNAPSHOT:
             snapshot = _Messages.Snapshot.FromString(frame.body())
             if previous is None or snapshot.number in (0, previous + 1):
                 return decoder.checkpoint(frame.time_ms, snapshot), snapshot.number
         else:
             batch = _Messages.Batch.FromString(frame.body())
             if batch.number - 1 == previous:
-                has_session = frame.kind == Kind.SESSION
-                return decoder.batch(frame.time_ms, batch, has_session=has_session), batch.number
+                has_cycle = frame.kind == FrameKind.CYCLE
+                return decoder.batch(frame.time_ms, batch, has_cycle=has_cycle), batch.number
     except _UNREADABLE as error:
         raise DamagedError(frame.offset, f"a frame can't be read ({quoted(error)})") from None
     raise DamagedError(frame.offset, "a frame before this one is missing or out of order")

@@ -1,4 +1,4 @@
-"""Records a core: every event it takes in, every session, and a snapshot now and then.
+"""Records a core: every event it takes in, every cycle, and a snapshot now and then.
 
 Store each chunk from `Recorder.take` in order, with the decisions it holds. Then
 `frames.header(pool)`, the chunks from any one that starts a segment, and `frames.end_mark()` make
@@ -9,8 +9,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from slotwise.recording.encode import SegmentEncoder
-from slotwise.recording.frames import Kind, pack
-from slotwise.scheduler.core import Core, SessionResult
+from slotwise.recording.frames import FrameKind, pack
+from slotwise.scheduler.core import Core, CycleResult
 from slotwise.scheduler.events import Event
 
 SEGMENT_STEPS = 20_000
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 
 
 class Recorder:
-    """Send every `apply` and `session` through this; read from `core` directly.
+    """Send every `apply` and `cycle` through this; read from `core` directly.
 
     Give it a core fresh from `Core()` or `Core.restore`. If what `take` returned could not be
     stored, start again with a new core and a new recorder.
@@ -40,7 +40,7 @@ class Recorder:
         segment_steps: int = SEGMENT_STEPS,
         segment_age_ms: int | None = SEGMENT_AGE_MS,
     ) -> None:
-        """A segment ends after `segment_steps` events and sessions, or more on a big farm, so
+        """A segment ends after `segment_steps` events and cycles, or more on a big farm, so
         that snapshots stay a small part of the cost; or else at its first chunk past that age."""
         self.core = core
         self._segment_steps = segment_steps
@@ -57,10 +57,10 @@ class Recorder:
         self._events.append(event)
         self._times_ms.append(now_ms)
 
-    def session(
+    def cycle(
         self, now_ms: int, *, max_starts: int | None = None, trace: Collection[str] | bool = False
-    ) -> SessionResult:
-        result = self.core.session(now_ms, max_starts=max_starts, trace=trace)
+    ) -> CycleResult:
+        result = self.core.cycle(now_ms, max_starts=max_starts, trace=trace)
         self._end_batch(now_ms, max_starts, result)
         return result
 
@@ -88,14 +88,16 @@ class Recorder:
         self._encoder = SegmentEncoder()
         body = self._encoder.snapshot(self._number, state).SerializeToString()
         self._number += 1
-        return Chunk(pack(Kind.SNAPSHOT, self._now_ms, body), self._now_ms, starts_segment=True)
+        return Chunk(
+            pack(FrameKind.SNAPSHOT, self._now_ms, body), self._now_ms, starts_segment=True
+        )
 
-    def _end_batch(self, now_ms: int, max_starts: int | None, result: SessionResult | None) -> None:
+    def _end_batch(self, now_ms: int, max_starts: int | None, result: CycleResult | None) -> None:
         ages_ms = [now_ms - time_ms for time_ms in self._times_ms]
         message = self._encoder.batch(self._number, self._events, ages_ms)
         if result is not None:
-            self._encoder.add_session(message, max_starts, result)
-        kind = Kind.EVENTS if result is None else Kind.SESSION
+            self._encoder.add_cycle(message, max_starts, result)
+        kind = FrameKind.EVENTS if result is None else FrameKind.CYCLE
         self._frames.append(pack(kind, now_ms, message.SerializeToString()))
         self._steps_left -= len(self._events) + 1
         self._now_ms = now_ms

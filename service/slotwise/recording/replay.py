@@ -8,23 +8,26 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from slotwise.common.errors import InputError, quoted
-from slotwise.recording.decode import Batch, Checkpoint, Evicted, Session, Started
+from slotwise.recording.decode import Batch, Checkpoint, Evicted, RecordedCycle, Started
 from slotwise.recording.narrator import Line, Narrator, name_of
 from slotwise.recording.reader import Recording
-from slotwise.scheduler.core import Core, SessionResult
+from slotwise.scheduler.core import Core, CycleResult
 from slotwise.scheduler.events import Allocation, Event, JobAdded, Snapshot
-from slotwise.scheduler.trace import JobTrace
+from slotwise.scheduler.model.trace import JobTrace
 
 
 class Difference(NamedTuple):
+    """Where a replay first departs from its recording. The fields are keys of `--json` output."""
+
     session: int
+    """The number of the cycle."""
     time_ms: int
     recorded: str
     replayed: str
 
 
 class Replay:
-    """A position in a recording: just after session number `sessions`, which counts from 1."""
+    """A position in a recording: just after cycle number `cycles`, which counts from 1."""
 
     def __init__(self, recording: Recording, segment: int = 0) -> None:
         self.recording = recording
@@ -40,8 +43,8 @@ class Replay:
         if self._narrator:
             self._narrator.catch_up(self.core)
 
-    def step(self, trace: Collection[str] = ()) -> SessionResult | None:
-        """Runs the next session, tracing the tasks of these names. None at the end."""
+    def step(self, trace: Collection[str] = ()) -> CycleResult | None:
+        """Runs the next cycle, tracing the tasks of these names. None at the end."""
         for entry in self._entries:
             with _refusing_nonsense(entry.time_ms):
                 if isinstance(entry, Checkpoint):
@@ -49,39 +52,39 @@ class Replay:
                     continue
                 for time_ms, event in entry.events:
                     self._apply(event, time_ms)
-                if entry.session:
-                    return self._session(entry, entry.session, trace)
-        self._past_last_session = True
+                if entry.cycle:
+                    return self._cycle(entry, entry.cycle, trace)
+        self._past_last_cycle = True
         return None
 
-    def seek(self, session: int) -> None:
-        """Goes to just after that session, in either direction; 0 is the start."""
-        segment = self.recording.segment_before(session)
-        skips_ahead = self.recording.segments[segment].sessions_before > self.sessions
-        if session < self.sessions or self._past_last_session or skips_ahead:
+    def seek(self, cycle: int) -> None:
+        """Goes to just after that cycle, in either direction; 0 is the start."""
+        segment = self.recording.segment_before(cycle)
+        skips_ahead = self.recording.segments[segment].cycles_before > self.cycles
+        if cycle < self.cycles or self._past_last_cycle or skips_ahead:
             self._open(segment)
-        while self.sessions < session and self.step():
+        while self.cycles < cycle and self.step():
             pass
 
     def rewind(self) -> None:
-        """Goes back to the last snapshot, which is safe even from the middle of a session."""
-        self._open(self.recording.segment_before(self.sessions))
+        """Goes back to the last snapshot, which is safe even from the middle of a cycle."""
+        self._open(self.recording.segment_before(self.cycles))
 
     def next_change(self, task: str) -> int | None:
-        """Runs on to the next session that leaves the task in another state, and gives its number.
+        """Runs on to the next cycle that leaves the task in another state, and gives its number.
 
-        If the task only ends after the last session, that is one more than the last number.
+        If the task only ends after the last cycle, that is one more than the last number.
         """
         before, running = self._state_of(task), True
         while running:
             running = self.step() is not None
             if self._state_of(task) != before:
-                return self.sessions + (not running)
+                return self.cycles + (not running)
         return None
 
-    def trace(self, task: str, session: int) -> JobTrace | None:
-        """Runs that session with tracing on. None unless the task was pending in it."""
-        self.seek(session - 1)
+    def trace(self, task: str, cycle: int) -> JobTrace | None:
+        """Runs that cycle with tracing on. None unless the task was pending in it."""
+        self.seek(cycle - 1)
         result = self.step(trace=[task])
         return result.traces[0] if result and result.traces else None
 
@@ -92,8 +95,8 @@ class Replay:
 
     def _open(self, segment: int) -> None:
         self._entries = self.recording.entries(segment)
-        self._past_last_session = False
-        self.sessions = self.recording.segments[segment].sessions_before
+        self._past_last_cycle = False
+        self.cycles = self.recording.segments[segment].cycles_before
         self.job_ids: dict[str, str] = {}
         """The latest job of each task seen so far, by the task's name."""
         first = next(self._entries)
@@ -128,13 +131,13 @@ class Replay:
         if self._narrator:
             self._narrator.event(event, time_ms)
 
-    def _session(self, batch: Batch, recorded: Session, trace: Collection[str]) -> SessionResult:
+    def _cycle(self, batch: Batch, recorded: RecordedCycle, trace: Collection[str]) -> CycleResult:
         self.now_ms = batch.time_ms
         traced = [self.job_ids[task] for task in trace if task in self.job_ids]
-        result = self.core.session(
+        result = self.core.cycle(
             self.now_ms, max_starts=recorded.max_starts, cuts=recorded.cuts, trace=traced or False
         )
-        self.sessions += 1
+        self.cycles += 1
         self.decisions += len(recorded.starts) + len(recorded.evictions)
         replayed: list[Started | Evicted] = [
             *(Started(start.job.id, _bare(start.allocation)) for start in result.starts),
@@ -146,12 +149,12 @@ class Replay:
                 self._differ(self._describe(before), self._describe(now))
                 break
         if self._narrator:
-            self._narrator.session(self.core, result, self.now_ms)
+            self._narrator.cycle(self.core, result, self.now_ms)
         return result
 
     def _differ(self, recorded: str, replayed: str) -> None:
         if self.difference is None:
-            self.difference = Difference(self.sessions, self.now_ms, recorded, replayed)
+            self.difference = Difference(self.cycles, self.now_ms, recorded, replayed)
 
     def _describe(self, decision: Started | Evicted | None) -> str:
         def name(job_id: str) -> str:

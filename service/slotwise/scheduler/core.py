@@ -7,39 +7,27 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from slotwise.farmfile.model import Farm
-from slotwise.scheduler import events, reports
-from slotwise.scheduler.events import (
+from slotwise.scheduler import events
+from slotwise.scheduler.actions.allocate import Allocator
+from slotwise.scheduler.actions.budget import Budget, Stopwatch
+from slotwise.scheduler.actions.costly import CostlyRound
+from slotwise.scheduler.actions.earmarks import EARMARK_PREFIX, recall
+from slotwise.scheduler.actions.eviction import CUT_PREFIX
+from slotwise.scheduler.cycle import Cycle
+from slotwise.scheduler.events import Event, Job, RunningJob, Shape, Snapshot
+from slotwise.scheduler.explain import tables
+from slotwise.scheduler.explain.why import explain, why_now
+from slotwise.scheduler.model.decisions import (
     Cut,
-    Event,
     Evict,
     GroupKey,
-    Job,
     Reason,
     ReasonChange,
-    RunningJob,
-    Shape,
-    Snapshot,
     Start,
     Why,
 )
-from slotwise.scheduler.explain import explain, why_now
-from slotwise.scheduler.placement.diagnosis import Diagnosis
-from slotwise.scheduler.placement.select import constraint_masks
-from slotwise.scheduler.plugins.load import load_plugins
-from slotwise.scheduler.plugins.session import PluginError
-from slotwise.scheduler.pool.hosts import HostTable
-from slotwise.scheduler.pool.ledger import subset_cap_use, totals
-from slotwise.scheduler.pool.memory import Memory
-from slotwise.scheduler.pool.state import Hold, Pool
-from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.budget import Budget, Stopwatch
-from slotwise.scheduler.queues.eviction import CUT_PREFIX
-from slotwise.scheduler.queues.holds import HOLD_PREFIX, recall
-from slotwise.scheduler.queues.judge import Judge
-from slotwise.scheduler.request.model import HostFilter
-from slotwise.scheduler.session import Session
-from slotwise.scheduler.trace import JobTrace
-from slotwise.scheduler.views import (
+from slotwise.scheduler.model.trace import JobTrace
+from slotwise.scheduler.model.views import (
     Explanation,
     HostView,
     JobView,
@@ -47,19 +35,29 @@ from slotwise.scheduler.views import (
     QueueView,
     SharedView,
 )
+from slotwise.scheduler.placement.diagnosis import Diagnosis
+from slotwise.scheduler.placement.select import constraint_masks
+from slotwise.scheduler.plugins.load import load_plugins
+from slotwise.scheduler.plugins.plugin_set import PluginError
+from slotwise.scheduler.pool.hosts import HostTable
+from slotwise.scheduler.pool.ledger import subset_cap_use, totals
+from slotwise.scheduler.pool.memory import Memory
+from slotwise.scheduler.pool.pool import Earmark, Pool
+from slotwise.scheduler.queues.backlog import Backlog
+from slotwise.scheduler.request.model import HostFilter
 
 _QUICK_GROUPS = 1000
 
 
 @dataclass(slots=True)
-class SessionResult:
+class CycleResult:
     starts: list[Start]
     evictions: list[Evict]
     reasons: list[ReasonChange]
     cuts: list[Cut]
-    """Record these, and pass them to the same session of a replay."""
+    """Record these, and pass them to the same cycle of a replay."""
     memory: dict[str, Any]
-    """The keys changed since the last session, to store with its decisions. None deletes a key."""
+    """The keys changed since the last cycle, to store with its decisions. None deletes a key."""
     traces: list[JobTrace]
     more: bool
     """`max_starts` or a time budget left work undone: run another soon."""
@@ -79,7 +77,7 @@ class Core:
     ) -> None:
         """`stopwatch` gives monotonic seconds for time budgets; without one, none applies.
 
-        `cache=False` searches for every job in every session, with the same decisions.
+        `cache=False` searches for every job in every cycle, with the same decisions.
         """
         farm = farm or Farm()
         self._stopwatch, self._cache = stopwatch, cache
@@ -87,6 +85,7 @@ class Core:
         self._pool = Pool(farm, HostTable(), Memory({}), {})
         self._backlog = Backlog(self._pool, self._plugins)
         self._stopped: set[str] = set()
+        self._costly = CostlyRound()
 
     @classmethod
     def restore(
@@ -101,7 +100,7 @@ class Core:
         for host in snapshot.hosts:
             pool.put_host(host)
         for job in snapshot.pending:
-            core._backlog.push(job, now_ms=-1)  # The next session ends the backoffs that are over.
+            core._backlog.push(job, now_ms=-1)  # The next cycle ends the backoffs that are over.
         core._take_over(snapshot.running)
         return core
 
@@ -109,13 +108,13 @@ class Core:
         pool, backlog = self._pool, self._backlog
         for each in running:
             pool.adopt(each)
-        for job_id, value in pool.memory.under(HOLD_PREFIX).items():
+        for job_id, value in pool.memory.under(EARMARK_PREFIX).items():
             if job := backlog.jobs.get(job_id):
-                pool.hold(Hold(job, pool.account(job.shape), recall(value)))
+                pool.earmark(Earmark(job, pool.account(job.shape), recall(value)))
                 if job_id not in backlog.alone:
                     backlog.set_apart(job)
             else:
-                pool.memory.forget(HOLD_PREFIX + job_id)
+                pool.memory.forget(EARMARK_PREFIX + job_id)
 
     def snapshot(self) -> Snapshot:
         pool = self._pool
@@ -149,8 +148,8 @@ class Core:
                 if run := pool.running.get(event.job_id):
                     pool.end(run, now_ms, finished=event.finished)
                 elif job := self._backlog.jobs.get(event.job_id):
-                    if job.id in pool.holds:
-                        pool.drop_hold(job.id)
+                    if job.id in pool.earmarks:
+                        pool.drop_earmark(job.id)
                     self._backlog.delete(job)
             case events.MemberEnded():
                 if run := pool.running.get(event.job_id):
@@ -171,8 +170,8 @@ class Core:
         pool = self._pool
         if job.id in pool.running:
             return
-        if job.id in pool.holds and pool.holds[job.id].job != job:
-            pool.drop_hold(job.id)
+        if job.id in pool.earmarks and pool.earmarks[job.id].job != job:
+            pool.drop_earmark(job.id)
         self._backlog.push(job, now_ms)
 
     def _set_host(self, host: events.Host) -> None:
@@ -181,10 +180,10 @@ class Core:
         pool.put_host(host)
         if old is None or old.labels != host.labels:
             # Room held there may be on a host that the job's request now rules out.
-            for hold in list(pool.holds.values()):
-                if any(share.host == host.name for share in hold.allocation.hosts):
-                    pool.drop_hold(hold.job.id)
-                    self._backlog.bring_back(hold.job)
+            for earmark in list(pool.earmarks.values()):
+                if any(share.host == host.name for share in earmark.allocation.hosts):
+                    pool.drop_earmark(earmark.job.id)
+                    self._backlog.bring_back(earmark.job)
 
     def _set_stopped(self, name: str, stopped: bool) -> None:
         (self._stopped.add if stopped else self._stopped.discard)(name)
@@ -208,14 +207,14 @@ class Core:
             if slots:
                 pool.history.add_slots(user, 0, now_ms)
 
-    def session(
+    def cycle(
         self,
         now_ms: int,
         *,
         max_starts: int | None = None,
         cuts: Sequence[Cut] | None = None,
         trace: Collection[str] | bool = False,
-    ) -> SessionResult:
+    ) -> CycleResult:
         """One pass over pending work. Started jobs hold their room from here on.
 
         A replay passes the recorded `max_starts` and `cuts`, which then replace the stopwatch.
@@ -226,32 +225,35 @@ class Core:
             for queue in backlog.queues.values():
                 queue.activate_all()
         traced = backlog.jobs if trace is True else trace or ()
-        judge, budget = Judge(self._pool, self._plugins, now_ms), Budget(self._stopwatch, cuts)
+        allocator, budget = (
+            Allocator(self._pool, self._plugins, now_ms),
+            Budget(self._stopwatch, cuts),
+        )
         most = sys.maxsize if max_starts is None else max_starts
-        session = Session(judge, backlog, self._stopped, budget, most, traced)
+        cycle = Cycle(allocator, backlog, self._stopped, budget, self._costly, most, traced)
         try:
-            session.run()
-            more = session.turns.finish() or session.starts_left <= 0
-            traces = session.tracer.finish(cut_short=more) if session.tracer else []
+            cycle.run()
+            more = cycle.pacer.finish() or cycle.starts_left <= 0
+            traces = cycle.tracer.finish(cut_short=more) if cycle.tracer else []
         finally:
-            judge.reservations.close()
+            allocator.bookings.close()
         memory = self._pool.memory.take_changes()
-        return SessionResult(
-            session.starts,
-            session.evictions,
-            session.reasons,
+        return CycleResult(
+            cycle.starts,
+            cycle.evictions,
+            cycle.reasons,
             budget.cuts,
             memory,
             traces,
             more,
-            judge.errors,
+            allocator.errors,
         )
 
     def next_wake_ms(self) -> int | None:
         """When time alone could next change a decision."""
         pool, times_ms = (
             self._pool,
-            [self._backlog.next_backoff_end_ms(), self._backlog.round.wake_ms],
+            [self._backlog.next_backoff_end_ms(), self._costly.wake_ms],
         )
         if pool.evicts and any(q.evicts and q.gates for q in self._backlog.queues.values()):
             times_ms += [*pool.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
@@ -289,9 +291,11 @@ class Core:
 
     def fresh_reason_of(self, job_id: str, now_ms: int) -> Why | None:
         """A pending job's reason as `explain` gives it, which takes a search. None if it fits."""
-        backlog, judge = self._backlog, Judge(self._pool, self._plugins, now_ms)
-        with contextlib.closing(judge.reservations):
-            return why_now(judge, backlog, self._stopped, backlog.group_of(backlog.jobs[job_id]))
+        backlog, allocator = self._backlog, Allocator(self._pool, self._plugins, now_ms)
+        with contextlib.closing(allocator.bookings):
+            return why_now(
+                allocator, backlog, self._stopped, backlog.group_of(backlog.jobs[job_id])
+            )
 
     def explain(
         self, job_id: str, now_ms: int, holders_of: Reason | None = None
@@ -303,9 +307,9 @@ class Core:
         job = self._backlog.jobs.get(job_id)
         if job is None:
             return None
-        judge = Judge(self._pool, self._plugins, now_ms)
-        with contextlib.closing(judge.reservations):
-            return explain(judge, self._backlog, self._stopped, job, holders_of)
+        allocator = Allocator(self._pool, self._plugins, now_ms)
+        with contextlib.closing(allocator.bookings):
+            return explain(allocator, self._backlog, self._stopped, job, holders_of)
 
     def check(self, shape: Shape) -> Why | None:
         """`NO_HOST_MATCHES` or `TOO_BIG`, if not even an idle farm could hold this shape."""
@@ -314,7 +318,7 @@ class Core:
             never = Diagnosis(self._pool, self._plugins, shape, need, account).never()
             return never.why() if never else None
         except PluginError:
-            return None  # Its first session reports the error.
+            return None  # Its first cycle reports the error.
 
     def any_host_matches(self, shape: Shape) -> bool:
         """Whether some host, accepting or not, meets the shape's `constraints` and `host`."""
@@ -330,17 +334,17 @@ class Core:
 
     def hosts(self) -> list[HostView]:
         """Sorted by name."""
-        return reports.hosts(self._pool)
+        return tables.hosts(self._pool)
 
     def queues(self, now_ms: int) -> list[QueueView]:
         """The tree, each parent before its children."""
-        return reports.queues(self._pool, self._backlog, self._stopped, now_ms)
+        return tables.queues(self._pool, self._backlog, self._stopped, now_ms)
 
     def limits(self) -> list[LimitView]:
-        return reports.limits(self._pool)
+        return tables.limits(self._pool)
 
     def shared(self) -> list[SharedView]:
-        return reports.shared(self._pool)
+        return tables.shared(self._pool)
 
     def job(self, job_id: str) -> JobView | None:
         if run := self._pool.running.get(job_id):

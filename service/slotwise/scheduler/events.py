@@ -6,7 +6,6 @@ are in MiB. Nothing here may be changed once the core has seen it.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 from slotwise.farmfile.model import SLOTS, Farm
@@ -176,90 +175,12 @@ Event = (
 )
 
 
-class Reason(StrEnum):
-    NO_HOST_MATCHES = "NO_HOST_MATCHES"
-    TOO_BIG = "TOO_BIG"
-    HOST_RESOURCES = "HOST_RESOURCES"
-    SHARED_RESOURCE = "SHARED_RESOURCE"
-    LIMIT = "LIMIT"
-    TOPOLOGY = "TOPOLOGY"
-    QUOTA = "QUOTA"
-    RESERVED = "RESERVED"
-    BEHIND = "BEHIND"
-    BACKOFF = "BACKOFF"
-    NAMESPACE = "NAMESPACE"
-    QUEUE_STOPPED = "QUEUE_STOPPED"
-    ARRAY_THROTTLE = "ARRAY_THROTTLE"
-    AWAITING_EVICTION = "AWAITING_EVICTION"
-    PLUGIN = "PLUGIN"
-    INTERNAL = "INTERNAL"
-
-
-class Why(NamedTuple):
-    """A reason with the numbers behind it. The message names no other job or user."""
-
-    reason: Reason
-    message: str
-
-
-class GroupKey(NamedTuple):
-    """Pending jobs that wait for the same reason. `Core.jobs_in` lists them."""
-
-    shape: Shape
-    priority: int
-    array: str = ""
-    """Set only for an array with a throttle."""
-    throttle: int = 0
-    job_id: str = ""
-    """Set for a job that waits alone: in backoff, or for its victims to exit."""
-
-
-@dataclass(slots=True)
-class Start:
-    job: Job
-    allocation: Allocation
-
-
-@dataclass(frozen=True, slots=True)
-class Evict:
-    """Stop `victim`. It keeps its room until `JobEnded`; queue it again as a new job."""
-
-    victim: Job
-    for_job: Job
-    action: str
-    """`reclaim` or `preempt`."""
-
-
-@dataclass(frozen=True, slots=True)
-class ReasonChange:
-    """A group waits for another reason than before. A job that joins a group takes on its reason
-    with no change reported. Restored cores report each reason anew, so compare only starts and
-    evictions between runs."""
-
-    group: GroupKey
-    reason: Reason
-    message: str
-
-
-@dataclass(frozen=True, slots=True)
-class Cut:
-    """A time budget ended the search for this job's victims after `step` steps.
-
-    With the action `turn`, it left the job's costly request untried in this session.
-    """
-
-    job_id: str
-    action: str
-    generator: str
-    step: int
-
-
 @dataclass(frozen=True, slots=True)
 class RunningJob:
     job: Job
     allocation: Allocation
     started_at_ms: int
-    """The time of the session that started it."""
+    """The time of the cycle that started it."""
     evicted_for: str = ""
     """The id of the job that it is being evicted for."""
     ended_hosts: tuple[str, ...] = ()
@@ -278,4 +199,4 @@ class Snapshot:
     shared_counts: Mapping[str, int] = field(default_factory=dict)
     """Counts from `SharedCountSet`."""
     memory: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values: each session's `memory` changes, folded together."""
+    """JSON values: each cycle's `memory` changes, folded together."""

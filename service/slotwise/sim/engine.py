@@ -22,7 +22,7 @@ from slotwise.scheduler.events import (
     JobEnded,
     RunningJob,
 )
-from slotwise.sim.ledger import Ledger
+from slotwise.sim.tally import Tally
 from slotwise.sim.workload import Task, Workload
 
 _INSTANTS_BETWEEN_REPORTS = 500
@@ -43,20 +43,18 @@ def simulate(
     tell: Callable[[Line], None] | None = None,
     record: Callable[[bytes], object] | None = None,
     progress: Callable[[int], None] | None = None,
-    ledger: Ledger | None = None,
+    tally: Tally | None = None,
     cache: bool = True,
-) -> Ledger:
+) -> Tally:
     """Runs until nothing more can happen.
 
     `tell` gets each start, pend, eviction and end; `record` the bytes of a recording; `progress`
-    the number of tasks that are over. `ledger` carries on the account of an earlier run.
+    the number of tasks that are over. `tally` carries on the account of an earlier run.
     """
-    ledger = ledger or Ledger()
-    engine = _Engine(
-        workload, Core.restore(workload.start, cache=cache), ledger, tell, bool(record)
-    )
+    tally = tally or Tally()
+    engine = _Engine(workload, Core.restore(workload.start, cache=cache), tally, tell, bool(record))
     if record:
-        record(frames.header("", fixed_sessions=workload.sessions_ms is not None))
+        record(frames.header("", fixed_sessions=workload.cycles_ms is not None))
     running = True
     while running:
         running = all(engine.advance() for _ in range(_INSTANTS_BETWEEN_REPORTS))
@@ -66,7 +64,7 @@ def simulate(
             progress(engine.tasks_over)
     if record:
         record(frames.end_mark())
-    return ledger
+    return tally
 
 
 def queue_of(farm: Farm, job: Job) -> str:
@@ -78,28 +76,28 @@ class _Engine:
         self,
         workload: Workload,
         core: Core,
-        ledger: Ledger,
+        tally: Tally,
         tell: Callable[[Line], None] | None,
         recording: bool,
     ) -> None:
         self._core = core
-        self._ledger = ledger
+        self._tally = tally
         self._now_ms = workload.start_ms
         self._narrator = Narrator(tell) if tell else None
         self.recorder = Recorder(core, self._now_ms, segment_age_ms=None) if recording else None
         self._driver = self.recorder or core
         self._arrivals = deque(workload.arrivals)
         self._changes = deque(workload.changes)
-        self._sessions_ms = None if workload.sessions_ms is None else deque(workload.sessions_ms)
+        self._cycles_ms = None if workload.cycles_ms is None else deque(workload.cycles_ms)
         self._tasks = dict(workload.present)
         self._waiting: set[str] = set()
         self._timers: list[_Timer] = []
         self._order = itertools.count()
-        self._session_due = bool(workload.start.pending)
+        self._cycle_due = bool(workload.start.pending)
         self._idle_wakes = 0
         self.tasks_over = 0
         for host in workload.start.hosts:
-            ledger.set_host(host.name, host, self._now_ms)
+            tally.set_host(host.name, host, self._now_ms)
         for job in workload.start.pending:
             self._wait(job)
         for run in workload.start.running:
@@ -108,7 +106,7 @@ class _Engine:
             self._narrator.catch_up(core)
 
     def advance(self) -> bool:
-        """Deals with the next instant: ends, then changes, then arrivals, then a session."""
+        """Deals with the next instant: ends, then changes, then arrivals, then a cycle."""
         time_ms = self._next_time_ms()
         if time_ms is None:
             return False
@@ -120,11 +118,11 @@ class _Engine:
         while self._arrivals and self._arrivals[0].at_ms <= now_ms:
             task = self._arrivals.popleft()
             self._add(task, task.job)
-        if self._sessions_ms is None:
-            self._session()
-        elif self._sessions_ms and self._sessions_ms[0] <= now_ms:
-            self._sessions_ms.popleft()
-            self._session()
+        if self._cycles_ms is None:
+            self._cycle()
+        elif self._cycles_ms and self._cycles_ms[0] <= now_ms:
+            self._cycles_ms.popleft()
+            self._cycle()
         return True
 
     def _next_time_ms(self) -> int | None:
@@ -137,31 +135,31 @@ class _Engine:
             times.append(self._changes[0][0])
         if self._arrivals:
             times.append(self._arrivals[0].at_ms)
-        if self._sessions_ms:
-            times.append(self._sessions_ms[0])
-        elif self._sessions_ms is None:
+        if self._cycles_ms:
+            times.append(self._cycles_ms[0])
+        elif self._cycles_ms is None:
             # A plugin may ask to be woken for ever; with nothing else to come, that has to end.
             self._idle_wakes = 0 if times else self._idle_wakes + 1
             wake_ms = self._core.next_wake_ms()
-            if self._session_due:
+            if self._cycle_due:
                 times.append(self._now_ms)
             elif wake_ms is not None and self._idle_wakes < _MAX_IDLE_WAKES:
                 times.append(max(wake_ms, self._now_ms + 1))
         return min(times, default=None)
 
-    def _session(self) -> None:
-        result = self._driver.session(self._now_ms)
-        self._session_due = result.more
+    def _cycle(self) -> None:
+        result = self._driver.cycle(self._now_ms)
+        self._cycle_due = result.more
         for error in result.errors.values():
             logging.getLogger(__name__).error("scheduling a task raised an error", exc_info=error)
         for start in result.starts:
             self._run(RunningJob(start.job, start.allocation, self._now_ms))
         for evict in result.evictions:
             task = self._tasks[evict.victim.id]
-            self._ledger.evict(task)
+            self._tally.evict(task)
             self._set_timer(self._now_ms + task.grace_ms, "exit", evict.victim)
         if self._narrator:
-            self._narrator.session(self._core, result, self._now_ms)
+            self._narrator.cycle(self._core, result, self._now_ms)
 
     def _add(self, task: Task, job: Job) -> None:
         self._tasks[job.id] = task
@@ -171,14 +169,14 @@ class _Engine:
     def _wait(self, job: Job) -> None:
         task = self._tasks[job.id]
         self._waiting.add(job.id)
-        self._ledger.queue(task, queue_of(self._core.farm, job), self._now_ms)
+        self._tally.queue(task, queue_of(self._core.farm, job), self._now_ms)
         if task.withdrawn_at_ms is not None and task.withdrawn_at_ms >= self._now_ms:
             self._set_timer(task.withdrawn_at_ms, "withdraw", job)
 
     def _run(self, run: RunningJob) -> None:
         job, task = run.job, self._tasks[run.job.id]
         self._waiting.discard(job.id)
-        self._ledger.start(task, queue_of(self._core.farm, job), run.allocation, self._now_ms)
+        self._tally.start(task, queue_of(self._core.farm, job), run.allocation, self._now_ms)
         self._set_timer(run.started_at_ms + task.runs_ms, "finish", job)
         if run.evicted_for:
             self._set_timer(self._now_ms + task.grace_ms, "exit", job)
@@ -198,15 +196,15 @@ class _Engine:
         if timer.action == "exit":
             self._add(task, replace(job, id=f"{job.id}+", queued_at_ms=self._now_ms))
         else:
-            self._ledger.end(task, self._now_ms)
+            self._tally.end(task, self._now_ms)
             self.tasks_over += 1
 
     def _change(self, event: Event) -> None:
         self._apply(event)
         if isinstance(event, HostSet):
-            self._ledger.set_host(event.host.name, event.host, self._now_ms)
+            self._tally.set_host(event.host.name, event.host, self._now_ms)
         elif isinstance(event, HostRemoved):
-            self._ledger.set_host(event.name, None, self._now_ms)
+            self._tally.set_host(event.name, None, self._now_ms)
 
     def _apply(self, event: Event) -> None:
         self._driver.apply(event, self._now_ms)

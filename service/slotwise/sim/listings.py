@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from slotwise.common.units import format_amount, format_duration
 from slotwise.recording.narrator import name_of
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.views import JobView
+from slotwise.scheduler.model.views import JobView
 
 Rows = Iterator[Sequence[object]]
 """The headings, then the rows."""

@@ -1,4 +1,4 @@
-"""Reads what happened in a recording as a workload that can be run again, and as a ledger."""
+"""Reads what happened in a recording as a workload that can be run again, and as a tally."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from slotwise.recording.replay import Replay
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, Event, Host, Job, RunningJob, Shape, Snapshot
 from slotwise.sim.engine import queue_of, simulate
-from slotwise.sim.ledger import Ledger
+from slotwise.sim.tally import Tally
 from slotwise.sim.workload import Task, Workload
 
 FALLBACK_RUN_MS = 60_000
@@ -20,7 +20,7 @@ FALLBACK_RUN_MS = 60_000
 @dataclass(frozen=True, slots=True)
 class RecordedRun:
     workload: Workload
-    ledger: Ledger
+    tally: Tally
     """What happened; past the recording's end, what would have with no more arrivals."""
     assumptions: list[str]
 
@@ -42,18 +42,18 @@ def read_run(recording: Recording) -> RecordedRun:
         while replay.step():
             pass
         rest = Workload(replay.core.snapshot(), (), reader.now_ms, reader.live)
-        simulate(replace(rest, sessions_ms=() if fixed else None), ledger=reader.ledger)
-    sessions_ms = recording.session_times_ms if fixed else None
+        simulate(replace(rest, cycles_ms=() if fixed else None), tally=reader.tally)
+    cycles_ms = recording.cycle_times_ms if fixed else None
     workload = Workload(
-        first.snapshot, reader.arrivals, first.time_ms, reader.present, reader.changes, sessions_ms
+        first.snapshot, reader.arrivals, first.time_ms, reader.present, reader.changes, cycles_ms
     )
-    return RecordedRun(workload, reader.ledger, assumptions)
+    return RecordedRun(workload, reader.tally, assumptions)
 
 
 class _Reader:
     def __init__(self, first: Checkpoint) -> None:
         self.now_ms = first.time_ms
-        self.ledger = Ledger()
+        self.tally = Tally()
         self.live: dict[str, Task] = {}
         self.arrivals: list[Task] = []
         self.changes: list[tuple[int, Event]] = []
@@ -78,13 +78,13 @@ class _Reader:
             self.now_ms = max(self.now_ms, time_ms)
             self._event(event)
         self.now_ms = max(self.now_ms, batch.time_ms)
-        if batch.session:
-            for job_id, allocation in batch.session.starts:
+        if batch.cycle:
+            for job_id, allocation in batch.cycle.starts:
                 self._start(job_id, allocation, self.now_ms)
-            for eviction in batch.session.evictions:
+            for eviction in batch.cycle.evictions:
                 if eviction.victim_id in self._started_ms:
                     self._evicted_ms[eviction.victim_id] = self.now_ms
-                    self.ledger.evict(self.live[eviction.victim_id])
+                    self.tally.evict(self.live[eviction.victim_id])
 
     def restart(self, checkpoint: Checkpoint) -> None:
         """Catches up with whatever changed while no backend was recording."""
@@ -122,10 +122,10 @@ class _Reader:
                 return None
             case events.HostSet(host):
                 self._hosts[host.name] = host
-                self.ledger.set_host(host.name, host, self.now_ms)
+                self.tally.set_host(host.name, host, self.now_ms)
             case events.HostRemoved(name):
                 self._hosts.pop(name, None)
-                self.ledger.set_host(name, None, self.now_ms)
+                self.tally.set_host(name, None, self.now_ms)
             case events.FarmApplied(farm):
                 self._farm = farm
             case events.QueueStopped(queue):
@@ -151,7 +151,7 @@ class _Reader:
 
     def _add(self, job: Job) -> None:
         if job.id not in self._started_ms:
-            self.ledger.queue(self._task_for(job), queue_of(self._farm, job), self.now_ms)
+            self.tally.queue(self._task_for(job), queue_of(self._farm, job), self.now_ms)
 
     def _find_running(self, run: RunningJob) -> None:
         self._task_for(run.job)
@@ -162,13 +162,13 @@ class _Reader:
     def _start(self, job_id: str, allocation: Allocation, started_ms: int) -> None:
         if task := self.live.get(job_id):
             self._started_ms.setdefault(job_id, started_ms)
-            self.ledger.start(task, queue_of(self._farm, task.job), allocation, self.now_ms)
+            self.tally.start(task, queue_of(self._farm, task.job), allocation, self.now_ms)
 
     def _end(self, job_id: str, *, finished: bool) -> None:
         task = self.live.pop(job_id, None)
         if task is None:
             return
-        self.ledger.end(task, self.now_ms)
+        self.tally.end(task, self.now_ms)
         started_ms, evicted_ms = (
             self._started_ms.pop(job_id, None),
             self._evicted_ms.pop(job_id, None),
@@ -197,7 +197,7 @@ class _Reader:
         medians = {shape: median_low(times) for shape, times in samples.items()}
         usual_grace_ms = median_low(self._graces.values()) if self._graces else 0
         bases: Counter[str] = Counter()
-        for task in self.ledger.accounts:
+        for task in self.tally.tasks:
             task.grace_ms = self._graces.get(task, usual_grace_ms)
             if task not in self._timed:
                 basis, runs_ms = _estimate(task.job.shape, medians)

@@ -7,16 +7,16 @@ from jinja2 import Environment, StrictUndefined
 
 from slotwise.common.units import format_duration
 from slotwise.sim.charts import TIME_STEPS, Axis, Point, Series, averaged, line_chart
-from slotwise.sim.ledger import Ledger, Level
 from slotwise.sim.summary import summary_table
+from slotwise.sim.tally import Level, Tally
 
 _POINTS_ACROSS = 240
 _TIME = Axis(format_duration, TIME_STEPS)
 _PERCENT = Axis("{:g}%".format, at_least=100)
 
 
-def render_report(title: str, runs: Mapping[str, Ledger], notes: Sequence[str] = ()) -> str:
-    levels = {name: ledger.levels() for name, ledger in runs.items()}
+def render_report(title: str, runs: Mapping[str, Tally], notes: Sequence[str] = ()) -> str:
+    levels = {name: tally.levels() for name, tally in runs.items()}
     origin_ms = min((one[0].time_ms for one in levels.values() if one), default=0)
 
     def over_time(value: Callable[[Level], float]) -> list[Series]:
@@ -24,7 +24,7 @@ def render_report(title: str, runs: Mapping[str, Ledger], notes: Sequence[str] =
 
     use = over_time(lambda level: 100 * level.busy / max(level.capacity, level.busy, 1))
     backlog = over_time(lambda level: level.pending)
-    waits = [Series(name, _wait_percentiles(ledger)) for name, ledger in runs.items()]
+    waits = [Series(name, _wait_percentiles(tally)) for name, tally in runs.items()]
     charts = [
         ("Utilization", "Slots in use, from the first arrival on.", use, _TIME, _PERCENT),
         ("Backlog", "Tasks that are waiting.", backlog, _TIME, Axis(at_least=5)),
@@ -57,9 +57,9 @@ def _outline(levels: list[Level], value: Callable[[Level], float], origin_ms: in
     return averaged(steps[:-1], steps[-1][0], _POINTS_ACROSS) if steps else []
 
 
-def _wait_percentiles(ledger: Ledger) -> list[Point]:
-    accounts = ledger.accounts.values()
-    waits = sorted(one.waited_ms / 1000 for one in accounts if one.started and one.counted)
+def _wait_percentiles(tally: Tally) -> list[Point]:
+    tasks = tally.tasks.values()
+    waits = sorted(one.waited_ms / 1000 for one in tasks if one.started and one.counted)
     if len(waits) <= _POINTS_ACROSS:
         steps = [(100 * position / len(waits), wait) for position, wait in enumerate(waits)]
         return averaged(steps, 100, _POINTS_ACROSS)

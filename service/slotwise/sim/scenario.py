@@ -93,7 +93,7 @@ def load_scenario(content: str | bytes, farm: Farm | None = None) -> Workload:
     return Workload(
         Snapshot(farm, hosts),
         sorted(tasks, key=lambda task: task.at_ms),
-        sessions_ms=None if sessions is None else sorted(set(map(milliseconds, sessions))),
+        cycles_ms=None if sessions is None else sorted(set(map(milliseconds, sessions))),
     )
 
 

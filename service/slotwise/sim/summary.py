@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from slotwise.common.units import format_duration
-from slotwise.sim.ledger import Figures, Ledger
+from slotwise.sim.tally import Figures, Tally
 
 ALL_QUEUES = "(all)"
 
@@ -20,13 +20,13 @@ _COLUMNS: dict[str, Callable[[Figures], str]] = {
 }
 
 
-def summary_table(runs: Mapping[str, Ledger]) -> tuple[list[str], list[list[str]]]:
+def summary_table(runs: Mapping[str, Tally]) -> tuple[list[str], list[list[str]]]:
     """Headings, and a row for each queue. With two runs each cell reads `first -> second`."""
-    by_queue = [ledger.figures_by_queue() for ledger in runs.values()]
+    by_queue = [tally.figures_by_queue() for tally in runs.values()]
     queues = sorted({queue for figures in by_queue for queue in figures})
     rows = [_row(queue, [figures.get(queue) for figures in by_queue]) for queue in queues]
     if len(queues) != 1:
-        rows.append(_row(ALL_QUEUES, [ledger.figures() for ledger in runs.values()]))
+        rows.append(_row(ALL_QUEUES, [tally.figures() for tally in runs.values()]))
     return ["QUEUE", *_COLUMNS], rows
 
 
@@ -35,6 +35,6 @@ def _row(queue: str, runs: list[Figures | None]) -> list[str]:
     return [queue, *cells]
 
 
-def summary_json(ledger: Ledger) -> dict[str, Any]:
-    queues = {queue: asdict(figures) for queue, figures in ledger.figures_by_queue().items()}
-    return {**asdict(ledger.figures()), "queues": queues}
+def summary_json(tally: Tally) -> dict[str, Any]:
+    queues = {queue: asdict(figures) for queue, figures in tally.figures_by_queue().items()}
+    return {**asdict(tally.figures()), "queues": queues}

@@ -34,7 +34,7 @@ class Workload:
     """The task behind each job of `start`, by job id."""
     changes: Sequence[tuple[int, Event]] = ()
     """To hosts and configuration, in order of time."""
-    sessions_ms: Sequence[int] | None = None
+    cycles_ms: Sequence[int] | None = None
     """None for one after each instant in which something happened."""
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many entries of a log were left out, by cause."""

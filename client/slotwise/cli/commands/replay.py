@@ -25,10 +25,10 @@ from slotwise.recording.reader import Recording
 from slotwise.recording.replay import Replay
 from slotwise.sim.clock import Clock
 from slotwise.sim.engine import simulate
-from slotwise.sim.ledger import Ledger
 from slotwise.sim.recorded import read_run
 from slotwise.sim.report import render_report
 from slotwise.sim.summary import summary_json, summary_table
+from slotwise.sim.tally import Tally
 from slotwise.sim.whatif import WhatIf, alter
 
 
@@ -63,8 +63,8 @@ def replay(
     with naming(file):
         recording = Recording.open(file)
     if recording.cut_off:
-        sessions = len(recording.session_times_ms)
-        say(f"the recording is cut off; replaying up to its last whole session, number {sessions}")
+        cycles = len(recording.cycle_times_ms)
+        say(f"the recording is cut off; replaying up to its last whole session, number {cycles}")
     if interactive:
         return Prompt(Replay(recording), file).interact()
     with open_output(report, file, farm) if report else contextlib.nullcontext() as page:
@@ -75,7 +75,7 @@ def replay(
             if verify and not page:
                 return None
             recorded = read_run(recording)
-            runs, notes = {"recorded": recorded.ledger}, recorded.assumptions
+            runs, notes = {"recorded": recorded.tally}, recorded.assumptions
         if page:
             page.write(render_report(f"Replay of {printable(file.name)}", runs, notes).encode())
     return _print_figures(runs, notes, as_json)
@@ -85,9 +85,9 @@ def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> No
     clock = Clock(live=bool(recording.header.pool))
     player = Replay(recording)
     player.narrate(line_printer(clock, as_json) if events else None)
-    with progress_bar(len(recording.session_times_ms), prints_lines=events) as progress:
+    with progress_bar(len(recording.cycle_times_ms), prints_lines=events) as progress:
         while player.step() and not (verify and player.difference):
-            progress(player.sessions)
+            progress(player.cycles)
     if difference := player.difference:
         if as_json:
             print(json.dumps({"event": "difference", **difference._asdict()}))
@@ -99,27 +99,27 @@ def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> No
         if verify:
             raise typer.Exit(1)
     elif verify and as_json:
-        counts = {"sessions": player.sessions, "decisions": player.decisions}
+        counts = {"sessions": player.cycles, "decisions": player.decisions}
         print(json.dumps({"event": "verified", **counts, "cut_off": recording.cut_off}))
     elif verify:
-        print(f"verified: {player.decisions:,} decisions in {player.sessions:,} sessions match")
+        print(f"verified: {player.decisions:,} decisions in {player.cycles:,} sessions match")
 
 
 def _what_if(
     recording: Recording, change: WhatIf, events: bool, as_json: bool
-) -> tuple[dict[str, Ledger], list[str]]:
+) -> tuple[dict[str, Tally], list[str]]:
     recorded = read_run(recording)
     workload = alter(recorded.workload, change)
     tell = line_printer(Clock(live=bool(recording.header.pool)), as_json) if events else None
     with progress_bar(len(workload.arrivals), prints_lines=events) as progress:
-        ledger = simulate(workload, tell=tell, progress=progress)
-    return {"recorded": recorded.ledger, "what-if": ledger}, recorded.assumptions
+        tally = simulate(workload, tell=tell, progress=progress)
+    return {"recorded": recorded.tally, "what-if": tally}, recorded.assumptions
 
 
-def _print_figures(runs: dict[str, Ledger], notes: list[str], as_json: bool) -> None:
+def _print_figures(runs: dict[str, Tally], notes: list[str], as_json: bool) -> None:
     if as_json:
-        for name, ledger in runs.items():
-            figures = summary_json(ledger)
+        for name, tally in runs.items():
+            figures = summary_json(tally)
             print(json.dumps({"event": "summary", "run": name, **figures, "assumptions": notes}))
         return
     print(" -> ".join(runs) if len(runs) > 1 else "")

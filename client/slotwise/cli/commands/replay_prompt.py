@@ -12,7 +12,7 @@ from slotwise.cli.output import print_table
 from slotwise.common.errors import InputError, did_you_mean, printable, quoted
 from slotwise.recording.narrator import Line, describe
 from slotwise.recording.replay import Replay
-from slotwise.scheduler.trace import render
+from slotwise.scheduler.model.trace import render
 from slotwise.sim import listings
 from slotwise.sim.clock import Clock
 
@@ -62,14 +62,14 @@ class Prompt:
         self._replay = replay
         self._source = source
         self._clock = Clock(live=bool(replay.recording.header.pool))
-        self._total = len(replay.recording.session_times_ms)
+        self._total = len(replay.recording.cycle_times_ms)
         self._last_trace: list[str] = []
         self._told_of_difference = False
         self._commands: dict[str, Callable[[str], None]] = {
             "step": self._step,
             "run": self._run,
             "until": self._until,
-            "back": lambda text: self._go(replay.sessions - _count(text)),
+            "back": lambda text: self._go(replay.cycles - _count(text)),
             "tasks": lambda pattern: _table(listings.tasks(replay.core, pattern)),
             "hosts": lambda pattern: _table(listings.hosts(replay.core, pattern)),
             "queues": lambda _: _table(listings.queues(replay.core, replay.now_ms)),
@@ -119,12 +119,10 @@ class Prompt:
         tasks = WordCompleter(lambda: list(self._replay.job_ids), WORD=True)
         words: dict[str, Completer | None] = dict.fromkeys([*self._commands, "quit"])
         completer = NestedCompleter(words | {"trace": tasks, "until": tasks, "tasks": tasks})
-        session: PromptSession[str] = PromptSession(
-            completer=completer, complete_while_typing=False
-        )
+        reader: PromptSession[str] = PromptSession(completer=completer, complete_while_typing=False)
         while True:
             try:
-                yield session.prompt(PROMPT)
+                yield reader.prompt(PROMPT)
             except KeyboardInterrupt:
                 continue
             except EOFError:
@@ -132,17 +130,15 @@ class Prompt:
 
     def _position(self) -> str:
         replay = self._replay
-        place = (
-            f"session {replay.sessions:,} of {self._total:,}" if replay.sessions else "the start"
-        )
+        place = f"session {replay.cycles:,} of {self._total:,}" if replay.cycles else "the start"
         return f"{place}, time {self._clock.show(replay.now_ms)}"
 
     def _step(self, text: str) -> None:
         for _ in range(_count(text)):
-            if not self._show_next_session():
+            if not self._show_next_cycle():
                 return
 
-    def _show_next_session(self, task: str = "") -> bool:
+    def _show_next_cycle(self, task: str = "") -> bool:
         """What happened to `task` is shown however much else did."""
         lines: list[Line] = []
         self._replay.narrate(lines.append)
@@ -158,35 +154,35 @@ class Prompt:
             _print(f"  and {len(lines) - len(shown):,} more")
         return more
 
-    def _go(self, session: int, task: str = "") -> None:
-        self._replay.seek(max(0, session - 1))
-        if session > 0:
-            self._show_next_session(task)
+    def _go(self, cycle: int, task: str = "") -> None:
+        self._replay.seek(max(0, cycle - 1))
+        if cycle > 0:
+            self._show_next_cycle(task)
         else:
             _print(self._position())
 
     def _run(self, text: str) -> None:
         text = text.removeprefix("to ").strip()
         time_ms = self._clock.parse(text, self._replay.now_ms) if text else None
-        self._go(self._total if time_ms is None else self._replay.recording.sessions_until(time_ms))
+        self._go(self._total if time_ms is None else self._replay.recording.cycles_until(time_ms))
 
     def _until(self, text: str) -> None:
-        task, start = _words(text, "until TASK", most=1)[0], self._replay.sessions
-        session = self._replay.next_change(task)
-        if session is None:
+        task, start = _words(text, "until TASK", most=1)[0], self._replay.cycles
+        cycle = self._replay.next_change(task)
+        if cycle is None:
             known = task in self._replay.job_ids
             hint = did_you_mean(task, itertools.islice(self._replay.job_ids, 10_000))
             self._replay.seek(start)
             if known:
                 raise InputError(f"nothing more happens to task {quoted(task)}")
             raise InputError(f"there is no task {quoted(task)} from here on{hint}")
-        self._go(session, task)
+        self._go(cycle, task)
 
     def _trace(self, text: str) -> None:
         task, *file = _words(text, "trace TASK [FILE]", most=2)
-        if not self._replay.sessions:
+        if not self._replay.cycles:
             raise InputError("no session has run yet; step first")
-        trace = self._replay.trace(task, self._replay.sessions)
+        trace = self._replay.trace(task, self._replay.cycles)
         if trace is None:
             raise InputError(f"task {quoted(task)} was not waiting in this session; {_SEEK}")
         text = render(trace, self._clock.show(trace.time_ms))

@@ -73,7 +73,7 @@ def sim(
         open_output(report, file, farm) if report else contextlib.nullcontext() as page,
     ):
         with progress_bar(len(workload.arrivals), prints_lines=events) as progress:
-            ledger = simulate(
+            tally = simulate(
                 workload,
                 tell=line_printer(Clock(live=False), as_json) if events else None,
                 record=recording.write if recording else None,
@@ -84,13 +84,13 @@ def sim(
             from slotwise.sim.report import render_report
 
             title = f"Simulation of {printable(file.name)}"
-            page.write(render_report(title, {"simulated": ledger}, notes).encode())
+            page.write(render_report(title, {"simulated": tally}, notes).encode())
     if as_json:
         skipped = sum(workload.skipped.values())
-        print(json.dumps({"event": "summary", **summary_json(ledger), "skipped": skipped}))
+        print(json.dumps({"event": "summary", **summary_json(tally), "skipped": skipped}))
     else:
         print(end="\n" if events else "")
-        print_table(*summary_table({"simulated": ledger}))
+        print_table(*summary_table({"simulated": tally}))
     for note in notes:
         say(note)
 

@@ -8,7 +8,8 @@ from slotwise.backend import metrics
 from slotwise.backend.reservations import assignments
 from slotwise.backend.state.pool import State
 from slotwise.backend.store.changes import Kind
-from slotwise.scheduler.events import Evict, HostRemoved, HostSet
+from slotwise.scheduler.events import HostRemoved, HostSet
+from slotwise.scheduler.model.decisions import Evict
 from slotwise.v1.scheduling_pb2 import Eviction
 
 log = structlog.get_logger()
@@ -27,7 +28,7 @@ def schedule(state: State, max_starts: int | None = MAX_STARTS) -> None:
         if wake_ms is None or wake_ms > state.now_ms:
             return
     with metrics.SESSION_SECONDS.time():
-        result = (state.recorder or state.core).session(state.now_ms, max_starts=max_starts)
+        result = (state.recorder or state.core).cycle(state.now_ms, max_starts=max_starts)
     state.session_due = result.more
     for job_id, error in result.errors.items():
         task = state.reservations[job_id].job.task or job_id

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from slotwise.backend.model.records import Holding, Run
 from slotwise.backend.state.pool import State
 from slotwise.common.units import format_duration
-from slotwise.scheduler.events import GroupKey
+from slotwise.scheduler.model.decisions import GroupKey
 from slotwise.v1.scheduling_pb2 import PendingReason
 
 _BOTS_NAMED = 5

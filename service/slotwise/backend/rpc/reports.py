@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from slotwise.backend.model.records import Bot
 from slotwise.backend.state.pool import State
 from slotwise.remoteworkers import bots_pb2
-from slotwise.scheduler.views import LimitView
+from slotwise.scheduler.model.views import LimitView
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from slotwise.common.units import format_amount
 from slotwise.farmfile.model import SLOTS, TASKS
+from slotwise.scheduler.model.trace import RuledOut
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import Evaluator, constraint_masks, selection
 from slotwise.scheduler.plugins.api import Hosts
 from slotwise.scheduler.pool.hosts import Mask
 from slotwise.scheduler.request.model import Option, Part
-from slotwise.scheduler.trace import RuledOut
 
 _EXAMPLES = 5
 

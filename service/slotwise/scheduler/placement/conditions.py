@@ -9,9 +9,9 @@ from typing import Literal, Protocol
 
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.pool.ledger import shared_key
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.quota import CounterKey, QueueNode
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.request.model import HostFilter, Part
 
 
@@ -21,10 +21,10 @@ class Condition(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Always:
-    """For a failure that can't be pinned on anything: search again in every session."""
+    """For a failure that can't be pinned on anything: search again in every cycle."""
 
     fate: object = None
-    """If set, all jobs with the same fate fail in any session in which one does."""
+    """If set, all jobs with the same fate fail in any cycle in which one does."""
 
     def met(self, pool: Pool) -> bool:
         return True

@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from slotwise.scheduler.events import Allocation, Reason, Shape, Why
+from slotwise.scheduler.events import Allocation, Shape
+from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.placement import causes
 from slotwise.scheduler.placement import conditions as until
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import selection
-from slotwise.scheduler.plugins.session import PluginSession
+from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.accounts import Account
-from slotwise.scheduler.pool.state import Pool
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.request.model import Need, Option, Part
-from slotwise.scheduler.trace import Check
 
 _REASON_OF_CHECK = {"limit": Reason.LIMIT, "quota": Reason.QUOTA, "shared": Reason.SHARED_RESOURCE}
 
 
-class Standing(IntEnum):
+class Prospect(IntEnum):
     """What a job that failed means to those behind it."""
 
-    ABSENT = 0
+    SIDELINED = 0
     """Not in the running: even a strict queue goes past it."""
     HOPELESS = 1
     """No eviction could help it, and it reserves nothing."""
@@ -29,15 +30,15 @@ class Standing(IntEnum):
     """A limit or quota holds it back, so it reserves nothing."""
     UNSURE = 3
     """It reserves nothing now, but may after other jobs start."""
-    SHORT = 4
+    LACKS_ROOM = 4
     """It lacks only room, and may reserve it."""
 
 
-class Verdict(NamedTuple):
+class Obstacle(NamedTuple):
     reason: Reason
     describe: Callable[[], str]
     """Words cost time, so they are made on demand. Call it before anything changes."""
-    standing: Standing
+    prospect: Prospect
     conditions: tuple[until.Condition, ...] = ()
     """The job can't fit until one of them is met."""
 
@@ -49,28 +50,28 @@ class Diagnosis:
     """Asks what would fit with one obstacle after another taken away."""
 
     def __init__(
-        self, pool: Pool, plugins: PluginSession, shape: Shape, need: Need, account: Account
+        self, pool: Pool, plugins: PluginSet, shape: Shape, need: Need, account: Account
     ) -> None:
         self._pool, self._plugins = pool, plugins
         self._shape, self._need, self._account = shape, need, account
         self._room = pool.room(account)
 
-    def verdict(self) -> Verdict:
+    def obstacle(self) -> Obstacle:
         """For a job that does not fit now. Of several options, the most hopeful speaks."""
         return self._combined([self._never(o) or self._for_now(o) for o in self._need.options])
 
-    def never(self) -> Verdict | None:
+    def never(self) -> Obstacle | None:
         """Why it would not fit even an idle farm."""
-        verdicts = [verdict for option in self._need.options if (verdict := self._never(option))]
-        return self._combined(verdicts) if len(verdicts) == len(self._need.options) else None
+        obstacles = [obstacle for option in self._need.options if (obstacle := self._never(option))]
+        return self._combined(obstacles) if len(obstacles) == len(self._need.options) else None
 
-    def _combined(self, verdicts: list[Verdict]) -> Verdict:
-        if not verdicts:
-            return Verdict(Reason.TOO_BIG, lambda: self._need.error, Standing.HOPELESS)
-        if len(verdicts) == 1:
-            return verdicts[0]
-        best = max(verdicts, key=lambda verdict: verdict.standing)
-        return best._replace(conditions=tuple(c for each in verdicts for c in each.conditions))
+    def _combined(self, obstacles: list[Obstacle]) -> Obstacle:
+        if not obstacles:
+            return Obstacle(Reason.TOO_BIG, lambda: self._need.error, Prospect.HOPELESS)
+        if len(obstacles) == 1:
+            return obstacles[0]
+        best = max(obstacles, key=lambda obstacle: obstacle.prospect)
+        return best._replace(conditions=tuple(c for each in obstacles for c in each.conditions))
 
     def is_monotone(self) -> bool:
         """Whether more load can never turn a failed search into a success."""
@@ -95,7 +96,7 @@ class Diagnosis:
         search.room.shared = dict.fromkeys(self._pool.shared, 2**61)
         return search
 
-    def _never(self, option: Option) -> Verdict | None:
+    def _never(self, option: Option) -> Obstacle | None:
         layout = self._pool.table.layout
         if option.fits_idle_farm[0] != layout or self._plugins.splits_its_own_way:
             option.fits_idle_farm = layout, bool(self._on_bare_hosts().place_option(option))
@@ -108,7 +109,7 @@ class Diagnosis:
                 return self._until_resized(Reason.TOO_BIG, message.__str__)
         return None
 
-    def _too_big(self, option: Option) -> Verdict:
+    def _too_big(self, option: Option) -> Obstacle:
         search = self._on_bare_hosts()
         reason, describe = Reason.TOO_BIG, lambda: causes.shortage(search, option)
         if unmatched := [part for part in option.parts if not search.eligible(part).any()]:
@@ -119,13 +120,13 @@ class Diagnosis:
             and all(map(search.place_part, option.parts))
         ):
             # Members choose in turn, and on a busier farm they may choose better.
-            return Verdict(reason, describe, Standing.HOPELESS, (until.Always(),))
+            return Obstacle(reason, describe, Prospect.HOPELESS, (until.Always(),))
         hosts_changed = until.HostsChanged(self._pool.table.layout)
-        return Verdict(reason, describe, Standing.HOPELESS, (hosts_changed,))
+        return Obstacle(reason, describe, Prospect.HOPELESS, (hosts_changed,))
 
-    def _until_resized(self, reason: Reason, describe: Callable[[], str]) -> Verdict:
+    def _until_resized(self, reason: Reason, describe: Callable[[], str]) -> Obstacle:
         resized = until.Changed("resizes", self._pool.resizes)
-        return Verdict(reason, describe, Standing.HOPELESS, (resized,))
+        return Obstacle(reason, describe, Prospect.HOPELESS, (resized,))
 
     def _checks(self, option: Option) -> Iterator[Check]:
         """The least that the option takes from the pool, adding one member after another."""
@@ -136,26 +137,28 @@ class Diagnosis:
                 needs[term.resource] = needs.get(term.resource, 0) + term.total(part.slots, hosts)
                 yield from self._room.checks(term.resource, needs[term.resource])
 
-    def _for_now(self, option: Option) -> Verdict:
+    def _for_now(self, option: Option) -> Obstacle:
         failed = []
         if self._account.capped or self._pool.shared:
             failed = [check for check in self._checks(option) if not check.passed]
         for check in failed:
-            if verdict := self._capped(check):
-                return verdict
+            if obstacle := self._capped(check):
+                return obstacle
         for check in failed:
             if check.kind == "shared" and check.needs > check.cap:
                 return self._until_resized(Reason.SHARED_RESOURCE, check.__str__)
-        if verdict := self._not_even_when_idle(option):
-            return verdict
+        if obstacle := self._not_even_when_idle(option):
+            return obstacle
         if failed:
             check = min(failed, key=lambda each: each.kind == "shared")
             conditions = (self._until_passes(check),)
-            return Verdict(_REASON_OF_CHECK[check.kind], check.__str__, Standing.SHORT, conditions)
-        reason, describe, standing = self._obstacle(option, idle=False)
-        return Verdict(reason, describe, standing, (self._until_room(option),))
+            return Obstacle(
+                _REASON_OF_CHECK[check.kind], check.__str__, Prospect.LACKS_ROOM, conditions
+            )
+        reason, describe, prospect = self._cause(option, idle=False)
+        return Obstacle(reason, describe, prospect, (self._until_room(option),))
 
-    def _capped(self, check: Check) -> Verdict | None:
+    def _capped(self, check: Check) -> Obstacle | None:
         """Own quota that others have borrowed is a shortage, or they could keep it for ever."""
         if check.kind == "shared":
             return None
@@ -166,7 +169,7 @@ class Diagnosis:
             if within_own.met(self._pool):
                 return None
             conditions += (within_own,)
-        return Verdict(_REASON_OF_CHECK[check.kind], check.__str__, Standing.CAPPED, conditions)
+        return Obstacle(_REASON_OF_CHECK[check.kind], check.__str__, Prospect.CAPPED, conditions)
 
     def _until_passes(self, check: Check) -> until.Condition:
         if check.kind == "shared":
@@ -177,44 +180,42 @@ class Diagnosis:
         cap = next(cap for cap in self._account.caps[check.resource] if cap.limit == check.name)
         return until.UseAtMost(cap.key, check.cap - check.needs)
 
-    def _not_even_when_idle(self, option: Option) -> Verdict | None:
+    def _not_even_when_idle(self, option: Option) -> Obstacle | None:
         """Draining hosts, limits on hosts and plugins can all keep a job off an idle farm."""
         if not (self._pool.table.closed or self._account.by_host or self._plugins.vetoes):
             return None
         if self._search(idle=True).place_option(option):
             return None
-        reason, describe, _ = self._obstacle(option, idle=True)
+        reason, describe, _ = self._cause(option, idle=True)
         if self._is_monotone(option):
             return self._until_resized(reason, describe)
-        return Verdict(reason, describe, Standing.UNSURE, (self._until_room(option),))
+        return Obstacle(reason, describe, Prospect.UNSURE, (self._until_room(option),))
 
-    def _obstacle(
-        self, option: Option, *, idle: bool
-    ) -> tuple[Reason, Callable[[], str], Standing]:
+    def _cause(self, option: Option, *, idle: bool) -> tuple[Reason, Callable[[], str], Prospect]:
         search = self._search(idle=idle)
         if self._account.by_host or self._account.capped:
             found = self._search(idle=idle, limits=False).place_option(option)
             for check in search.room.checks_on(found) if found else ():
                 if found and not check.passed:
-                    standing = self._standing_under(check, found)
-                    return _REASON_OF_CHECK[check.kind], check.__str__, standing
+                    prospect = self._prospect_under(check, found)
+                    return _REASON_OF_CHECK[check.kind], check.__str__, prospect
         if any(part.member.same or part.member.cu for part in option.parts):
             anywhere = self._search(idle=idle)
             anywhere.topology = False
             if anywhere.place_option(option):
-                return Reason.TOPOLOGY, lambda: _scattered(option), Standing.SHORT
+                return Reason.TOPOLOGY, lambda: _scattered(option), Prospect.LACKS_ROOM
         if self._plugins.vetoes and self._search(idle=idle, vetoes=False).place_option(option):
-            return Reason.PLUGIN, lambda: _vetoed(search, option), Standing.SHORT
-        return Reason.HOST_RESOURCES, lambda: causes.shortage(search, option), Standing.SHORT
+            return Reason.PLUGIN, lambda: _vetoed(search, option), Prospect.LACKS_ROOM
+        return Reason.HOST_RESOURCES, lambda: causes.shortage(search, option), Prospect.LACKS_ROOM
 
-    def _standing_under(self, check: Check, allocation: Allocation) -> Standing:
+    def _prospect_under(self, check: Check, allocation: Allocation) -> Prospect:
         """A cap that each host puts on everyone only makes the hosts smaller."""
         for cap in self._account.host_caps:
             limit = cap.config
             if any(check.name == f"{cap.limit} on {share.host}" for share in allocation.hosts):
                 personal = limit.users or limit.queues or limit.namespaces
-                return Standing.UNSURE if personal else Standing.SHORT
-        return Standing.UNSURE
+                return Prospect.UNSURE if personal else Prospect.LACKS_ROOM
+        return Prospect.UNSURE
 
     def _until_room(self, option: Option) -> until.Condition:
         """The plainest false condition, so that many shapes wait on the same one."""

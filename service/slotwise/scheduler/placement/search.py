@@ -13,9 +13,9 @@ from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement import ranking
 from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
-from slotwise.scheduler.plugins.session import PluginSession
+from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
-from slotwise.scheduler.pool.ledger import Ledger, Statement
+from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.request.model import Need, Option, Part, merge
 
@@ -35,7 +35,7 @@ class Search:
     nearest_to: Ledger | None = None
     """Prefer the hosts that come nearest to having room in this ledger."""
 
-    def __init__(self, shape: Shape, room: Room, plugins: PluginSession) -> None:
+    def __init__(self, shape: Shape, room: Room, plugins: PluginSet) -> None:
         self.shape = shape
         self.room = room
         self.plugins = plugins
@@ -66,15 +66,15 @@ class Search:
     def _place_in_turn(self, parts: Sequence[Part], beside: list[Allocation]) -> list[Allocation]:
         """Up to the first that fails."""
         members: list[Allocation] = []
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             for member in beside:
-                statement.charge(self.room.ledgers, self.room.account, member, as_task=False)
+                tentative.charge(self.room.ledgers, self.room.account, member, as_task=False)
             for part in parts:
                 found = self.place_part(part)
                 if found is None:
                     break
                 members.append(found)
-                statement.charge(self.room.ledgers, self.room.account, found, as_task=False)
+                tentative.charge(self.room.ledgers, self.room.account, found, as_task=False)
         return members
 
     def place_part(self, part: Part) -> Allocation | None:

@@ -92,7 +92,7 @@ class Plugin:
     """Override the hooks you need. One instance is made each time a farm file is applied."""
 
     order_varies = False
-    """True if `task_order` reads the time or the history, and so must be asked every session."""
+    """True if `task_order` reads the time or the history, and so must be asked every cycle."""
 
     def __init__(self, farm: Farm) -> None:
         self.farm = farm

@@ -6,8 +6,8 @@ from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.farmfile.model import DEFAULT, Farm
 from slotwise.scheduler.plugins.api import Plugin
 from slotwise.scheduler.plugins.orders import Adaptive, Fair, Priority
-from slotwise.scheduler.plugins.placement import Placement, Span, Topology
-from slotwise.scheduler.plugins.session import Blame, PluginError, PluginSession
+from slotwise.scheduler.plugins.placement import Placement, SpanPlans, Topology
+from slotwise.scheduler.plugins.plugin_set import Blame, PluginError, PluginSet
 from slotwise.scheduler.plugins.victims import MultiNodeGang, NodeLocalGreedy
 
 ENTRY_POINT_GROUP = "slotwise.plugins"
@@ -18,7 +18,7 @@ _ESSENTIAL: dict[str, type[Plugin]] = {
     "adaptive": Adaptive,
     "topology": Topology,
     "placement": Placement,
-    "span": Span,
+    "span": SpanPlans,
 }
 """These carry out other settings and parts of requests, so no list turns them off."""
 _GENERATORS: dict[str, type[Plugin]] = {
@@ -28,7 +28,7 @@ _GENERATORS: dict[str, type[Plugin]] = {
 _BUILT_IN = _ESSENTIAL | _GENERATORS
 
 
-def load_plugins(farm: Farm) -> PluginSession:
+def load_plugins(farm: Farm) -> PluginSet:
     """The listed plugins in their order, with `priority` before and other built-in ones after,
     unless the list places them. Listing any victim generator turns off those not listed."""
     listed = farm.scheduler.plugins or ()
@@ -43,13 +43,13 @@ def load_plugins(farm: Farm) -> PluginSession:
         for name, kind in kinds.items():
             with Blame(name):
                 plugins[name] = kind(farm)
-        session = PluginSession(plugins, _BUILT_IN)
+        plugin_set = PluginSet(plugins, _BUILT_IN)
         for queue in farm.queues.values():
-            session.order_hooks(queue)
+            plugin_set.order_hooks(queue)
     except PluginError as error:
         raise InputError(str(error)) from error
-    _check_budgets(farm, session)
-    return session
+    _check_budgets(farm, plugin_set)
+    return plugin_set
 
 
 def check_plugins(farm: Farm, *prefix: str) -> None:
@@ -74,8 +74,8 @@ def _installed(name: str, listed: tuple[str, ...]) -> type[Plugin]:
     return kind
 
 
-def _check_budgets(farm: Farm, session: PluginSession) -> None:
-    known = {DEFAULT, *_GENERATORS, *(name for name, _ in session.victim_generators)}
+def _check_budgets(farm: Farm, plugin_set: PluginSet) -> None:
+    known = {DEFAULT, *_GENERATORS, *(name for name, _ in plugin_set.victim_generators)}
     for name in farm.scheduler.budgets:
         if name not in known:
             cause = (

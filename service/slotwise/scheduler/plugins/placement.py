@@ -18,7 +18,7 @@ class Placement(Plugin):
         return fullness if self.farm.scheduler.placement == "pack" else -fullness
 
 
-class Span(Plugin):
+class SpanPlans(Plugin):
     """Splits slots as `span` says, or else over as few hosts as can hold them."""
 
     def plans(self, ask: Ask, capacity: Amounts) -> Iterable[Sequence[int]]:

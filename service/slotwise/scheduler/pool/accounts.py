@@ -7,7 +7,8 @@ import numpy as np
 from slotwise.common.errors import InputError
 from slotwise.farmfile.fields import Percent
 from slotwise.farmfile.model import Farm, Limit
-from slotwise.scheduler.events import Reason, Shape, Why
+from slotwise.scheduler.events import Shape
+from slotwise.scheduler.model.decisions import Reason, Why
 from slotwise.scheduler.pool.hosts import Amounts, HostTable
 from slotwise.scheduler.pool.quota import CounterKey, QueueNode
 

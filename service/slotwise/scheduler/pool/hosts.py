@@ -27,8 +27,8 @@ class Label(NamedTuple):
 
     def where(self, accepts: Callable[[str], bool]) -> Mask:
         """The hosts with any value that is accepted."""
-        verdicts = [any(map(accepts, values)) for values in self.values]
-        return np.array(verdicts, dtype=bool)[self.codes]
+        accepted = [any(map(accepts, values)) for values in self.values]
+        return np.array(accepted, dtype=bool)[self.codes]
 
 
 class HostTable:

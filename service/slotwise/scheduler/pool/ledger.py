@@ -171,7 +171,7 @@ def totals(allocation: Allocation) -> dict[str, int]:
     return amounts
 
 
-class Statement:
+class TentativeCharges:
     """Tentative charges. Leaving the `with` block, by any road, takes them all back.
 
     A search never commits piecemeal: its caller charges the finished allocation in one step.

@@ -6,6 +6,7 @@ import numpy as np
 
 from slotwise.farmfile.model import TASKS
 from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.pool.accounts import UNLIMITED, Account, Cap
 from slotwise.scheduler.pool.hosts import Amounts, Mask
 from slotwise.scheduler.pool.ledger import (
@@ -18,7 +19,6 @@ from slotwise.scheduler.pool.ledger import (
     totals,
 )
 from slotwise.scheduler.pool.quota import CounterKey
-from slotwise.scheduler.trace import Check
 
 
 class Room:

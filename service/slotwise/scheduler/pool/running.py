@@ -29,7 +29,7 @@ class Run:
 
     @property
     def safe_until_ms(self) -> int:
-        """Even with no `min_runtime`, the session that starts a job never evicts it."""
+        """Even with no `min_runtime`, the cycle that starts a job never evicts it."""
         node = self.account.node
         return self.started_at_ms + max(1, round(node.config.min_runtime * 1000) if node else 0)
 

@@ -2,12 +2,12 @@
 
 import heapq
 
-from slotwise.scheduler.events import GroupKey, Job, Shape
-from slotwise.scheduler.plugins.session import PluginSession
-from slotwise.scheduler.pool.state import Pool
+from slotwise.scheduler.events import Job, Shape
+from slotwise.scheduler.model.decisions import GroupKey
+from slotwise.scheduler.plugins.plugin_set import PluginSet
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue
-from slotwise.scheduler.queues.turns import Round
 from slotwise.scheduler.request.model import Need
 
 _MAX_NEEDS_CACHED = 4096
@@ -16,17 +16,16 @@ _MAX_NEEDS_CACHED = 4096
 class Backlog:
     """A job waits in the group of its like, or alone while it backs off or its victims exit."""
 
-    def __init__(self, pool: Pool, plugins: PluginSession) -> None:
+    def __init__(self, pool: Pool, plugins: PluginSet) -> None:
         self.jobs: dict[str, Job] = {}
         self.groups: dict[tuple[object, ...], Group] = {}
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
         """Those whose reason has not been reported."""
-        self.round = Round()
         self._backoff_ends: list[tuple[int, str]] = []
         self.configure(pool, plugins)
 
-    def configure(self, pool: Pool, plugins: PluginSession) -> None:
+    def configure(self, pool: Pool, plugins: PluginSet) -> None:
         """Makes every group active again, in the queue that the new farm file gives it."""
         self._pool = pool
         self._needs: dict[tuple[object, ...], Need] = {}
@@ -122,7 +121,7 @@ class Backlog:
     def next_backoff_end_ms(self) -> int | None:
         while self._backoff_ends:
             end_ms, job_id = self._backoff_ends[0]
-            backing_off = job_id in self.alone and job_id not in self._pool.holds
+            backing_off = job_id in self.alone and job_id not in self._pool.earmarks
             if backing_off and self.jobs[job_id].not_before_ms == end_ms:
                 return end_ms
             heapq.heappop(self._backoff_ends)

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from slotwise.scheduler.events import GroupKey, Job, Shape, Why
+from slotwise.scheduler.events import Job, Shape
+from slotwise.scheduler.model.decisions import GroupKey, Why
 from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.request.model import Need, is_costly
 

@@ -10,9 +10,9 @@ from slotwise.scheduler.events import Job
 from slotwise.scheduler.placement.conditions import Always, Condition
 from slotwise.scheduler.plugins.api import Rank
 from slotwise.scheduler.plugins.orders import Priority
-from slotwise.scheduler.plugins.session import PluginError, PluginSession
+from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.quota import QueueNode
-from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.group import Group, age
 
 Place = tuple[list[Rank], tuple[int, int, str]]
@@ -31,7 +31,7 @@ class GateKey(NamedTuple):
 
 
 ACTIVE = GateKey((Always(), Always()))
-"""Groups that no session has tried yet."""
+"""Groups that no cycle has tried yet."""
 
 
 class Gate:
@@ -46,7 +46,7 @@ class Gate:
         self.closed_at = -1
         """The pool's count of releases when its conditions were last found false."""
         self.ordered_in = -1
-        """The last session that sorted it, in a queue whose order varies."""
+        """The last cycle that sorted it, in a queue whose order varies."""
 
     def is_open(self, pool: Pool) -> bool:
         if self.closed_at != pool.releases:
@@ -58,7 +58,7 @@ class Gate:
 
 
 class ClusterQueue:
-    def __init__(self, node: QueueNode | None, pool: Pool, plugins: PluginSession) -> None:
+    def __init__(self, node: QueueNode | None, pool: Pool, plugins: PluginSet) -> None:
         """Jobs whose queue or namespace does not exist wait in one with no node."""
         self.node = node
         self.name = node.name if node else ""
@@ -72,13 +72,13 @@ class ClusterQueue:
         self.order_varies = any(plugin.order_varies for _, plugin in self._hooks)
         self._unplaced: dict[Group, None] = {}
         self._serial = itertools.count()
-        self._session = 0
+        self._cycle = 0
         self._now_ms = 0
 
     def place_of(self, job: Job, now_ms: int) -> Place:
         if self.is_fifo:
             return [(job.priority,)], age(job)
-        return PluginSession.task_rank(self._hooks, job, self._history, now_ms), age(job)
+        return PluginSet.task_rank(self._hooks, job, self._history, now_ms), age(job)
 
     def place_of_group(self, group: Group, now_ms: int) -> Place:
         group.error = None
@@ -113,8 +113,8 @@ class ClusterQueue:
             if group.gate:
                 self.park(group, ACTIVE)
 
-    def begin_session(self, now_ms: int) -> None:
-        self._session += 1
+    def begin_cycle(self, now_ms: int) -> None:
+        self._cycle += 1
         self._now_ms = now_ms
         if not self.order_varies:
             for group in self._unplaced:
@@ -131,8 +131,8 @@ class ClusterQueue:
                 gate.heap = sorted(each.entry for each in gate.groups if each.entry)
 
     def first_in(self, gate: Gate) -> Entry | None:
-        if self.order_varies and gate.ordered_in != self._session:
-            gate.ordered_in = self._session
+        if self.order_varies and gate.ordered_in != self._cycle:
+            gate.ordered_in = self._cycle
             for group in gate.groups:
                 group.entry = (self.place_of_group(group, self._now_ms), next(self._serial), group)
             gate.heap = sorted(group.entry for group in gate.groups if group.entry)

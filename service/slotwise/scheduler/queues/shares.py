@@ -1,9 +1,9 @@
 """Which of several queues is served next."""
 
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.quota import QueueNode
-from slotwise.scheduler.pool.state import Pool
 
-Claim = tuple[bool, float, str]
+Share = tuple[bool, float, str]
 
 
 class Shares:
@@ -17,29 +17,29 @@ class Shares:
             "pool totals", lambda: {name: int(table.total(name).sum()) for name in table.resources}
         )
         self._totals = [(name, total) for name, total in (on_hosts | pool.shared).items() if total]
-        self._claims: dict[QueueNode, Claim] = {}
+        self._shares: dict[QueueNode, Share] = {}
 
-    def turn(self, node: QueueNode | None) -> list[Claim]:
+    def rank(self, node: QueueNode | None) -> list[Share]:
         """Lower is served first."""
         if node is None:
             return []
-        turn = [self._claims.get(step) or self._claim(step) for step in node.path]
+        rank = [self._shares.get(step) or self._share(step) for step in node.path]
         # A parent's own jobs compete with its children as one more child.
-        return [*turn, self._own_claim(node)] if node.children else turn
+        return [*rank, self._own_share(node)] if node.children else rank
 
     def forget(self, node: QueueNode | None) -> None:
         """Its use has changed."""
         for step in node.path if node else ():
-            self._claims.pop(step, None)
+            self._shares.pop(step, None)
 
-    def _claim(self, node: QueueNode) -> Claim:
+    def _share(self, node: QueueNode) -> Share:
         counts = self._counts
         idle = [node.borrowed(counts, name) < 0 for name, quota in node.quota.items() if quota]
         share = max((node.used(counts, name) / total for name, total in self._totals), default=0)
-        claim = self._claims[node] = not (idle and all(idle)), share / node.config.weight, node.name
-        return claim
+        found = self._shares[node] = not (idle and all(idle)), share / node.config.weight, node.name
+        return found
 
-    def _own_claim(self, node: QueueNode) -> Claim:
+    def _own_share(self, node: QueueNode) -> Share:
         def own(name: str) -> int:
             below = sum(child.used(self._counts, name) for child in node.children)
             return node.used(self._counts, name) - below

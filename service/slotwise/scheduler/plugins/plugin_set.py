@@ -48,7 +48,7 @@ class Blame:
             raise PluginError(self._name, error) from error
 
 
-class PluginSession:
+class PluginSet:
     def __init__(self, plugins: Mapping[str, Plugin], built_in: Collection[str] = ()) -> None:
         def having(hook: str) -> Hooks:
             base = getattr(Plugin, hook)
@@ -69,7 +69,7 @@ class PluginSession:
         self.places_its_own_way = self.vetoes or foreign(self._scores, self._binds, self.prechecks)
 
     @functools.cached_property
-    def plans_only(self) -> "PluginSession":
+    def plans_only(self) -> "PluginSet":
         """Without what other people's plugins say about hosts, to ask what the hosts could hold."""
         plain = copy.copy(self)
         plain._subsets, plain._filters, plain._scores = (

@@ -3,21 +3,21 @@
 from collections import Counter
 
 from slotwise.farmfile.model import TASKS
+from slotwise.scheduler.actions.allocate import stopped_at
+from slotwise.scheduler.model.views import HostView, LimitView, QueueView, SharedView
 from slotwise.scheduler.pool.accounts import UNLIMITED
 from slotwise.scheduler.pool.ledger import Ledger, shared_key
-from slotwise.scheduler.pool.state import Pool
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.judge import stopped_at
-from slotwise.scheduler.views import HostView, LimitView, QueueView, SharedView
 
 
 def _in_use(pool: Pool) -> Ledger:
     """Without the room held for jobs that have not started."""
-    if not pool.holds:
+    if not pool.earmarks:
         return pool.ledger
     ledger = pool.ledger.copy()
-    for hold in pool.holds.values():
-        ledger.charge(hold.account, hold.allocation, -1)
+    for earmark in pool.earmarks.values():
+        ledger.charge(earmark.account, earmark.allocation, -1)
     return ledger
 
 

@@ -10,18 +10,18 @@ from slotwise.farmfile.model import Farm
 from slotwise.scheduler.events import Allocation, Host, Job, RunningJob, Shape
 from slotwise.scheduler.pool.accounts import Account, host_caps
 from slotwise.scheduler.pool.devices import Devices
+from slotwise.scheduler.pool.forecast import Forecast, Projection
 from slotwise.scheduler.pool.hosts import HostTable
 from slotwise.scheduler.pool.ledger import Ledger
 from slotwise.scheduler.pool.memory import History, Memory
 from slotwise.scheduler.pool.quota import build_tree
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.running import NEVER, Run
-from slotwise.scheduler.pool.timeline import Projection, Timeline
 
 _MAX_ACCOUNTS_CACHED = 65_536
 
 
-class Hold(NamedTuple):
+class Earmark(NamedTuple):
     """Room kept for a job while its victims exit."""
 
     job: Job
@@ -53,13 +53,13 @@ class Pool:
 
         self.running: dict[str, Run] = {}
         self.exiting: dict[str, Run] = {}
-        self.holds: dict[str, Hold] = {}
+        self.earmarks: dict[str, Earmark] = {}
         self.in_array: Counter[str] = Counter()
         self.evictable: dict[str, dict[int, dict[str, Run]]] = {}
         """By queue and priority; kept only if some queue evicts."""
         self.comes_of_age_ms: list[int] = []
         """A heap of the times at which running jobs outlive `min_runtime`."""
-        self._timeline: Timeline | None = None
+        self._forecast: Forecast | None = None
 
         # Parked jobs watch these, which only ever count up.
         self.changes = 0
@@ -123,10 +123,10 @@ class Pool:
             self.history.add_slots(run.account.user, -_slots(run.held), now_ms)
         if self._keeps_run_times and finished and not run.evicted_for:
             self.history.add_run_time(run.job.shape, now_ms - run.started_at_ms)
-        if timeline := self._timeline:
-            timeline.ends_since_use += 1
-            if timeline.ends_since_use > len(self.running) + len(self.table.by_name) + 100:
-                self._timeline = None  # Keeping it up has now cost more than making it again.
+        if forecast := self._forecast:
+            forecast.ends_since_use += 1
+            if forecast.ends_since_use > len(self.running) + len(self.table.by_name) + 100:
+                self._forecast = None  # Keeping it up has now cost more than making it again.
 
     def end_member(self, run: Run, host: str, now_ms: int) -> None:
         left = _without(run.held, (host,))
@@ -146,13 +146,13 @@ class Pool:
         self.changes += 1
         self.ledger.charge(first.account, first.held, len(runs))
         self.devices.take(first.held)
-        running, timeline = self.running, self._timeline
+        running, forecast = self.running, self._forecast
         for run in runs:
             running[run.job.id] = run
             if run.job.array:
                 self.in_array[run.job.array] += 1
-            if timeline:
-                timeline.add(run)
+            if forecast:
+                forecast.add(run)
         if first.evicted_for:
             self.exiting[first.job.id] = first
         elif self.evicts:
@@ -169,8 +169,8 @@ class Pool:
         del self.running[job.id]
         if job.array:
             self._leave_array(job.array)
-        if self._timeline:
-            self._timeline.remove(run)
+        if self._forecast:
+            self._forecast.remove(run)
         if run.evicted_for:
             del self.exiting[job.id]
         elif self.evicts:
@@ -184,33 +184,33 @@ class Pool:
         if not self.in_array[array]:
             del self.in_array[array]
 
-    def hold(self, hold: Hold) -> None:
-        self.holds[hold.job.id] = hold
-        self._charge_hold(hold, 1)
-        if hold.job.array:
-            self.in_array[hold.job.array] += 1
+    def earmark(self, earmark: Earmark) -> None:
+        self.earmarks[earmark.job.id] = earmark
+        self._charge_earmark(earmark, 1)
+        if earmark.job.array:
+            self.in_array[earmark.job.array] += 1
 
-    def drop_hold(self, job_id: str) -> None:
-        hold = self.holds.pop(job_id)
-        self._charge_hold(hold, -1)
-        if hold.job.array:
-            self._leave_array(hold.job.array)
+    def drop_earmark(self, job_id: str) -> None:
+        earmark = self.earmarks.pop(job_id)
+        self._charge_earmark(earmark, -1)
+        if earmark.job.array:
+            self._leave_array(earmark.job.array)
         self.memory.forget(f"hold/{job_id}")
         self.note_release()
 
-    def _charge_hold(self, hold: Hold, times: int) -> None:
+    def _charge_earmark(self, earmark: Earmark, times: int) -> None:
         self.changes += 1
-        self.ledger.charge(hold.account, hold.allocation, times)
-        self.held.charge(hold.account, hold.allocation, times)
-        if self._timeline:
-            self._timeline.charge(hold.account, hold.allocation, times, NEVER)
+        self.ledger.charge(earmark.account, earmark.allocation, times)
+        self.held.charge(earmark.account, earmark.allocation, times)
+        if self._forecast:
+            self._forecast.charge(earmark.account, earmark.allocation, times, NEVER)
 
-    def projection(self, queue: str) -> tuple[Timeline, Projection]:
-        timeline = self._timeline = self._timeline or Timeline(self.running)
-        timeline.ends_since_use = 0
-        if queue not in timeline.projections:
-            timeline.projections[queue] = Projection(self.ledger.copy())
-        return timeline, timeline.projections[queue]
+    def projection(self, queue: str) -> tuple[Forecast, Projection]:
+        forecast = self._forecast = self._forecast or Forecast(self.running)
+        forecast.ends_since_use = 0
+        if queue not in forecast.projections:
+            forecast.projections[queue] = Projection(self.ledger.copy())
+        return forecast, forecast.projections[queue]
 
 
 def _slots(allocation: Allocation) -> int:

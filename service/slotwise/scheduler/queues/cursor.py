@@ -1,4 +1,4 @@
-"""One session's pass through one queue."""
+"""One cycle's pass through one queue."""
 
 import heapq
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.queue import ClusterQueue, Gate, GateKey, Place
 
 
-class Walk:
+class QueueCursor:
     """Merges the queue's gates into one order, leaving out those that could decide nothing."""
 
     def __init__(self, queue: ClusterQueue, is_open: Callable[[Gate], bool], now_ms: int) -> None:
@@ -17,7 +17,7 @@ class Walk:
         self._is_open = is_open
         self._failed: list[tuple[Group, GateKey]] = []
         self._heap: list[tuple[Place, int, Gate]] = []
-        queue.begin_session(now_ms)
+        queue.begin_cycle(now_ms)
         for at, gate in enumerate(queue.gates.values()):
             if self._matters(gate) and (first := queue.first_in(gate)):
                 self._heap.append((first[0], at, gate))
@@ -54,7 +54,7 @@ class Walk:
             self.queue.reorder(group)
 
     def fail(self, group: Group, key: GateKey, *, with_its_gate: bool) -> None:
-        """Sets the group aside until the session ends."""
+        """Sets the group aside until the cycle ends."""
         assert group.gate is not None
         if with_its_gate and group.gate.key == key:
             heapq.heappop(self._heap)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slotwise.scheduler.events import Host, Job, Reason, RunningJob, Why
-from slotwise.scheduler.trace import RuledOut
+from slotwise.scheduler.events import Host, Job, RunningJob
+from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.trace import RuledOut
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Holder:
 class Explanation:
     job: Job
     reason: Reason | None
-    """None if it fits now, and only waits for its turn in the next session."""
+    """None if it fits now, and only waits for its turn in the next cycle."""
     message: str
     queue: str
     """The cluster queue."""
@@ -90,4 +91,4 @@ class JobView:
     running: RunningJob | None
     """None while it is pending."""
     why: Why | None
-    """As of the last session that tried its group."""
+    """As of the last cycle that tried its group."""

@@ -1,14 +1,14 @@
-"""A session's time budgets, live or replayed."""
+"""A cycle's time budgets, live or replayed."""
 
 from collections.abc import Callable, Sequence
 
-from slotwise.scheduler.events import Cut
+from slotwise.scheduler.model.decisions import Cut
 
 Stopwatch = Callable[[], float]
 
 
 class Budget:
-    """The clock of a live session, or the record of where it cut a replayed one short."""
+    """The clock of a live cycle, or the record of where it cut a replayed one short."""
 
     def __init__(self, stopwatch: Stopwatch | None, recorded: Sequence[Cut] | None) -> None:
         self.stopwatch = stopwatch if recorded is None else None

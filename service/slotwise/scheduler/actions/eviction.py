@@ -8,35 +8,38 @@ from typing import NamedTuple
 import numpy as np
 
 from slotwise.farmfile.model import SLOTS
-from slotwise.scheduler.events import Allocation, Cut
+from slotwise.scheduler.actions.allocate import Allocator
+from slotwise.scheduler.actions.budget import Budget
+from slotwise.scheduler.actions.victims import VictimTrial, within_quota
+from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.model.decisions import Cut
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Action, Ask, Hosts, Plugin, Shortage, read_only
-from slotwise.scheduler.plugins.session import Blame, close
-from slotwise.scheduler.pool.ledger import Statement, totals
+from slotwise.scheduler.plugins.plugin_set import Blame, close
+from slotwise.scheduler.pool.ledger import TentativeCharges, totals
 from slotwise.scheduler.pool.running import Run
-from slotwise.scheduler.queues.budget import Budget
 from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.judge import Judge
 from slotwise.scheduler.queues.queue import ClusterQueue
-from slotwise.scheduler.queues.victims import Trial, within_quota
 
 CUT_PREFIX = "cut/"
 _PAUSE_AFTER_CUT_MS = 1000
 
 
-class Plan(NamedTuple):
+class EvictionPlan(NamedTuple):
     victims: list[Run]
     """None at all, if jobs that are exiting already leave enough."""
     allocation: Allocation
 
 
 class Evictor:
-    """Who borrows and who is less urgent is read once, as the session begins. A gate that is
+    """Who borrows and who is less urgent is read once, as the cycle begins. A gate that is
     closed for want of victims thus stays closed until the next one."""
 
-    def __init__(self, judge: Judge, queues: dict[str, ClusterQueue], budget: Budget) -> None:
-        self._judge, self._queues, self._budget = judge, queues, budget
-        pool = self._pool = judge.pool
+    def __init__(
+        self, allocator: Allocator, queues: dict[str, ClusterQueue], budget: Budget
+    ) -> None:
+        self._allocator, self._queues, self._budget = allocator, queues, budget
+        pool = self._pool = allocator.pool
         self._changes_at_start = pool.changes
         self._least_urgent = {name: max(runs) for name, runs in pool.evictable.items() if runs}
         self._borrowers = [
@@ -59,11 +62,11 @@ class Evictor:
         root = queue.node.path[0]
         return [n.name for n in self._borrowers if n.path[0] is root and n is not queue.node]
 
-    def find(self, group: Group) -> Plan | None:
+    def find(self, group: Group) -> EvictionPlan | None:
         pool, job = self._pool, group.head()
         repeatable = (
             pool.changes == self._changes_at_start
-            and not self._judge.reservations.claimed
+            and not self._allocator.bookings.any_booked
             and not any(queue.order_varies for queue in self._queues.values())
         )
         if CUT_PREFIX + job.id in pool.memory.values:
@@ -73,7 +76,7 @@ class Evictor:
         cuts = len(self._budget.cuts)
         plan = self._search(group)
         if plan is None and len(self._budget.cuts) > cuts:
-            pool.memory.put(CUT_PREFIX + job.id, self._judge.now_ms + _PAUSE_AFTER_CUT_MS)
+            pool.memory.put(CUT_PREFIX + job.id, self._allocator.now_ms + _PAUSE_AFTER_CUT_MS)
         elif plan is None and repeatable:
             group.no_victims_at = pool.changes
         return plan
@@ -83,17 +86,17 @@ class Evictor:
         for action in ("reclaim", "preempt"):
             yield from ((run, action) for run in self._running(group, action))
 
-    def _search(self, group: Group) -> Plan | None:
-        now_ms, ledger = self._judge.now_ms, self._pool.ledger
+    def _search(self, group: Group) -> EvictionPlan | None:
+        now_ms, ledger = self._allocator.now_ms, self._pool.ledger
         borrowed, own = (
             [r for r in self._running(group, action) if r.safe_until_ms <= now_ms]
             for action in ("reclaim", "preempt")
         )
-        self._judge.reservations.settle()
+        self._allocator.bookings.settle()
         rounds: list[tuple[Action, list[Run], bool]] = []
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             for run in self._pool.exiting.values():
-                statement.charge([ledger], run.account, run.held, -1)
+                tentative.charge([ledger], run.account, run.held, -1)
             if self._lent_to(group.queue) and self._asks_within_quota(group):
                 rounds.append(("reclaim", borrowed, True))
             if self._may_preempt(group.queue, group.key.priority):
@@ -101,7 +104,7 @@ class Evictor:
             if borrowed and own:
                 rounds.append(("preempt", borrowed + own, True))
             for action, candidates, reclaims in rounds:
-                trial = Trial(self._judge, group, reclaims=reclaims)
+                trial = VictimTrial(self._allocator, group, reclaims=reclaims)
                 if plan := self._round(group, trial, action, candidates):
                     return plan
         return None
@@ -130,29 +133,31 @@ class Evictor:
                 if action == "reclaim" or level > priority
                 for run in of_level.values()
             ]
-            now_ms = self._judge.now_ms
+            now_ms = self._allocator.now_ms
             runs.sort(
                 key=lambda run: self._queues[run.account.queue].place_of(run.job, now_ms),
                 reverse=True,
             )
-            runs.sort(key=self._judge.plugins.victim_rank)
+            runs.sort(key=self._allocator.plugins.victim_rank)
             if any(each.order_varies for each in self._queues.values()):
                 return runs
             self._sorted[key] = runs
         return [run for run in self._sorted[key] if not run.evicted_for]
 
-    def _round(self, group: Group, trial: Trial, action: Action, runs: list[Run]) -> Plan | None:
+    def _round(
+        self, group: Group, trial: VictimTrial, action: Action, runs: list[Run]
+    ) -> EvictionPlan | None:
         if self._pool.exiting and (allocation := trial.fit()):
-            return self._unless_it_delays(group, trial, Plan([], allocation))
+            return self._unless_it_delays(group, trial, EvictionPlan([], allocation))
         if not runs:
             return None
         shortage, known, hopeful = self._shortage(group, runs), set(runs), False
-        for name, generator in self._judge.plugins.victim_generators:
+        for name, generator in self._allocator.plugins.victim_generators:
             self._budget.start(self._pool.farm.scheduler.budget(name))
             with contextlib.closing(_scenarios(name, generator, action, shortage)) as scenarios:
                 for step, scenario in enumerate(scenarios, 1):
                     found = trial.fewest(run for run in scenario if run in known)
-                    if plan := found and self._unless_it_delays(group, trial, Plan(*found)):
+                    if plan := found and self._unless_it_delays(group, trial, EvictionPlan(*found)):
                         return plan
                     if self._budget.ends_at(Cut(group.head().id, action, name, step)):
                         break
@@ -160,22 +165,24 @@ class Evictor:
                         return None
         return None
 
-    def _unless_it_delays(self, group: Group, trial: Trial, plan: Plan) -> Plan | None:
+    def _unless_it_delays(
+        self, group: Group, trial: VictimTrial, plan: EvictionPlan
+    ) -> EvictionPlan | None:
         """A job may not evict its way past its own queue's reservation, but may go around it."""
-        outlasted = self._judge.reservations.outlasted_by(group.key.shape.time_limit_ms)
+        outlasted = self._allocator.bookings.outlasted_by(group.key.shape.time_limit_ms)
         own = [due for due in outlasted if due.group.queue is group.queue]
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             for due, run in itertools.product(own, plan.victims):
                 if run.end_ms > due.at_ms:
-                    statement.charge([due.ledger], run.account, run.held, -1)
+                    tentative.charge([due.ledger], run.account, run.held, -1)
             ledgers = [due.ledger for due in own]
             if all(self._pool.room(group.account, one).admits(plan.allocation) for one in ledgers):
                 return plan
             elsewhere = trial.fit_beside(plan.victims, ledgers)
-            return Plan(plan.victims, elsewhere) if elsewhere else None
+            return EvictionPlan(plan.victims, elsewhere) if elsewhere else None
 
     def _shortage(self, group: Group, runs: list[Run]) -> Shortage:
-        pool, shape, plugins = self._pool, group.key.shape, self._judge.plugins
+        pool, shape, plugins = self._pool, group.key.shape, self._allocator.plugins
         now = Search(shape, pool.room(group.account), plugins)
         idle = Search(shape, pool.room(group.account, pool.idle), plugins)
         idle.idle = True

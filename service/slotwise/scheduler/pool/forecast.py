@@ -20,7 +20,7 @@ class Projection:
         self.horizon_ms = -1
 
 
-class Timeline:
+class Forecast:
     """Projections follow every start and end, and move by only the jobs between two horizons."""
 
     def __init__(self, running: Mapping[str, Run]) -> None:

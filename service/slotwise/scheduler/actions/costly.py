@@ -1,21 +1,21 @@
-"""Spreading the searches for costly requests over several sessions, so that none is long."""
+"""Spreading the searches for costly requests over several cycles, so that none is long."""
 
 from dataclasses import dataclass, field
 
-from slotwise.scheduler.events import Cut
-from slotwise.scheduler.pool.state import Pool
-from slotwise.scheduler.queues.budget import Budget
+from slotwise.scheduler.actions.budget import Budget
+from slotwise.scheduler.model.decisions import Cut
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.group import Group
 
 _COSTLY_SECONDS = 0.05
-"""A session's time for costly groups. The try that uses it up is finished."""
+"""A cycle's time for costly groups. The try that uses it up is finished."""
 _OVERRUN_SECONDS = 0.25
-"""After a session that took this long over them, they rest for as long again."""
+"""After a cycle that took this long over them, they rest for as long again."""
 
 
 @dataclass(slots=True)
-class Round:
-    """What `Turns` keeps from one session to the next."""
+class CostlyRound:
+    """What `CostlyPacer` keeps from one cycle to the next."""
 
     tried: dict[Group, int] = field(default_factory=dict)
     """The costly groups that have had their try, and the pool's count of changes then."""
@@ -24,13 +24,13 @@ class Round:
     """The end of a rest that some group waits for."""
 
 
-class Turns:
-    """One session's part in a round, which lasts until each costly group has had a try.
+class CostlyPacer:
+    """One cycle's part in a round, which lasts until each costly group has had a try.
 
-    Unless time runs out, a round is one session and changes nothing.
+    Unless time runs out, a round is one cycle and changes nothing.
     """
 
-    def __init__(self, pool: Pool, budget: Budget, round_: Round, now_ms: int) -> None:
+    def __init__(self, pool: Pool, budget: Budget, round_: CostlyRound, now_ms: int) -> None:
         self._pool, self._budget, self._round, self._now_ms = pool, budget, round_, now_ms
         self._earlier = round_.tried
         self._tried: dict[Group, int] = {}
@@ -57,7 +57,7 @@ class Turns:
             self._costly_since = None
 
     def passes_over(self, group: Group) -> bool:
-        """Whether the group must wait for a later session."""
+        """Whether the group must wait for a later cycle."""
         waits = group in self._earlier or not self.affords(group)
         if not group.is_costly:
             return False
@@ -71,7 +71,7 @@ class Turns:
         return True
 
     def finish(self) -> bool:
-        """Whether another session should follow soon."""
+        """Whether another cycle should follow soon."""
         if self._round_goes_on:
             self._earlier.update(self._tried)
         else:

@@ -1,43 +1,42 @@
 """Whether a group's oldest job may start now. Judging changes nothing."""
 
 from slotwise.common.units import format_duration
-from slotwise.scheduler.events import Allocation, Reason, Why
+from slotwise.scheduler.actions.backfill import UNKNOWN, Booking, Bookings
+from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.model.decisions import Reason, Why
 from slotwise.scheduler.placement.conditions import Always, ArrayBelow
-from slotwise.scheduler.placement.diagnosis import Diagnosis, Standing, Verdict
+from slotwise.scheduler.placement.diagnosis import Diagnosis, Obstacle, Prospect
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Hosts
-from slotwise.scheduler.plugins.session import PluginSession
+from slotwise.scheduler.plugins.plugin_set import PluginSet
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.pool.state import Pool
-from slotwise.scheduler.queues.backfill import UNKNOWN, Reservation, Reservations
 from slotwise.scheduler.queues.group import Group
 from slotwise.scheduler.queues.queue import ClusterQueue
 
 _MAX_ERROR_LENGTH = 500
 
 
-class Judge:
-    def __init__(self, pool: Pool, plugins: PluginSession, now_ms: int) -> None:
+class Allocator:
+    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int) -> None:
         self.pool, self.plugins, self.now_ms = pool, plugins, now_ms
-        self.reservations = Reservations(pool, plugins, now_ms)
+        self.bookings = Bookings(pool, plugins, now_ms)
         self.errors: dict[str, Exception] = {}
         """By job id, for the jobs that did not already wait on such an error."""
 
     def diagnosis(self, group: Group) -> Diagnosis:
         return Diagnosis(self.pool, self.plugins, group.key.shape, group.need, group.account)
 
-    def attempt(self, group: Group) -> tuple[Allocation, Room] | Verdict:
+    def attempt(self, group: Group) -> tuple[Allocation, Room] | Obstacle:
         """Where it may start and the room it was found in, or else why it may not."""
-        if verdict := self.barred(group):
-            return verdict
+        if obstacle := self.barred(group):
+            return obstacle
         pool, shape = self.pool, group.key.shape
         room = pool.room(group.account)
         allocation = Search(shape, room, self.plugins).place(group.need)
         if allocation is None:
-            return self.diagnosis(group).verdict()
-        if self.reservations.claimed and (
-            due := self.reservations.outlasted_by(shape.time_limit_ms)
-        ):
+            return self.diagnosis(group).obstacle()
+        if self.bookings.any_booked and (due := self.bookings.outlasted_by(shape.time_limit_ms)):
             room = pool.room(group.account, pool.ledger, *(each.ledger for each in due))
             allocation = Search(shape, room, self.plugins).place(group.need)
             if allocation is None:
@@ -54,18 +53,18 @@ class Judge:
         """None if it fits."""
         try:
             outcome = self.attempt(group)
-            if isinstance(outcome, Verdict):
+            if isinstance(outcome, Obstacle):
                 return outcome.why()
             self.bound(group, outcome[0])
             return None
         except Exception as error:
             return self.failure(group, error).why()
 
-    def barred(self, group: Group) -> Verdict | None:
+    def barred(self, group: Group) -> Obstacle | None:
         """What stops it before any search."""
         key, pool = group.key, self.pool
         if refusal := group.account.refusal:
-            return Verdict(refusal.reason, refusal.message.__str__, Standing.ABSENT)
+            return Obstacle(refusal.reason, refusal.message.__str__, Prospect.SIDELINED)
         if group.error:
             return self.failure(group, group.error)
         if key.throttle and (running := pool.in_array[key.array]) >= key.throttle:
@@ -73,17 +72,17 @@ class Judge:
             conditions = (ArrayBelow(key.array, key.throttle),)
             if never := self.diagnosis(group).never():
                 return never._replace(
-                    standing=Standing.ABSENT, conditions=(*conditions, *never.conditions)
+                    prospect=Prospect.SIDELINED, conditions=(*conditions, *never.conditions)
                 )
-            return Verdict(Reason.ARRAY_THROTTLE, message.__str__, Standing.ABSENT, conditions)
+            return Obstacle(Reason.ARRAY_THROTTLE, message.__str__, Prospect.SIDELINED, conditions)
         if self.plugins.prechecks:
             hosts = Hosts(pool.room(group.account))
             if veto := self.plugins.precheck(key.shape, hosts):
-                return Verdict(Reason.PLUGIN, veto.__str__, Standing.HOPELESS, (Always(),))
+                return Obstacle(Reason.PLUGIN, veto.__str__, Prospect.HOPELESS, (Always(),))
         return None
 
-    def failure(self, group: Group, error: Exception) -> Verdict:
-        """An error fails one job's try, and the job is tried again in the next session."""
+    def failure(self, group: Group, error: Exception) -> Obstacle:
+        """An error fails one job's try, and the job is tried again in the next cycle."""
         reason, text = Reason.PLUGIN, str(error)
         if not self.plugins.is_foreign(error):
             reason = Reason.INTERNAL
@@ -93,9 +92,9 @@ class Judge:
             )
         if group.why is None or group.why.reason != reason:
             self.errors[group.head().id] = error
-        return Verdict(reason, lambda: text[:_MAX_ERROR_LENGTH], Standing.ABSENT, (Always(),))
+        return Obstacle(reason, lambda: text[:_MAX_ERROR_LENGTH], Prospect.SIDELINED, (Always(),))
 
-    def _reserved(self, group: Group, due: list[Reservation]) -> Verdict:
+    def _reserved(self, group: Group, due: list[Booking]) -> Obstacle:
         limit_ms, account = group.key.shape.time_limit_ms, group.account
         fate = None
         if not self.pool.evicts and self.diagnosis(group).is_monotone():
@@ -104,24 +103,24 @@ class Judge:
 
         def describe() -> str:
             limit = f"a time limit of {format_duration(limit_ms / 1000)}"
-            first = min(due, key=lambda reservation: reservation.at_ms)
+            first = min(due, key=lambda booking: booking.at_ms)
             return (
                 f"it fits, but with {limit if limit_ms else 'no time limit'} "
                 f"it would delay a reservation {self.describe(first)}"
             )
 
-        return Verdict(Reason.RESERVED, describe, Standing.SHORT, (Always(fate),))
+        return Obstacle(Reason.RESERVED, describe, Prospect.LACKS_ROOM, (Always(fate),))
 
-    def describe(self, reservation: Reservation) -> str:
-        first, *others = shares = reservation.allocation.hosts
+    def describe(self, booking: Booking) -> str:
+        first, *others = shares = booking.allocation.hosts
         where = f"{first.host} and {len(others)} more" if others else first.host
-        when = f"due in {format_duration((reservation.at_ms - self.now_ms) / 1000)}"
-        if reservation.at_ms == UNKNOWN:
+        when = f"due in {format_duration((booking.at_ms - self.now_ms) / 1000)}"
+        if booking.at_ms == UNKNOWN:
             when = "due when tasks with no time limit end"
         slots = sum(share.slots for share in shares)
         return f"of {slots} slot{'s' if slots > 1 else ''} on {where}, {when}"
 
-    def held_back(self, group: Group, why: Why) -> Why:
+    def why_untried(self, group: Group, why: Why) -> Why:
         """For a job whose turn does not come. What waiting can't cure is worth more to know."""
         try:
             never = self.diagnosis(group).never()
@@ -131,13 +130,13 @@ class Judge:
 
     def why_alone(self, group: Group) -> Why:
         job = group.head()
-        if job.id in self.pool.holds:
+        if job.id in self.pool.earmarks:
             victims = sum(run.evicted_for == job.id for run in self.pool.exiting.values())
             message = f"its room is held while {victims or 'other'} evicted task(s) exit"
             return Why(Reason.AWAITING_EVICTION, message)
         left = format_duration(max(0, job.not_before_ms - self.now_ms) / 1000)
         message = f"its gang was not ready in time; backoff {job.backoffs} ends in {left}"
-        return self.held_back(group, Why(Reason.BACKOFF, message))
+        return self.why_untried(group, Why(Reason.BACKOFF, message))
 
 
 def stopped_at(queue: ClusterQueue, stopped: set[str]) -> Why | None:

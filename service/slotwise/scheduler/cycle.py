@@ -4,50 +4,44 @@ import functools
 import heapq
 from collections.abc import Collection
 
-from slotwise.scheduler.events import (
-    Allocation,
-    Evict,
-    Job,
-    Reason,
-    ReasonChange,
-    Start,
-    Why,
-)
+from slotwise.scheduler.actions import earmarks
+from slotwise.scheduler.actions.allocate import Allocator, behind, stopped_at
+from slotwise.scheduler.actions.budget import Budget
+from slotwise.scheduler.actions.costly import CostlyPacer, CostlyRound
+from slotwise.scheduler.actions.eviction import CUT_PREFIX, EvictionPlan, Evictor
+from slotwise.scheduler.events import Allocation, Job
+from slotwise.scheduler.explain.tracer import Tracer
+from slotwise.scheduler.model.decisions import Evict, Reason, ReasonChange, Start, Why
 from slotwise.scheduler.placement.conditions import Always
-from slotwise.scheduler.placement.diagnosis import Standing, Verdict
+from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
 from slotwise.scheduler.placement.select import selection
-from slotwise.scheduler.plugins.session import PluginError
+from slotwise.scheduler.plugins.plugin_set import PluginError
+from slotwise.scheduler.pool.pool import Earmark
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.pool.state import Hold
-from slotwise.scheduler.queues import holds
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.budget import Budget
-from slotwise.scheduler.queues.eviction import CUT_PREFIX, Evictor, Plan
+from slotwise.scheduler.queues.cursor import QueueCursor
 from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.judge import Judge, behind, stopped_at
 from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey
 from slotwise.scheduler.queues.shares import Shares
-from slotwise.scheduler.queues.turns import Turns
-from slotwise.scheduler.queues.walk import Walk
-from slotwise.scheduler.tracer import Tracer
 
 
-class Session:
+class Cycle:
     def __init__(
         self,
-        judge: Judge,
+        allocator: Allocator,
         backlog: Backlog,
         stopped: set[str],
         budget: Budget,
+        costly: CostlyRound,
         max_starts: int,
         traced: Collection[str],
     ) -> None:
-        self._judge, self._pool, self._now_ms = judge, judge.pool, judge.now_ms
+        self._allocator, self._pool, self._now_ms = allocator, allocator.pool, allocator.now_ms
         self._backlog, self._stopped, self._budget = backlog, stopped, budget
         self.starts_left = max_starts
         """A job that evicts uses one up too."""
-        self.tracer = Tracer(judge, backlog, traced) if traced else None
-        self.turns = Turns(judge.pool, budget, backlog.round, judge.now_ms)
+        self.tracer = Tracer(allocator, backlog, traced) if traced else None
+        self.pacer = CostlyPacer(allocator.pool, budget, costly, allocator.now_ms)
         self._evictor: Evictor | None = None
         self.starts: list[Start] = []
         self.evictions: list[Evict] = []
@@ -59,20 +53,20 @@ class Session:
         if self._pool.evicts:
             self._age_victims()
         # 2. Jobs whose victims have gone come before all others.
-        if self._pool.holds:
-            self._resolve_holds()
+        if self._pool.earmarks:
+            self._resolve_earmarks()
         # 3. Serve the queues, if any has a job whose wait may be over.
         queues = [queue for queue in self._backlog.queues.values() if queue.gates]
         queues = [queue for queue in queues if self._is_moving(queue)]
         if self._pool.evicts and any(queue.evicts for queue in queues):
-            self._evictor = Evictor(self._judge, self._backlog.queues, self._budget)
+            self._evictor = Evictor(self._allocator, self._backlog.queues, self._budget)
         if any(self._is_open(queue, gate) for queue in queues for gate in queue.gates.values()):
             self._serve(queues)
         # 4. Give their reasons to the jobs that wait alone.
         if self._backlog.newly_alone:
             for group in self._backlog.newly_alone:
                 if group.size:
-                    self._report(group, self._judge.why_alone(group))
+                    self._report(group, self._allocator.why_alone(group))
             self._backlog.newly_alone.clear()
 
     def _age_victims(self) -> None:
@@ -84,18 +78,18 @@ class Session:
             if until_ms <= self._now_ms:
                 pool.memory.forget(CUT_PREFIX + job_id)
 
-    def _resolve_holds(self) -> None:
-        def is_stopped(hold: Hold) -> bool:
-            queue = self._backlog.queues[hold.account.queue]
-            return bool(hold.account.refusal or stopped_at(queue, self._stopped))
+    def _resolve_earmarks(self) -> None:
+        def is_stopped(earmark: Earmark) -> bool:
+            queue = self._backlog.queues[earmark.account.queue]
+            return bool(earmark.account.refusal or stopped_at(queue, self._stopped))
 
-        for hold, allocation in holds.resolve(self._judge, self._backlog, is_stopped):
+        for earmark, allocation in earmarks.resolve(self._allocator, self._backlog, is_stopped):
             if self.starts_left <= 0:
                 break
-            job, group = hold.job, self._backlog.group_of(hold.job)
-            self._pool.drop_hold(job.id)
+            job, group = earmark.job, self._backlog.group_of(earmark.job)
+            self._pool.drop_earmark(job.id)
             try:
-                allocation = allocation and self._judge.bound(group, allocation)
+                allocation = allocation and self._allocator.bound(group, allocation)
             except PluginError:
                 allocation = None
             if allocation:
@@ -107,18 +101,24 @@ class Session:
     def _is_moving(self, queue: ClusterQueue) -> bool:
         why = stopped_at(queue, self._stopped)
         if queue.config.strategy == "strict" and not why:
-            waits = any(hold.account.queue == queue.name for hold in self._pool.holds.values())
+            waits = any(
+                earmark.account.queue == queue.name for earmark in self._pool.earmarks.values()
+            )
             why = behind(queue) if waits else None
         if why:
-            self._hold_back(queue, why)
+            self._leave_untried(queue, why)
         return why is None
 
-    def _hold_back(self, queue: ClusterQueue, why: Why) -> None:
+    def _leave_untried(self, queue: ClusterQueue, why: Why) -> None:
         layout = self._pool.table.layout
         for key, gate in list(queue.gates.items()):
             if key == ACTIVE or key.hopeless_at not in (None, layout):
                 for group in list(gate.groups):
-                    given = self._judge.held_back(group, why) if self.turns.affords(group) else why
+                    given = (
+                        self._allocator.why_untried(group, why)
+                        if self.pacer.affords(group)
+                        else why
+                    )
                     self._report(group, given)
                     untried = GateKey((Always(),), hopeless_at=None if given is why else layout)
                     queue.park(group, untried)
@@ -132,49 +132,51 @@ class Session:
         )
 
     def _serve(self, queues: list[ClusterQueue]) -> None:
-        walks = [Walk(q, functools.partial(self._is_open, q), self._now_ms) for q in queues]
-        going = walks.copy()
-        shares = Shares(self._pool) if len(walks) > 1 else None
+        cursors = [
+            QueueCursor(q, functools.partial(self._is_open, q), self._now_ms) for q in queues
+        ]
+        going = cursors.copy()
+        shares = Shares(self._pool) if len(cursors) > 1 else None
         while going and self.starts_left > 0:
-            walk = going[0]
+            cursor = going[0]
             if shares and len(going) > 1:
-                walk = min(going, key=lambda each: shares.turn(each.queue.node))
-                shares.forget(walk.queue.node)
-            if not self._advance(walk, alone=len(going) == 1):
-                going.remove(walk)
-        for walk in walks:
-            walk.finish()
+                cursor = min(going, key=lambda each: shares.rank(each.queue.node))
+                shares.forget(cursor.queue.node)
+            if not self._advance(cursor, alone=len(going) == 1):
+                going.remove(cursor)
+        for cursor in cursors:
+            cursor.finish()
 
-    def _advance(self, walk: Walk, *, alone: bool) -> bool:
+    def _advance(self, cursor: QueueCursor, *, alone: bool) -> bool:
         """Tries one group after another until one gets room. False if none is left."""
-        while group := walk.next():
-            if self.turns.passes_over(group):
-                walk.pass_over(group)
+        while group := cursor.next():
+            if self.pacer.passes_over(group):
+                cursor.pass_over(group)
                 continue
             if self.tracer:
                 self.tracer.trying(group)
             try:
                 outcome = self._decide(group)
             except Exception as error:
-                outcome = self._judge.failure(group, error)
-            if isinstance(outcome, Verdict):
-                self._fail(walk, group, outcome)
+                outcome = self._allocator.failure(group, error)
+            if isinstance(outcome, Obstacle):
+                self._fail(cursor, group, outcome)
                 continue
-            if isinstance(outcome, Plan):
-                self._evict(walk, group, outcome)
+            if isinstance(outcome, EvictionPlan):
+                self._evict(cursor, group, outcome)
             else:
                 allocation, room = outcome
-                jobs = self._take(walk, group, allocation, room if alone else None)
+                jobs = self._take(cursor, group, allocation, room if alone else None)
                 self._start(group, jobs, allocation)
-            walk.resume(group)
+            cursor.resume(group)
             return True
         return False
 
-    def _decide(self, group: Group) -> tuple[Allocation, Room] | Plan | Verdict:
+    def _decide(self, group: Group) -> tuple[Allocation, Room] | EvictionPlan | Obstacle:
         """All that can raise happens here, before anything is changed."""
-        outcome = self._judge.attempt(group)
-        if not isinstance(outcome, Verdict):
-            return self._judge.bound(group, outcome[0]), outcome[1]
+        outcome = self._allocator.attempt(group)
+        if not isinstance(outcome, Obstacle):
+            return self._allocator.bound(group, outcome[0]), outcome[1]
         evictor = self._evictor
         if evictor and _curable(outcome) and evictor.may_evict(group.queue, group.key.priority):
             plan = evictor.find(group)
@@ -183,20 +185,22 @@ class Session:
                 self.tracer.sought_victims(group, evictor, victims, self._budget.cuts)
             if plan:
                 # Nobody goes for a job that can't be bound.
-                self._judge.bound(group, plan.allocation)
+                self._allocator.bound(group, plan.allocation)
                 return plan
         if self.tracer or group.why is None or group.why.reason != outcome.reason:
             return outcome._replace(describe=outcome.describe().__str__)
         return outcome
 
-    def _take(self, walk: Walk, group: Group, first: Allocation, room: Room | None) -> list[Job]:
+    def _take(
+        self, cursor: QueueCursor, group: Group, first: Allocation, room: Room | None
+    ) -> list[Job]:
         """The oldest job, and those after it that one by one would get the very same allocation."""
         if group.size == 1 or room is None or not self._repeats(group, first, room):
             return self._backlog.take(group, 1)
         most = min(room.copies(first), self.starts_left)
         if group.key.throttle:
             most = min(most, group.key.throttle - self._pool.in_array[group.key.array])
-        rival = walk.runner_up(group)
+        rival = cursor.runner_up(group)
         if rival is None or (group.queue.is_fifo and rival[0] > [(group.key.priority,)]):
             return self._backlog.take(group, most)
         return self._backlog.take(group, most if group.queue.is_fifo else 1, rival[1])
@@ -213,7 +217,7 @@ class Session:
             or group.account.exclusive
             or allocation.hosts[0].devices
             or self.tracer
-            or self._judge.plugins.places_its_own_way
+            or self._allocator.plugins.places_its_own_way
             or self._pool.farm.scheduler.placement != "pack"
         )
 
@@ -224,44 +228,44 @@ class Session:
         if self.tracer:
             self.tracer.started(jobs[0], group, allocation)
 
-    def _evict(self, walk: Walk, group: Group, plan: Plan) -> None:
+    def _evict(self, cursor: QueueCursor, group: Group, plan: EvictionPlan) -> None:
         job = group.head()
         for run in plan.victims:
             self._pool.evict(run, job)
             action = "preempt" if run.account.queue == group.queue.name else "reclaim"
             self.evictions.append(Evict(run.job, job, action))
-        hold = Hold(job, group.account, plan.allocation)
-        self._pool.hold(hold)
-        holds.remember(self._pool, hold)
+        earmark = Earmark(job, group.account, plan.allocation)
+        self._pool.earmark(earmark)
+        earmarks.remember(self._pool, earmark)
         self._backlog.set_apart(job)
         self.starts_left -= 1
-        if walk.queue.config.strategy == "strict":
-            self._block(walk)
+        if cursor.queue.config.strategy == "strict":
+            self._block(cursor)
 
-    def _fail(self, walk: Walk, group: Group, verdict: Verdict) -> None:
-        queue, standing = walk.queue, verdict.standing
-        if group.why is None or group.why.reason != verdict.reason:
-            self._report(group, verdict.why())
+    def _fail(self, cursor: QueueCursor, group: Group, obstacle: Obstacle) -> None:
+        queue, prospect = cursor.queue, obstacle.prospect
+        if group.why is None or group.why.reason != obstacle.reason:
+            self._report(group, obstacle.why())
         strict = queue.config.strategy == "strict"
         key = GateKey(
-            verdict.conditions,
-            may_lead=standing >= (Standing.HOPELESS if strict else Standing.UNSURE),
-            evicts_at=group.key.priority if queue.evicts and _curable(verdict) else None,
+            obstacle.conditions,
+            may_lead=prospect >= (Prospect.HOPELESS if strict else Prospect.UNSURE),
+            evicts_at=group.key.priority if queue.evicts and _curable(obstacle) else None,
         )
-        shares_fate = any(isinstance(each, Always) and each.fate for each in verdict.conditions)
-        walk.fail(group, key, with_its_gate=shares_fate)
-        reserves = walk.seeking and not strict and standing == Standing.SHORT
-        if reserves:
-            walk.stop_seeking()
-            self._judge.reservations.claim(group)
+        shares_fate = any(isinstance(each, Always) and each.fate for each in obstacle.conditions)
+        cursor.fail(group, key, with_its_gate=shares_fate)
+        books = cursor.seeking and not strict and prospect == Prospect.LACKS_ROOM
+        if books:
+            cursor.stop_seeking()
+            self._allocator.bookings.book(group)
         elif strict and key.may_lead:
-            self._block(walk)
+            self._block(cursor)
         if self.tracer:
-            self.tracer.failed(group, verdict.why(), reserves=reserves)
+            self.tracer.failed(group, obstacle.why(), books=books)
 
-    def _block(self, walk: Walk) -> None:
-        walk.stop()
-        self._hold_back(walk.queue, behind(walk.queue))
+    def _block(self, cursor: QueueCursor) -> None:
+        cursor.stop()
+        self._leave_untried(cursor.queue, behind(cursor.queue))
 
     def _report(self, group: Group, why: Why) -> None:
         if group.why is None or group.why.reason != why.reason:
@@ -269,6 +273,6 @@ class Session:
             self.reasons.append(ReasonChange(group.key, *why))
 
 
-def _curable(verdict: Verdict) -> bool:
+def _curable(obstacle: Obstacle) -> bool:
     """Whether an eviction might help. One that fits but for a reservation needs none."""
-    return verdict.standing >= Standing.CAPPED and verdict.reason != Reason.RESERVED
+    return obstacle.prospect >= Prospect.CAPPED and obstacle.reason != Reason.RESERVED

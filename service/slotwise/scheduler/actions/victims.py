@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
+from slotwise.scheduler.actions.allocate import Allocator
 from slotwise.scheduler.events import Allocation
 from slotwise.scheduler.placement.search import Search
-from slotwise.scheduler.pool.ledger import Ledger, Statement, totals
+from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges, totals
 from slotwise.scheduler.pool.quota import Counts, QueueNode
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.judge import Judge
 
 
 def within_quota(node: QueueNode, counts: Counts, amounts: Mapping[str, int]) -> bool:
@@ -20,19 +20,19 @@ def within_quota(node: QueueNode, counts: Counts, amounts: Mapping[str, int]) ->
     )
 
 
-class Trial:
+class VictimTrial:
     """One group's search for victims. Exiting jobs must already be off the ledger."""
 
-    def __init__(self, judge: Judge, group: Group, *, reclaims: bool) -> None:
-        self._ledger = judge.pool.ledger
-        self._held = judge.pool.held.counts
+    def __init__(self, allocator: Allocator, group: Group, *, reclaims: bool) -> None:
+        self._ledger = allocator.pool.ledger
+        self._held = allocator.pool.held.counts
         self._group = group
         self._reclaims = reclaims
-        self._judge = judge
-        self._room = judge.pool.room(group.account)
-        self._search = Search(group.key.shape, self._room, judge.plugins)
+        self._allocator = allocator
+        self._room = allocator.pool.room(group.account)
+        self._search = Search(group.key.shape, self._room, allocator.plugins)
         self._search.least = True
-        self._by_amounts_alone = judge.diagnosis(group).is_monotone() and not any(
+        self._by_amounts_alone = allocator.diagnosis(group).is_monotone() and not any(
             part.member.select for part in group.need.parts
         )
 
@@ -41,12 +41,12 @@ class Trial:
 
     def fit_beside(self, victims: Iterable[Run], ledgers: Iterable[Ledger]) -> Allocation | None:
         """A place that the victims leave, and that is free in these ledgers too."""
-        room = self._judge.pool.room(self._group.account, self._ledger, *ledgers)
-        search = Search(self._group.key.shape, room, self._judge.plugins)
+        room = self._allocator.pool.room(self._group.account, self._ledger, *ledgers)
+        search = Search(self._group.key.shape, room, self._allocator.plugins)
         search.least = True
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             for run in victims:
-                statement.charge([self._ledger], run.account, run.held, -1)
+                tentative.charge([self._ledger], run.account, run.held, -1)
             return self._fit(search)
 
     def _fit(self, search: Search) -> Allocation | None:
@@ -62,16 +62,16 @@ class Trial:
         return not self._reclaims or within_quota(node, self._ledger.counts, totals(allocation))
 
     def fits_without(self, runs: Iterable[Run]) -> bool:
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             for run in runs:
-                statement.charge([self._ledger], run.account, run.held, -1)
+                tentative.charge([self._ledger], run.account, run.held, -1)
             return self.fit() is not None
 
     def fewest(self, scenario: Iterable[Run]) -> tuple[list[Run], Allocation] | None:
         """Victims from the front of the list, none of whom could be spared."""
-        with Statement() as statement:
+        with TentativeCharges() as tentative:
             victims: list[Run] = []
-            released = self._release(scenario, statement)
+            released = self._release(scenario, tentative)
             while not (allocation := self.fit()):
                 more = list(itertools.islice(released, len(victims) or 1))
                 if not more:
@@ -79,11 +79,11 @@ class Trial:
                 victims += more
             needed = []
             for run in reversed(victims):
-                statement.charge([self._ledger], run.account, run.held, 1)
+                tentative.charge([self._ledger], run.account, run.held, 1)
                 if still := allocation if self._still_fits(allocation) else self.fit():
                     allocation = still
                 else:
-                    statement.charge([self._ledger], run.account, run.held, -1)
+                    tentative.charge([self._ledger], run.account, run.held, -1)
                     needed.append(run)
             return needed[::-1], allocation
 
@@ -94,10 +94,10 @@ class Trial:
             and self._within_quota(allocation)
         )
 
-    def _release(self, scenario: Iterable[Run], statement: Statement) -> Iterator[Run]:
+    def _release(self, scenario: Iterable[Run], tentative: TentativeCharges) -> Iterator[Run]:
         for run in scenario:
             if run.account.node is self._group.account.node or self._is_borrowing(run):
-                statement.charge([self._ledger], run.account, run.held, -1)
+                tentative.charge([self._ledger], run.account, run.held, -1)
                 yield run
 
     def _is_borrowing(self, run: Run) -> bool:

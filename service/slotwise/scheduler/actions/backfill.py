@@ -1,6 +1,6 @@
 """Reservations for the first job of each backfilling queue.
 
-A reservation lasts one session, and is worked out only once a later job could start. A job that
+A reservation lasts one cycle, and is worked out only once a later job could start. A job that
 would outlast it must also fit in its projection: the pool at that time, the reserved job included.
 """
 
@@ -10,17 +10,17 @@ from typing import NamedTuple
 from slotwise.scheduler.events import Allocation, Job
 from slotwise.scheduler.placement.diagnosis import Diagnosis
 from slotwise.scheduler.placement.search import Search
-from slotwise.scheduler.plugins.session import PluginError, PluginSession
-from slotwise.scheduler.pool.ledger import Ledger, Statement
+from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
+from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.running import NEVER
-from slotwise.scheduler.pool.state import Pool
 from slotwise.scheduler.queues.group import Group
 
 UNKNOWN = NEVER - 1
 """The time of a reservation that waits for jobs with no time limit."""
 
 
-class Reservation(NamedTuple):
+class Booking(NamedTuple):
     job: Job
     group: Group
     allocation: Allocation
@@ -28,69 +28,69 @@ class Reservation(NamedTuple):
     ledger: Ledger
 
 
-class Reservations:
-    def __init__(self, pool: Pool, plugins: PluginSession, now_ms: int) -> None:
+class Bookings:
+    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int) -> None:
         self._pool, self._plugins, self._now_ms = pool, plugins, now_ms
-        self.claimed = False
+        self.any_booked = False
         self._unsettled: list[Group] = []
-        self._made: list[Reservation] = []
-        self._statement = Statement()
+        self._made: list[Booking] = []
+        self._tentative = TentativeCharges()
 
-    def claim(self, group: Group) -> None:
-        self.claimed = True
+    def book(self, group: Group) -> None:
+        self.any_booked = True
         self._unsettled.append(group)
 
-    def settle(self) -> list[Reservation]:
+    def settle(self) -> list[Booking]:
         """Works out those claimed so far. Call it before anything starts or is evicted."""
         while self._unsettled:
             group = self._unsettled.pop(0)
             try:
-                made = self._reserve(group)
+                made = self._work_out(group)
             except PluginError:
                 continue  # It is this job's failure, not that of the one which is being tried.
             if made:
-                self._statement.charge([made.ledger], group.account, made.allocation)
+                self._tentative.charge([made.ledger], group.account, made.allocation)
                 self._made.append(made)
         return self._made
 
-    def outlasted_by(self, time_limit_ms: int) -> list[Reservation]:
+    def outlasted_by(self, time_limit_ms: int) -> list[Booking]:
         end_ms = self._now_ms + time_limit_ms if time_limit_ms else NEVER
-        return [reservation for reservation in self.settle() if end_ms > reservation.at_ms]
+        return [booking for booking in self.settle() if end_ms > booking.at_ms]
 
     def close(self) -> None:
-        self._statement.roll_back()
+        self._tentative.roll_back()
 
-    def _reserve(self, group: Group) -> Reservation | None:
+    def _work_out(self, group: Group) -> Booking | None:
         pool, shape, now_ms = self._pool, group.key.shape, self._now_ms
-        timeline, projection = pool.projection(group.queue.name)
+        forecast, projection = pool.projection(group.queue.name)
         search = Search(shape, pool.room(group.account, projection.ledger), self._plugins)
         search.least = True
-        overdue, found = timeline.ended_by(now_ms), {}
+        overdue, found = forecast.ended_by(now_ms), {}
 
         def time_after(ended: int) -> int:
-            return timeline.ends[ended - 1][0] if ended > overdue else now_ms
+            return forecast.ends[ended - 1][0] if ended > overdue else now_ms
 
         def fits_after(ended: int) -> bool:
             if (time_ms := time_after(ended)) not in found:
-                timeline.move(projection, time_ms)
+                forecast.move(projection, time_ms)
                 found[time_ms] = search.place(group.need)
             return found[time_ms] is not None
 
-        # Starting from last session's answer is quick, but sound only if there is just one answer.
+        # Starting from last cycle's answer is quick, but sound only if there is just one answer.
         guess = overdue
         if Diagnosis(pool, self._plugins, shape, group.need, group.account).is_monotone():
-            guess = max(overdue, timeline.ended_by(projection.horizon_ms))
-        with Statement() as earlier:
+            guess = max(overdue, forecast.ended_by(projection.horizon_ms))
+        with TentativeCharges() as earlier:
             for other in self._made:
                 ledgers = [projection.ledger, pool.idle]
                 earlier.charge(ledgers, other.group.account, other.allocation)
-            ended = _first_true(fits_after, overdue, len(timeline.ends), guess)
+            ended = _first_true(fits_after, overdue, len(forecast.ends), guess)
             at_ms = UNKNOWN if ended is None else time_after(ended)
-            timeline.move(projection, at_ms)
+            forecast.move(projection, at_ms)
             allocation = found.get(at_ms) or self._nearest_to_free(group, projection.ledger)
         if allocation is None:
             return None
-        return Reservation(group.head(), group, allocation, at_ms, projection.ledger)
+        return Booking(group.head(), group, allocation, at_ms, projection.ledger)
 
     def _nearest_to_free(self, group: Group, ledger: Ledger) -> Allocation | None:
         """The chosen hosts can only drain, so the choice changes only for the better."""
@@ -100,20 +100,20 @@ class Reservations:
         return search.place(group.need)
 
 
-def _first_true(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int | None:
+def _first_true(is_true: Callable[[int], bool], low: int, high: int, guess: int) -> int | None:
     """The least number from `low` to `high` that holds, by ever longer steps from a guess."""
     step = 1
-    if holds(guess):
+    if is_true(guess):
         false, true = guess - 1, guess
-        while false >= low and holds(false):
+        while false >= low and is_true(false):
             true, false, step = false, max(low - 1, false - step), step * 2
     else:
         false, true = guess, min(high, guess + 1)
-        while not holds(true):
+        while not is_true(true):
             if true == high:
                 return None
             false, true, step = true, min(high, true + step), step * 2
     while true - false > 1:
         middle = (false + true) // 2
-        false, true = (false, middle) if holds(middle) else (middle, true)
+        false, true = (false, middle) if is_true(middle) else (middle, true)
     return true

@@ -5,17 +5,18 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from slotwise.scheduler.events import Allocation, Cut, Job, Reason, Why
+from slotwise.scheduler.actions.allocate import Allocator
+from slotwise.scheduler.actions.eviction import Evictor
+from slotwise.scheduler.events import Allocation, Job
+from slotwise.scheduler.model.decisions import Cut, Reason, Why
+from slotwise.scheduler.model.trace import JobTrace, MemberTrace, PlanTrace, VictimTrace
 from slotwise.scheduler.placement import causes
 from slotwise.scheduler.placement.search import Search
-from slotwise.scheduler.pool.ledger import Statement
+from slotwise.scheduler.pool.ledger import TentativeCharges
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.eviction import Evictor
 from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.judge import Judge
 from slotwise.scheduler.request.model import Option, Part
-from slotwise.scheduler.trace import JobTrace, MemberTrace, PlanTrace, VictimTrace
 
 _MAX_PLANS = 20
 _MAX_SPARED = 20
@@ -34,9 +35,9 @@ class _NotingSearch(Search):
         return super().tried(part, plan, at)
 
 
-def trace_members(judge: Judge, group: Group) -> list[MemberTrace]:
+def trace_members(allocator: Allocator, group: Group) -> list[MemberTrace]:
     """How each member of the group's request fares on the pool as it is."""
-    search = _NotingSearch(group.key.shape, judge.pool.room(group.account), judge.plugins)
+    search = _NotingSearch(group.key.shape, allocator.pool.room(group.account), allocator.plugins)
     traces: list[MemberTrace] = []
     placed = False
     for number, option in enumerate(group.need.options, 1):
@@ -56,7 +57,7 @@ def trace_members(judge: Judge, group: Group) -> list[MemberTrace]:
 
 def _trace_option(search: _NotingSearch, option: Option, members: list[MemberTrace]) -> bool:
     room = search.room
-    with Statement() as statement:
+    with TentativeCharges() as tentative:
         for part, trace in zip(option.parts, members, strict=True):
             trace.outcome, search.plans = "failed", trace.plans
             trace.ruled_out = causes.ruled_out(search, part)
@@ -67,7 +68,7 @@ def _trace_option(search: _NotingSearch, option: Option, members: list[MemberTra
                     trace.checks += room.checks(term.resource, needs)
                 return False
             trace.outcome, trace.checks = "placed", list(room.checks_on(allocation))
-            statement.charge(room.ledgers, room.account, allocation, as_task=False)
+            tentative.charge(room.ledgers, room.account, allocation, as_task=False)
     return True
 
 
@@ -78,19 +79,19 @@ def _trace_second_choice(noting: Search, option: Option, members: list[MemberTra
     allocations = search.place_members(option.parts) if len(members) > 1 else None
     if allocations is None:
         return False
-    with Statement() as statement:
+    with TentativeCharges() as tentative:
         for part, trace, allocation in zip(option.parts, members, allocations, strict=True):
             buckets, hosts = zip(*((s.slots, s.host) for s in allocation.hosts), strict=True)
             trace.plans.append(PlanTrace(buckets, hosts))
             trace.ruled_out = causes.ruled_out(search, part)
             trace.outcome, trace.checks = "placed", list(room.checks_on(allocation))
-            statement.charge(room.ledgers, room.account, allocation, as_task=False)
+            tentative.charge(room.ledgers, room.account, allocation, as_task=False)
     return True
 
 
 class Tracer:
-    def __init__(self, judge: Judge, backlog: Backlog, wanted: Collection[str]) -> None:
-        self._judge, self._backlog = judge, backlog
+    def __init__(self, allocator: Allocator, backlog: Backlog, wanted: Collection[str]) -> None:
+        self._allocator, self._backlog = allocator, backlog
         self._wanted = {job_id: backlog.jobs[job_id] for job_id in wanted if job_id in backlog.jobs}
         self._groups = {backlog.group_of(job).key[:-1] for job in self._wanted.values()}
         self._traces: dict[str, JobTrace] = {}
@@ -103,10 +104,10 @@ class Tracer:
         if group.key[:-1] in self._groups:
             job = group.head()
             self._current = self._traces[job.id] = self._blank(job, group)
-            self._current.members = trace_members(self._judge, group)
+            self._current.members = trace_members(self._allocator, group)
 
     def _blank(self, job: Job, group: Group) -> JobTrace:
-        return JobTrace(job, self._judge.now_ms, group.queue.name)
+        return JobTrace(job, self._allocator.now_ms, group.queue.name)
 
     def started(self, job: Job, group: Group, allocation: Allocation) -> None:
         if job.id in self._wanted and job.id not in self._traces:
@@ -115,15 +116,15 @@ class Tracer:
         if trace := self._traces.get(job.id):
             trace.allocation = allocation
 
-    def failed(self, group: Group, why: Why, *, reserves: bool) -> None:
+    def failed(self, group: Group, why: Why, *, books: bool) -> None:
         if trace := self._current:
             trace.why = why
             self._failed[group] = trace
             if why.reason in _NOT_SEARCHED:
                 trace.source, trace.members = "queue", []
-            for made in self._judge.reservations.settle() if reserves else ():
+            for made in self._allocator.bookings.settle() if books else ():
                 if made.group is group:
-                    trace.notes.append(f"has a reservation {self._judge.describe(made)}")
+                    trace.notes.append(f"has a reservation {self._allocator.describe(made)}")
 
     def sought_victims(
         self, group: Group, evictor: Evictor, victims: Sequence[Run] | None, cuts: Sequence[Cut]
@@ -136,7 +137,7 @@ class Tracer:
         spared = (each for each in evictor.considered(group) if each[0] not in (victims or ()))
         for run, action in itertools.islice(spared, _MAX_SPARED):
             outcome = "would not make room" if victims is None else "not needed"
-            if run.safe_until_ms > self._judge.now_ms:
+            if run.safe_until_ms > self._allocator.now_ms:
                 outcome = "younger than min_runtime"
             trace.victims.append(VictimTrace(run.job, action, outcome))
         trace.notes += [
@@ -164,8 +165,8 @@ class Tracer:
             if cut_short:
                 like.notes.append("the session ended before its turn")
             elif group.why and group.why.reason not in _NOT_SEARCHED:
-                like.members = trace_members(self._judge, group)
-                like.why = self._judge.current_why(group) or group.why
+                like.members = trace_members(self._allocator, group)
+                like.why = self._allocator.current_why(group) or group.why
         like = self._failed[group]
         notes = like.notes if like.job.id not in self._traces else []
         source = "cache" if like.members else "queue"

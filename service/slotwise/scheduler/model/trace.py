@@ -1,11 +1,12 @@
-"""The decision trace: how one session dealt with one job."""
+"""The decision trace: how one cycle dealt with one job."""
 
 from dataclasses import dataclass, field
 
 from slotwise.common.errors import printable
 from slotwise.common.units import format_amount
 from slotwise.farmfile.model import SLOTS
-from slotwise.scheduler.events import Allocation, Job, Why
+from slotwise.scheduler.events import Allocation, Job
+from slotwise.scheduler.model.decisions import Why
 
 
 @dataclass(frozen=True, slots=True)

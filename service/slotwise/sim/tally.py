@@ -14,7 +14,7 @@ SLOWDOWN_BOUND_MS = 10_000
 
 
 @dataclass(slots=True)
-class Account:
+class TaskTally:
     queue: str
     since_ms: int
     counted: bool = True
@@ -58,11 +58,11 @@ class Figures:
     evictions: int
 
 
-class Ledger:
+class Tally:
     """Telling it of a state that a task is already in changes nothing."""
 
     def __init__(self) -> None:
-        self.accounts: dict[Task, Account] = {}
+        self.tasks: dict[Task, TaskTally] = {}
         self._levels: list[Level] = []
         self._host_slots: dict[str, int] = {}
         self._capacity = self._busy = self._pending = 0
@@ -76,25 +76,25 @@ class Ledger:
         self._mark(now_ms)
 
     def queue(self, task: Task, queue: str, now_ms: int) -> None:
-        account = self.accounts.setdefault(task, Account(queue, now_ms, state="over"))
-        account.queue = queue
-        if account.state != "pending":
-            self._move(account, "pending", now_ms)
+        entry = self.tasks.setdefault(task, TaskTally(queue, now_ms, state="over"))
+        entry.queue = queue
+        if entry.state != "pending":
+            self._move(entry, "pending", now_ms)
 
     def start(self, task: Task, queue: str, allocation: Allocation, now_ms: int) -> None:
-        if task not in self.accounts:
-            self.accounts[task] = Account(queue, now_ms, counted=False, state="over")
-        account = self.accounts[task]
-        if account.state != "running":
-            account.slots = sum(share.slots for share in allocation.hosts)
-            account.started = True
-            self._move(account, "running", now_ms)
+        if task not in self.tasks:
+            self.tasks[task] = TaskTally(queue, now_ms, counted=False, state="over")
+        entry = self.tasks[task]
+        if entry.state != "running":
+            entry.slots = sum(share.slots for share in allocation.hosts)
+            entry.started = True
+            self._move(entry, "running", now_ms)
 
     def evict(self, task: Task) -> None:
-        self.accounts[task].evictions += 1
+        self.tasks[task].evictions += 1
 
     def end(self, task: Task, now_ms: int) -> None:
-        self._move(self.accounts[task], "over", now_ms)
+        self._move(self.tasks[task], "over", now_ms)
 
     def levels(self) -> list[Level]:
         """From the first arrival until the last task's end."""
@@ -102,12 +102,12 @@ class Ledger:
         return [level for level in self._levels if first_ms <= level.time_ms <= self._last_ms]
 
     def figures(self) -> Figures:
-        return _figures(list(self.accounts.values()), self._capacity_ms())
+        return _figures(list(self.tasks.values()), self._capacity_ms())
 
     def figures_by_queue(self) -> dict[str, Figures]:
         capacity_ms = self._capacity_ms()
-        accounts = sorted(self.accounts.values(), key=lambda account: account.queue)
-        by_queue = itertools.groupby(accounts, key=lambda account: account.queue)
+        tasks = sorted(self.tasks.values(), key=lambda entry: entry.queue)
+        by_queue = itertools.groupby(tasks, key=lambda entry: entry.queue)
         return {queue: _figures(list(group), capacity_ms) for queue, group in by_queue}
 
     def _capacity_ms(self) -> int:
@@ -115,18 +115,18 @@ class Ledger:
         # A removed host's tasks run on, so what is busy counts as capacity too.
         return sum(max(a.capacity, a.busy) * (b.time_ms - a.time_ms) for a, b in steps)
 
-    def _move(self, account: Account, state: str, now_ms: int) -> None:
-        elapsed_ms = now_ms - account.since_ms
-        if account.state == "pending":
+    def _move(self, entry: TaskTally, state: str, now_ms: int) -> None:
+        elapsed_ms = now_ms - entry.since_ms
+        if entry.state == "pending":
             self._pending -= 1
-            account.waited_ms += elapsed_ms if state == "running" else 0
-        elif account.state == "running":
-            self._busy -= account.slots
-            account.ran_ms = elapsed_ms
-            account.slot_ms += account.slots * elapsed_ms
+            entry.waited_ms += elapsed_ms if state == "running" else 0
+        elif entry.state == "running":
+            self._busy -= entry.slots
+            entry.ran_ms = elapsed_ms
+            entry.slot_ms += entry.slots * elapsed_ms
         self._pending += state == "pending"
-        self._busy += account.slots if state == "running" else 0
-        account.state, account.since_ms = state, now_ms
+        self._busy += entry.slots if state == "running" else 0
+        entry.state, entry.since_ms = state, now_ms
         if self._first_ms is None:
             self._first_ms = now_ms
         self._last_ms = now_ms
@@ -138,15 +138,15 @@ class Ledger:
         self._levels.append(Level(now_ms, self._capacity, self._busy, self._pending))
 
 
-def _figures(accounts: Sequence[Account], capacity_ms: int) -> Figures:
-    started = [account for account in accounts if account.counted and account.started]
-    waits = [account.waited_ms / 1000 for account in started] or [0.0]
+def _figures(tasks: Sequence[TaskTally], capacity_ms: int) -> Figures:
+    started = [entry for entry in tasks if entry.counted and entry.started]
+    waits = [entry.waited_ms / 1000 for entry in started] or [0.0]
     return Figures(
-        tasks=sum(account.counted for account in accounts),
+        tasks=sum(entry.counted for entry in tasks),
         started=len(started),
         mean_wait=fmean(waits),
         max_wait=max(waits),
-        mean_bounded_slowdown=fmean([account.bounded_slowdown for account in started] or [1.0]),
-        utilization=sum(account.slot_ms for account in accounts) / (capacity_ms or 1),
-        evictions=sum(account.evictions for account in accounts),
+        mean_bounded_slowdown=fmean([entry.bounded_slowdown for entry in started] or [1.0]),
+        utilization=sum(entry.slot_ms for entry in tasks) / (capacity_ms or 1),
+        evictions=sum(entry.evictions for entry in tasks),
     )

@@ -1,0 +1,1 @@
+"""What a cycle can do for a job: allocate, book a later start, or evict."""

@@ -1,0 +1,84 @@
+"""Room that is held for a job between the eviction of its victims and its start."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from slotwise.scheduler.actions.allocate import Allocator
+from slotwise.scheduler.events import Allocation, HostShare, Record, Shape
+from slotwise.scheduler.placement.search import Search
+from slotwise.scheduler.plugins.plugin_set import PluginError
+from slotwise.scheduler.pool.ledger import TentativeCharges
+from slotwise.scheduler.pool.pool import Earmark, Pool
+from slotwise.scheduler.queues.backlog import Backlog
+from slotwise.scheduler.queues.group import age
+
+EARMARK_PREFIX = "hold/"
+
+
+def remember(pool: Pool, earmark: Earmark) -> None:
+    """Lists keep their order in any store of JSON, which objects do not."""
+    hosts = [[share.host, list(map(list, share.records))] for share in earmark.allocation.hosts]
+    pool.memory.put(
+        EARMARK_PREFIX + earmark.job.id, [hosts, list(map(list, earmark.allocation.shared))]
+    )
+
+
+def recall(value: Any) -> Allocation:
+    hosts, shared = value
+    return Allocation(
+        tuple(HostShare(host, tuple(map(Record._make, records))) for host, records in hosts),
+        tuple(map(Record._make, shared)),
+    )
+
+
+def resolve(
+    allocator: Allocator, backlog: Backlog, is_stopped: Callable[[Earmark], bool]
+) -> Iterator[tuple[Earmark, Allocation | None]]:
+    """Each hold that is over, with where its job may now start, if anywhere.
+
+    The caller deals with one before it asks for the next. Victims of several holds exit in any
+    order, so a job takes its room as soon as that is really free, whoever freed it.
+    """
+    pool = allocator.pool
+    awaited = {run.evicted_for for run in pool.exiting.values()}
+    earmarks = sorted(
+        pool.earmarks.values(), key=lambda h: (h.job.id in awaited, h.job.priority, age(h.job))
+    )
+    as_it_is, settled = pool.ledger.copy(), pool.ledger.copy()
+    for earmark in earmarks:
+        as_it_is.charge(earmark.account, earmark.allocation, -1)
+        settled.charge(earmark.account, earmark.allocation, -1)
+    for run in pool.exiting.values():
+        settled.charge(run.account, run.held, -1)
+    waiting = []
+    for earmark in earmarks:
+        if is_stopped(earmark) or not pool.room(earmark.account, settled).admits(
+            earmark.allocation
+        ):
+            yield earmark, None
+            continue
+        settled.charge(earmark.account, earmark.allocation, 1)
+        if pool.room(earmark.account, as_it_is).admits(earmark.allocation):
+            as_it_is.charge(earmark.account, earmark.allocation, 1)
+            yield earmark, earmark.allocation
+        else:
+            waiting.append(earmark)
+    no_room_for: set[Shape] = set()
+    for earmark in waiting:
+        if earmark.job.shape not in no_room_for:
+            if allocation := _elsewhere(allocator, backlog, earmark):
+                yield earmark, allocation
+            else:
+                no_room_for.add(earmark.job.shape)
+
+
+def _elsewhere(allocator: Allocator, backlog: Backlog, earmark: Earmark) -> Allocation | None:
+    pool, shape = allocator.pool, earmark.job.shape
+    with TentativeCharges() as tentative:
+        tentative.charge([pool.ledger], earmark.account, earmark.allocation, -1)
+        try:
+            return Search(shape, pool.room(earmark.account), allocator.plugins).place(
+                backlog.need(shape)
+            )
+        except PluginError:
+            return None

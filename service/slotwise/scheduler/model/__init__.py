@@ -1,0 +1,1 @@
+"""What the core gives back: decisions, views of its state, and traces."""
