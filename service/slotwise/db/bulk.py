@@ -12,8 +12,9 @@ import orjson
 from sqlalchemy import Column, ColumnDefault, DateTime, LargeBinary, Table
 from sqlalchemy.dialects import postgresql
 
-from slotwise.db.database import Database, Session
+from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
+from slotwise.db.statements import Statement
 
 _DIALECT = postgresql.dialect()  # type: ignore[no-untyped-call]
 
@@ -43,10 +44,10 @@ def row_parameters(rows: Sequence[Mapping[str, object]]) -> tuple[str, bytearray
 
 
 def rows_sql(columns: Iterable[Column[Any]]) -> str:
-    """A SELECT of the rows in `row_parameters`."""
+    """A SELECT of the rows that are given to `Writes.add_rows`."""
     types, values = (", ".join(parts) for parts in zip(*map(_wire_form, columns), strict=True))
-    source = f"json_to_recordset(%s::json) AS r({types}), (SELECT %b::bytea AS blob) AS bytes"
-    return f"SELECT {values} FROM {source}"
+    source = f"json_to_recordset(%(rows)s::json) AS r({types})"
+    return f"SELECT {values} FROM {source}, (SELECT %(blob)b::bytea AS blob) AS bytes"
 
 
 def insert_sql(table: Table, columns: Iterable[str] | None = None) -> str:
@@ -76,18 +77,30 @@ class Writes:
         self._parameters: list[object] = []
         self._channels: set[Channel] = set()
 
-    def add(self, sql: str, *parameters: object) -> None:
-        self._statements.append(sql)
-        self._parameters += parameters
+    def add(self, statement: Statement | str, /, *values: object, **parameters: object) -> None:
+        if isinstance(statement, str):
+            self._statements.append(statement)
+            self._parameters += values
+        else:
+            self._statements.append(statement.sql)
+            self._parameters += statement.bind(parameters)
 
-    def add_rows(self, sql: str, rows: Sequence[Mapping[str, object]]) -> None:
+    def add_rows(
+        self,
+        statement: Statement | str,
+        rows: Sequence[Mapping[str, object]],
+        /,
+        **parameters: object,
+    ) -> None:
+        """Adds a statement that was built on `rows_sql`, unless there are no rows."""
         if rows:
-            self.add(sql, *row_parameters(rows))
+            encoded, blob = row_parameters(rows)
+            self.add(statement, encoded, blob, rows=encoded, blob=blob, **parameters)
 
     def notify(self, channel: Channel) -> None:
         self._channels.add(channel)
 
-    async def run(self, on: Session | Database) -> None:
+    async def run(self, on: SqlConnection | Database) -> None:
         steps = ", ".join(f"w{n} AS ({sql})" for n, sql in enumerate(self._statements))
         wakes = ", ".join(f"pg_notify('{channel}', '')" for channel in sorted(self._channels))
         if steps or wakes:

@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 
 from slotwise.db.connections import Connections
 from slotwise.db.connections import Row as Row
+from slotwise.db.statements import Query, RowT, Statement, positional
 from slotwise.db.storage import StorageProbe
 
 OUTAGE_ERRORS = (
@@ -24,7 +25,7 @@ OUTAGE_ERRORS = (
 )
 """Failures that say nothing about the statement, which may work later. It may have committed."""
 
-_EVERY_SESSION = {
+_COMMON_SETTINGS = {
     # Bounds how long a frozen process can keep its row locks.
     "idle_in_transaction_session_timeout": "5s",
     "jit": "off",
@@ -32,40 +33,50 @@ _EVERY_SESSION = {
 
 # A queue's tables go from empty to huge between two runs of ANALYZE, and a plan that was cached
 # while they were empty would scan them whole. So these statements are made to use their indexes.
-_KEYED_SESSION = {
+_KEYED_SETTINGS = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "plan_cache_mode": "force_generic_plan",
 }
 
-_REPORT_SESSION = {"statement_timeout": "120s", "idle_in_transaction_session_timeout": "60s"}
+_REPORT_SETTINGS = {"statement_timeout": "120s", "idle_in_transaction_session_timeout": "60s"}
 
 
 def _engine(
     connections: Connections, settings: dict[str, str], prepare: bool, **options: Any
 ) -> AsyncEngine:
-    async def open_session() -> psycopg.AsyncConnection[Row]:
+    async def open_connection() -> psycopg.AsyncConnection[Row]:
         connection = await connections.open()
-        wanted = _EVERY_SESSION | settings
+        wanted = _COMMON_SETTINGS | settings
         await connection.execute("; ".join(f"SET {name} = '{to}'" for name, to in wanted.items()))
         connection.prepare_threshold = 0 if prepare else None
         await connection.set_autocommit(prepare)
         return connection
 
-    return create_async_engine("postgresql+psycopg://", async_creator=open_session, **options)
+    return create_async_engine("postgresql+psycopg://", async_creator=open_connection, **options)
 
 
-class Session:
+class SqlConnection:
     """Runs SQL on the driver itself: on the hot path a layer above it costs more than the SQL."""
 
     def __init__(self, connection: psycopg.AsyncConnection[Row]) -> None:
         self._cursor = connection.cursor(binary=True)
 
+    async def execute(self, statement: Statement, /, **parameters: object) -> int:
+        """Returns how many rows the statement changed or found."""
+        await self._cursor.execute(statement.sql, statement.bind(parameters))
+        return self._cursor.rowcount
+
+    async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
+        cursor = await self._cursor.execute(query.sql, query.bind(parameters))
+        decode = query.decode or query.match_columns([c.name for c in cursor.description or ()])
+        return list(decode(await cursor.fetchall()))
+
     async def run(self, sql: str, *parameters: object) -> None:
-        await self._cursor.execute(sql, parameters)
+        await self._cursor.execute(positional(sql), parameters)
 
     async def rows(self, sql: str, *parameters: object) -> list[Row]:
-        await self._cursor.execute(sql, parameters)
+        await self._cursor.execute(positional(sql), parameters)
         return await self._cursor.fetchall()
 
 
@@ -82,7 +93,7 @@ class Database:
         self.storage = StorageProbe(self.connections)
         self._keyed = _engine(
             self.connections,
-            _KEYED_SESSION,
+            _KEYED_SETTINGS,
             prepare=True,
             pool_size=connections,
             max_overflow=0,
@@ -92,7 +103,7 @@ class Database:
         )
         self._reports = _engine(
             self.connections,
-            _REPORT_SESSION,
+            _REPORT_SETTINGS,
             prepare=False,
             pool_size=2,
             max_overflow=2,
@@ -100,17 +111,17 @@ class Database:
         )
 
     @asynccontextmanager
-    async def _session(self) -> AsyncIterator[Session]:
+    async def _borrow(self) -> AsyncIterator[SqlConnection]:
         pooled = await self._keyed.raw_connection()
         connection = cast(psycopg.AsyncConnection[Row], pooled.driver_connection)
         read_only = False
         try:
-            yield Session(connection)
+            yield SqlConnection(connection)
         except psycopg.errors.DiskFull:
             self.storage.note_full_disk()
             raise
         except psycopg.errors.ReadOnlySqlTransaction:
-            # A session can stay read-only after its database has stopped being so.
+            # A connection can stay read-only after its database has stopped being so.
             read_only = True
             raise
         finally:
@@ -128,26 +139,35 @@ class Database:
                 pooled.close()
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[Session]:
-        async with self._session() as session:
-            await session.run("BEGIN")
+    async def transaction(self) -> AsyncIterator[SqlConnection]:
+        async with self._borrow() as connection:
+            await connection.run("BEGIN")
             try:
-                yield session
+                yield connection
             except OUTAGE_ERRORS:
                 raise
             except Exception:
-                await session.run("ROLLBACK")
+                await connection.run("ROLLBACK")
                 raise
-            await session.run("COMMIT")
+            await connection.run("COMMIT")
+
+    async def execute(self, statement: Statement, /, **parameters: object) -> int:
+        """Runs one statement, which commits by itself, and counts the rows it changed or found."""
+        async with self._borrow() as connection:
+            return await connection.execute(statement, **parameters)
+
+    async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
+        async with self._borrow() as connection:
+            return await connection.fetch(query, **parameters)
 
     async def rows(self, sql: str, *parameters: object) -> list[Row]:
         """One statement, which commits by itself."""
-        async with self._session() as session:
-            return await session.rows(sql, *parameters)
+        async with self._borrow() as connection:
+            return await connection.rows(sql, *parameters)
 
     async def run(self, sql: str, *parameters: object) -> None:
-        async with self._session() as session:
-            await session.run(sql, *parameters)
+        async with self._borrow() as connection:
+            await connection.run(sql, *parameters)
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[AsyncConnection]:
@@ -155,7 +175,7 @@ class Database:
         async with self._reports.begin() as connection:
             yield connection
 
-    async def report(self, query: sqlalchemy.Executable) -> Sequence[Sequence[Any]]:
+    async def report(self, query: sqlalchemy.Executable) -> Sequence[Any]:
         async with self.reporting() as connection:
             return (await connection.execute(query)).all()
 

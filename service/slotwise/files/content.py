@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psycopg
 
-from slotwise.db.database import OUTAGE_ERRORS, Database, Session
+from slotwise.db.database import OUTAGE_ERRORS, Database, SqlConnection
 from slotwise.server.errors import invalid, not_found, unavailable
 from slotwise.server.turns import turn
 
@@ -65,7 +65,7 @@ class Upload:
         if buffer:
             await self._append(buffer)
 
-    async def publish(self, session: Session) -> None:
+    async def publish(self, session: SqlConnection) -> None:
         """Leaves the `file` row in place and locked, for the rows that will refer to it."""
         if self._id is not None:
             await self._lock_upload(session)
@@ -88,7 +88,7 @@ class Upload:
                 raise _given_up()
             self._chunks += 1
 
-    async def _lock_upload(self, session: Session) -> None:
+    async def _lock_upload(self, session: SqlConnection) -> None:
         if not await session.rows("SELECT FROM upload WHERE id = %s FOR UPDATE", self._id):
             raise _given_up()
 

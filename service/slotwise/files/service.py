@@ -9,7 +9,7 @@ import grpc
 
 from slotwise.common.files import MAX_FILE_BYTES, MAX_TASK_BYTES, MAX_TASK_FILES
 from slotwise.common.ids import parse_task_id, task_number
-from slotwise.db.database import Database, Session
+from slotwise.db.database import Database, SqlConnection
 from slotwise.files import content
 from slotwise.files.content import Upload
 from slotwise.server.errors import RefusedError, denied, invalid, not_found, reading
@@ -157,7 +157,7 @@ def _acts_as_bot(caller: Caller, names_attempt: bool) -> bool:
     return caller.role is Role.BOT or (caller.role is Role.ADMIN and names_attempt)
 
 
-async def _add_to_task(session: Session, upload: Upload, key: int, attempt: int) -> None:
+async def _add_to_task(session: SqlConnection, upload: Upload, key: int, attempt: int) -> None:
     """A file that the task already has takes no more room, so a repeat is not counted."""
     if await session.rows(_ADD_TO_TASK, task_number(key), upload.sha256):
         (total,) = await session.rows(_ADD_TO_TOTAL, key, attempt, upload.size_bytes)

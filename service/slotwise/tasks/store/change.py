@@ -2,7 +2,7 @@
 
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key
 from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
-from slotwise.db.database import Database, Session
+from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import tasks as tables
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
@@ -31,7 +31,7 @@ class Change:
 
     def __init__(
         self,
-        session: Session | Database,
+        session: SqlConnection | Database,
         now: float,
         rows: dict[int, ToRun],
         specs: dict[int, Spec],

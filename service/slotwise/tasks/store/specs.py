@@ -9,7 +9,7 @@ from functools import cached_property
 
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.db.bulk import integers
-from slotwise.db.database import Database, Session
+from slotwise.db.database import Database, SqlConnection
 from slotwise.tasks.store.abridging import SMALL_BYTES, outline_of, summary_of
 from slotwise.v1.task_pb2 import Task
 
@@ -125,7 +125,10 @@ class SpecCache:
         return spec if spec and spec.detail >= detail else self._large.specs.get((number, detail))
 
     async def load(
-        self, source: Database | Session, numbers: Iterable[int], detail: Detail = Detail.OUTLINE
+        self,
+        source: Database | SqlConnection,
+        numbers: Iterable[int],
+        detail: Detail = Detail.OUTLINE,
     ) -> dict[int, Spec]:
         """Those of the numbers that are tasks."""
         wanted = set(numbers)

@@ -7,7 +7,7 @@ dependants have already acted on them.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from slotwise.db.database import Database, Session
+from slotwise.db.database import Database, SqlConnection
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.store.change import Change, storable
 from slotwise.tasks.transitions.claims import ATTEMPT_OVER, find_member
@@ -27,7 +27,9 @@ class UnreportedAttempt(NamedTuple):
     member: Claims.Member
 
 
-async def find_awaited(session: Session | Database, key: int, token: str) -> UnreportedAttempt:
+async def find_awaited(
+    session: SqlConnection | Database, key: int, token: str
+) -> UnreportedAttempt:
     """The ended attempt that still lacks the result of this token's member. Refuses any other."""
     for detail, stored in await session.rows(_LOCK, key):
         unreported = Claims.FromString(stored)
