@@ -1,4 +1,4 @@
-"""Group commit, for anything that costs much the same for one item as for many."""
+"""Gathering items into batches, and splitting a batch that fails."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ _ENOUGH_CALLERS = 8
 
 
 class Batcher(Generic[Item, Result]):
-    """Items that arrive while one batch is under way share the next.
+    """A group commit: items that arrive while one batch is under way share the next.
 
     An idle system adds no delay. Only after a batch that several callers shared does the next wait,
     for at most `gather_seconds`, so that the callers who were just answered can join it.
@@ -94,3 +94,26 @@ class Batcher(Generic[Item, Result]):
                 future.set_exception(result)
             else:
                 future.set_result(result)
+
+
+async def split_on_failure(
+    process: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+    items: list[Item],
+    should_split: Callable[[Exception], bool],
+    on_lone_failure: Callable[[Item, Exception], Result],
+) -> Sequence[Result]:
+    """Processes a batch, and halves it after a failure until only the bad items fail.
+
+    An error that `should_split` refuses is no item's fault, and is raised.
+    """
+    try:
+        return await process(items)
+    except Exception as error:
+        if not items or not should_split(error):
+            raise
+        if len(items) == 1:
+            return [on_lone_failure(items[0], error)]
+    results: list[Result] = []
+    for half in items[: len(items) // 2], items[len(items) // 2 :]:
+        results += await split_on_failure(process, half, should_split, on_lone_failure)
+    return results

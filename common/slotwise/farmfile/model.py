@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from slotwise.common.backoff import doubling_delay
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.units import canonical_resource
 from slotwise.farmfile.fields import (
@@ -155,7 +156,7 @@ class Scheduler(Section):
 
     def backoff(self, backoffs: int) -> float:
         """How long a task waits after its `backoffs`-th eviction by `ready_timeout`."""
-        return min(self.backoff_cap, self.backoff_base * 2.0 ** min(backoffs - 1, 64))
+        return doubling_delay(backoffs, self.backoff_base, self.backoff_cap)
 
     @field_validator("topology", "plugins")
     @classmethod

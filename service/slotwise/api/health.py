@@ -16,7 +16,7 @@ from slotwise.server.rpc import Call
 from slotwise.server.tokens import Caller
 from slotwise.tasks.store.backlog import count_unfinished
 from slotwise.tasks.store.rows import UNFINISHED
-from slotwise.upkeep.heartbeat import has_worker
+from slotwise.upkeep.chores import has_worker
 from slotwise.v1.admin_pb2 import Backend, FarmStatus
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, PoolUsage
 

@@ -16,7 +16,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 log = structlog.get_logger()
 
 Row = tuple[Any, ...]
-Connection = psycopg.AsyncConnection[Row]
+DriverConnection = psycopg.AsyncConnection[Row]
 Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 5
@@ -50,11 +50,11 @@ class Connections:
     def __init__(self, url: str) -> None:
         self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         # A server is known by the time at which it started, since a proxy hides its address.
-        self._servers: WeakKeyDictionary[Connection, datetime] = WeakKeyDictionary()
+        self._servers: WeakKeyDictionary[DriverConnection, datetime] = WeakKeyDictionary()
         self._silent = False
 
-    async def open(self) -> Connection:
-        connection = await Connection.connect(
+    async def open(self) -> DriverConnection:
+        connection = await DriverConnection.connect(
             make_conninfo(**self._parameters), autocommit=True, client_encoding="utf8"
         )
         try:
@@ -101,7 +101,9 @@ class Connections:
         finally:
             await connection.close()
 
-    async def _timed(self, step: Awaitable[Result], connection: Connection | None = None) -> Result:
+    async def _timed(
+        self, step: Awaitable[Result], connection: DriverConnection | None = None
+    ) -> Result:
         """Notes whether the server is silent, and if so cuts `connection`."""
         task = asyncio.ensure_future(step)
         try:
@@ -135,7 +137,7 @@ class Connections:
             _abandon(task)
 
 
-async def ask(connection: Connection, sql: str) -> Any:
+async def ask(connection: DriverConnection, sql: str) -> Any:
     """The one value that a quick statement gives. The connection is cut if that takes long."""
     timer = asyncio.get_running_loop().call_later(_CONNECT_SECONDS, _cut, connection)
     try:
@@ -151,7 +153,7 @@ def _abandon(task: asyncio.Future[Any]) -> None:
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
-def _cut(connection: Connection) -> None:
+def _cut(connection: DriverConnection) -> None:
     """Fails the statement under way, or the next. Closing would leave its waiter asleep."""
     with suppress(psycopg.Error, OSError), socket.socket(fileno=os.dup(connection.fileno())) as own:
         own.shutdown(socket.SHUT_RDWR)

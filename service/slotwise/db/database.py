@@ -25,6 +25,12 @@ OUTAGE_ERRORS = (
 )
 """Failures that say nothing about the statement, which may work later. It may have committed."""
 
+
+def is_statement_fault(error: Exception) -> bool:
+    """Whether the work itself failed, and not the database."""
+    return not isinstance(error, OUTAGE_ERRORS)
+
+
 _COMMON_SETTINGS = {
     # Bounds how long a frozen process can keep its row locks.
     "idle_in_transaction_session_timeout": "5s",

@@ -9,6 +9,7 @@ import structlog
 
 from slotwise.common.errors import InputError
 from slotwise.db.database import OUTAGE_ERRORS, Database
+from slotwise.db.statements import Query
 
 log = structlog.get_logger()
 
@@ -16,6 +17,7 @@ SCHEMA_REVISION = "0002"
 """The newest migration. Revisions are numbered, so that any two can be compared."""
 
 _MIGRATION_LOCK = 0x736C6F7477697365
+_REVISION = Query(str, "SELECT version_num FROM alembic_version")
 
 
 def _refuse_newer(revision: str | None) -> None:
@@ -53,7 +55,7 @@ async def wait_for_schema(database: Database, stop: asyncio.Event) -> bool:
     complained = False
     while not stop.is_set():
         try:
-            rows = await database.rows("SELECT version_num FROM alembic_version")
+            rows = await database.fetch(_REVISION)
         except psycopg.errors.UndefinedTable:
             rows = []
         except OUTAGE_ERRORS as error:
@@ -62,7 +64,7 @@ async def wait_for_schema(database: Database, stop: asyncio.Event) -> bool:
             complained = True
             await asyncio.sleep(0.25)
             continue
-        revision = rows[0][0] if rows else None
+        revision = rows[0] if rows else None
         _refuse_newer(revision)
         if revision != SCHEMA_REVISION:
             raise InputError("the database's schema is missing or old; run `slotwise migrate`")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from slotwise.common.backoff import doubling_delay
 from slotwise.common.waiting import wait_for
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
@@ -19,7 +20,7 @@ from slotwise.pushqueue.outcomes import Item, Outcome, Verdict
 log = structlog.get_logger()
 
 Handler = Callable[[list[Item]], Awaitable[Sequence[Verdict]]]
-"""Gives a verdict for each item, in order. It neither raises nor hangs."""
+"""A handler gives a verdict for each item, in order. It neither raises nor hangs."""
 
 BATCH_SIZE = 500
 POLL_SECONDS = 1.0
@@ -34,7 +35,7 @@ _SHUTDOWN_LIMIT_SECONDS = 5.0
 
 
 def backoff_seconds(failures: int, most: float = MAX_BACKOFF_SECONDS) -> float:
-    return min(most, FIRST_BACKOFF_SECONDS * 2.0 ** min(failures - 1, 20)) * random.uniform(0.5, 1)
+    return doubling_delay(failures, FIRST_BACKOFF_SECONDS, most) * random.uniform(0.5, 1)
 
 
 def gather_seconds(taken: int) -> float:
@@ -57,14 +58,14 @@ class _Batch:
 
 @dataclass(slots=True)
 class _Outage:
-    """A lane rests while its backend is down, or a backlog would be rewritten over and over."""
+    """The pause of a lane whose backend is down, which saves retrying its whole backlog."""
 
     failures: int = 0
     paused_until: float = 0
 
 
 class Consumer:
-    """Each lane has one batch under way at most; what arrives meanwhile makes up the next."""
+    """The loop that drains the push queue, with at most one batch under way for each lane."""
 
     def __init__(
         self, database: Database, listener: Listener, handle: Handler, lease_seconds: float
@@ -115,7 +116,7 @@ class Consumer:
             await self._linger()
 
     async def _linger(self) -> None:
-        """News is mostly for a busy lane, whose next turn is about to come anyway."""
+        """Waits a moment for a batch to end, since most new items are for a lane that is busy."""
         if (seconds := self._gather_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
         under_way = [batch.handling for batch in self._batches.values()]
@@ -167,7 +168,7 @@ class Consumer:
             elif verdict.outcome is Outcome.FATAL:
                 self._settlement.bury(item, f"{verdict.code}: {verdict.message}")
             elif verdict.outcome is Outcome.UNTRIED:
-                self._settlement.hold(item, 0)
+                self._settlement.set_lease(item, 0)
             else:
                 self._settlement.delete(item)
         if backend_down:
@@ -184,7 +185,7 @@ class Consumer:
             if now - batch.leased_at > self._lease_seconds / 3:
                 batch.leased_at = now
                 for item in batch.items:
-                    self._settlement.hold(item, self._lease_seconds)
+                    self._settlement.set_lease(item, self._lease_seconds)
 
     def _rest_seconds(self) -> float:
         now = time.monotonic()
@@ -209,5 +210,5 @@ class Consumer:
         for batch in self._batches.values():
             batch.handling.cancel()
             for item in batch.items:
-                self._settlement.hold(item, 0)
+                self._settlement.set_lease(item, 0)
         await exchange(self._database, self._settlement, batch_size=0)

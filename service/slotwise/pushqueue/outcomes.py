@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Item(NamedTuple):
+    """A row of the push queue, as a worker takes it."""
+
     id: int
     lane: str
     kind: str
@@ -13,7 +15,7 @@ class Item(NamedTuple):
     reservation_id: str
     body: bytes
     tries: int
-    """Counting this one."""
+    """How often the item has been taken, this time included."""
     age_seconds: float
     taken_at: float
     """By the database's clock, in seconds since the epoch."""
@@ -33,6 +35,8 @@ class Outcome(StrEnum):
 
 
 class Verdict(NamedTuple):
+    """A handler's decision about one item."""
+
     outcome: Outcome
     code: str = "OK"
     """The name of the gRPC status code that led to it."""

@@ -9,7 +9,7 @@ from slotwise.common.channels import HEALTH_CAUSE_KEY, STORAGE_HEALTH
 from slotwise.db.storage import StorageProbe
 
 
-class Health(health.aio.HealthServicer):
+class HealthService(health.aio.HealthServicer):
     def __init__(self, storage: StorageProbe) -> None:
         super().__init__()
         self._storage = storage

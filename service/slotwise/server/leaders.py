@@ -7,6 +7,7 @@ import grpc
 from slotwise.common.channels import open_async_channel
 from slotwise.db.database import Database
 from slotwise.db.notifications import Channel, Listener
+from slotwise.server import store
 from slotwise.server.errors import unavailable
 
 
@@ -39,11 +40,9 @@ class Leaders:
             await channel.close()
 
     async def _find(self, pool: str) -> str:
-        rows = await self._database.rows(
-            "SELECT address FROM leader WHERE pool = %s AND expires_at > now()", pool
-        )
-        if not rows:
+        found = await self._database.fetch(store.LEADER_ADDRESS, pool=pool)
+        if not found:
             raise unavailable(f"no backend leads the pool {pool} just now")
-        address: str = rows[0][0]
+        (address,) = found
         self._addresses[pool] = address
         return address

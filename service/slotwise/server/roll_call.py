@@ -5,15 +5,16 @@ import contextlib
 
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
+from slotwise.server import store
 
 
 async def _notify(database: Database, channel: Channel) -> None:
     with contextlib.suppress(*OUTAGE_ERRORS):
-        await database.run(f"NOTIFY {channel}")
+        await database.execute(store.NOTIFY, channel=channel.value)
 
 
 class RollCall:
-    """The backend's side."""
+    """The backend's side of the roll call, which asks."""
 
     def __init__(self, database: Database, listener: Listener) -> None:
         self._database = database
@@ -29,7 +30,7 @@ class RollCall:
 
 
 class Presence:
-    """The API's side."""
+    """The API's side of the roll call, which answers."""
 
     def __init__(self, database: Database, listener: Listener) -> None:
         self._database = database

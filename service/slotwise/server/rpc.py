@@ -26,7 +26,7 @@ from slotwise.common.process import raise_open_file_limit
 from slotwise.db.database import OUTAGE_ERRORS
 from slotwise.db.storage import StorageProbe, outage_cause
 from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
-from slotwise.server.health import Health
+from slotwise.server.health import HealthService
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Caller, Role
 from slotwise.server.turns import turn
@@ -39,10 +39,10 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 READERS = (Role.USER, Role.VIEWER)
 
 MAX_OPEN_CALLS = 10_000
-"""Of people's calls. Bots and workers don't count, so no crowd can shut them out."""
+"""The limit on people's calls. Bots and workers don't count, so no crowd can shut them out."""
 
 _CALLS_ALWAYS_ALLOWED = 20
-"""For each user, so that one who has all the open calls shuts nobody else out."""
+"""Each user may open this many past the limit, so that no user can shut another out."""
 _LIGHT_BYTES = 2**16
 _MACHINES = (Role.BOT, Role.WORKER)
 _SHUTDOWN_GRACE_SECONDS = 2
@@ -66,7 +66,7 @@ _OPTIONS = [
 class Call:
     caller: Caller
     seconds_left: float | None = None
-    """Until the caller's deadline, at the start of the call."""
+    """The time until the caller's deadline, measured at the start of the call."""
 
 
 def allow(*roles: Role) -> Callable[[Handler], Handler]:
@@ -106,7 +106,7 @@ async def _abort(context: Context, error: Exception) -> NoReturn:
 
 
 def _decoded(kind: type[Message], data: bytes) -> Message:
-    """Left to gRPC, a failure here would be UNKNOWN, which callers try again."""
+    """Decodes a request. gRPC would report a failure as UNKNOWN, which callers try again."""
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -136,7 +136,7 @@ class RpcServer:
         self._settings = settings
         self._authenticator = authenticator
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = Health(storage)
+        self._health = HealthService(storage)
         self._service_names: list[str] = []
         self._open_calls = 0
         self._open_calls_by_user: collections.Counter[str] = collections.Counter()

@@ -10,8 +10,9 @@ from enum import StrEnum
 import grpc
 
 from slotwise.common.batching import Batcher
-from slotwise.db.database import OUTAGE_ERRORS, Database, Row
+from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
+from slotwise.server import store
 from slotwise.server.errors import RefusedError, invalid, not_found
 from slotwise.v1 import admin_pb2
 
@@ -23,8 +24,6 @@ _MAX_NAMESPACES = 1000
 
 # A revocation arrives by notification. This bounds its delay if the notification is lost.
 _TRUST_SECONDS = 10.0
-
-_COLUMNS = "id, name, role, namespaces, created_at, revoked_at"
 
 
 class Role(StrEnum):
@@ -41,9 +40,9 @@ class Caller:
     name: str
     role: Role
     namespaces: tuple[str, ...]
-    """Those that it is confined to; empty means all."""
+    """The namespaces that the token is confined to. Empty means all."""
     secret: str = field(repr=False)
-    """For calls to the backend on the caller's behalf."""
+    """The token itself, for calls to the backend on the caller's behalf."""
 
     def sees(self, namespace: str) -> bool:
         return not self.namespaces or namespace in self.namespaces
@@ -62,14 +61,14 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
-def _token(row: Row) -> admin_pb2.Token:
+def _token(row: store.TokenRow) -> admin_pb2.Token:
     return admin_pb2.Token(
-        id=row[0],
-        name=row[1],
-        role=row[2],
-        namespaces=row[3],
-        create_time=row[4],
-        revoke_time=row[5],
+        id=row.id,
+        name=row.name,
+        role=row.role,
+        namespaces=row.namespaces,
+        create_time=row.created_at,
+        revoke_time=row.revoked_at,
     )
 
 
@@ -89,13 +88,12 @@ async def create_token(
     if secret is not None and len(secret) < MIN_SECRET_LENGTH:
         raise invalid("token.secret", f"must be at least {MIN_SECRET_LENGTH} random characters")
     secret = secret or f"sw_{secrets.token_urlsafe(32)}"
-    (row,) = await database.rows(
-        "INSERT INTO token (sha256, name, role, namespaces) VALUES (%s, %s, %s, %s::text[]) "
-        f"ON CONFLICT (sha256) DO UPDATE SET sha256 = excluded.sha256 RETURNING {_COLUMNS}",
-        _digest(secret),
-        wanted.name,
-        wanted.role,
-        list(wanted.namespaces),
+    (row,) = await database.fetch(
+        store.ADD_TOKEN,
+        sha256=_digest(secret),
+        name=wanted.name,
+        role=wanted.role,
+        namespaces=list(wanted.namespaces),
     )
     token = _token(row)
     if (token.name, token.role) != (wanted.name, wanted.role):
@@ -105,22 +103,18 @@ async def create_token(
 
 
 async def list_tokens(database: Database) -> list[admin_pb2.Token]:
-    return [_token(row) for row in await database.rows(f"SELECT {_COLUMNS} FROM token ORDER BY id")]
+    return [_token(row) for row in await database.fetch(store.ALL_TOKENS)]
 
 
 async def revoke_token(database: Database, token_id: int) -> admin_pb2.Token:
-    rows = await database.rows(
-        "UPDATE token SET revoked_at = coalesce(revoked_at, now()) WHERE id = %s "
-        f"RETURNING {_COLUMNS}, pg_notify('{Channel.TOKENS}', '')::text",
-        token_id,
-    )
+    rows = await database.fetch(store.REVOKE_TOKEN, id=token_id)
     if not rows:
         raise not_found("id", f"there is no token {token_id}")
     return _token(rows[0])
 
 
 class Authenticator:
-    """Says who holds a secret, from memory where it can."""
+    """The authenticator says whose token a secret is, from memory where it can."""
 
     def __init__(self, database: Database, listener: Listener) -> None:
         self._database = database
@@ -151,15 +145,13 @@ class Authenticator:
         by_digest = {_digest(secret): secret for secret in secrets_shown}
         # Taken before the query, so that a revocation during it voids what the query found.
         trusted_until = self._trusted_until
-        rows = await self._database.rows(
-            "SELECT sha256, id, name, role, namespaces FROM token "
-            "WHERE sha256 = ANY(%s::bytea[]) AND revoked_at IS NULL",
-            list(by_digest),
-        )
+        rows = await self._database.fetch(store.LIVE_TOKENS, digests=list(by_digest))
         for secret in secrets_shown:
             self._known.pop(secret, None)
-        for digest, token_id, name, role, namespaces in rows:
-            secret = by_digest[digest]
-            self._known[secret] = Caller(token_id, name, Role(role), tuple(namespaces), secret)
+        for row in rows:
+            secret = by_digest[row.sha256]
+            self._known[secret] = Caller(
+                row.id, row.name, Role(row.role), tuple(row.namespaces), secret
+            )
             trusted_until[secret] = time.monotonic() + _TRUST_SECONDS
         return [None] * len(secrets_shown)

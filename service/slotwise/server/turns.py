@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 TURNS_PER_USER = 2
 """One call can use the database while the next uses the CPU."""
 MAX_WAITING_BYTES = 256 * 2**20
-"""Of one user's requests that have a turn or wait for one."""
+"""The limit on the size of one user's requests that have a turn or wait for one."""
 
 _SLICE_SECONDS = 0.004
 _THREAD_SWITCH_SECONDS = 0.0005
@@ -89,13 +89,13 @@ async def _turn(user: str, size_bytes: int) -> AsyncIterator[None]:
 
 
 async def next_slice() -> None:
-    """However many wait here, the event loop makes a whole round between any two of them."""
+    """Yields to the event loop, which makes a whole round between any two callers."""
     async with _shared().next_slice:
         await asyncio.sleep(0)
 
 
 async def in_slices(items: Iterable[Item]) -> AsyncGenerator[Item]:
-    """Lets other calls run. By the clock, since one item can cost as much as a thousand."""
+    """Gives the items, and pauses for other calls. It goes by time, as items differ in cost."""
     slice_ends = time.monotonic() + _SLICE_SECONDS
     for item in items:
         if time.monotonic() > slice_ends:
@@ -105,7 +105,7 @@ async def in_slices(items: Iterable[Item]) -> AsyncGenerator[Item]:
 
 
 def favour_event_loop() -> None:
-    """After each system call the event loop waits for a busy thread, by default for 5 ms."""
+    """Shortens the 5 ms that the event loop waits for a busy thread after each system call."""
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
 
 

@@ -8,26 +8,13 @@ from typing import NamedTuple
 import structlog
 
 from slotwise.db.database import OUTAGE_ERRORS, Database
+from slotwise.server import store
 
 log = structlog.get_logger()
 
 _MAX_SLEEP_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
-
-# A turn that is due implausibly far ahead was given before the database's clock stepped back.
-_BEGIN_TURN = """
-WITH turn AS (
-    INSERT INTO chore (name, position, due_at) VALUES (%s, 0, now() + make_interval(secs => %s))
-    ON CONFLICT (name) DO UPDATE SET due_at = excluded.due_at
-    WHERE chore.due_at <= now() OR chore.due_at > excluded.due_at + make_interval(secs => %s)
-    RETURNING position
-)
-SELECT position FROM turn
-"""
-
-_END_TURN = """
-UPDATE chore SET position = %s, due_at = now() + make_interval(secs => %s) WHERE name = %s
-"""
+_HEARTBEAT_SECONDS = 2.0
 
 
 class Progress(NamedTuple):
@@ -48,11 +35,13 @@ class Chore:
 async def take_turn(database: Database, chore: Chore) -> float | None:
     """Does one step and returns the rest after it, or None if no step is due."""
     seconds = float(chore.interval_seconds)
-    turn = await database.rows(_BEGIN_TURN, chore.name, seconds, seconds)
+    turn = await database.fetch(store.BEGIN_CHORE_STEP, name=chore.name, seconds=seconds)
     if not turn:
         return None
-    position, rest_seconds = await chore.step(turn[0][0])
-    await database.run(_END_TURN, position, float(rest_seconds), chore.name)
+    position, rest_seconds = await chore.step(turn[0])
+    await database.execute(
+        store.END_CHORE_STEP, name=chore.name, position=position, seconds=float(rest_seconds)
+    )
     return rest_seconds
 
 
@@ -68,3 +57,15 @@ async def keep_doing(database: Database, chore: Chore) -> None:
         if rest_seconds is None:
             rest_seconds = chore.interval_seconds
         await asyncio.sleep(min(rest_seconds, _MAX_SLEEP_SECONDS))
+
+
+async def _beat(_position: int) -> Progress:
+    return Progress(0, _HEARTBEAT_SECONDS)
+
+
+HEARTBEAT = Chore("show that a worker runs", _beat, _HEARTBEAT_SECONDS)
+"""A chore that does nothing, and falls overdue when no worker runs."""
+
+
+async def has_worker(database: Database) -> bool:
+    return bool(await database.execute(store.CHORE_IS_RECENT, name=HEARTBEAT.name))

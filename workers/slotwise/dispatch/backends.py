@@ -10,13 +10,13 @@ from slotwise.common.ids import instance_name, reservation_name
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
 from slotwise.dispatch.calls import CallError, Reply, retry_briefly
-from slotwise.dispatch.reservations import Reservations
+from slotwise.dispatch.reservations import BackendClient
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.server.errors import RefusedError
 from slotwise.server.leaders import Leaders
 from slotwise.v1 import batch_reservations_pb2 as batch
 
-Call = Callable[[Reservations], Awaitable[list[Reply]]]
+_BackendCall = Callable[[BackendClient], Awaitable[list[Reply]]]
 
 
 class Backends:
@@ -25,11 +25,11 @@ class Backends:
     def __init__(self, database: Database, listener: Listener, settings: WorkerSettings) -> None:
         self._token = settings.token
         self._leaders = Leaders(database, listener, settings.tls_ca)
-        self._named: Reservations | None = None
+        self._named: BackendClient | None = None
         if settings.backend:
             channel = open_async_channel(settings.backend, settings.tls_ca)
-            self._named = Reservations(channel, settings.token)
-        self._followed: dict[str, Reservations] = {}
+            self._named = BackendClient(channel, settings.token)
+        self._followed: dict[str, BackendClient] = {}
         self._pools_changed = asyncio.Event()
         listener.subscribe(Channel.POOLS, self._pools_changed.set)
 
@@ -64,10 +64,10 @@ class Backends:
         if self._named:
             await self._named.channel.close()
 
-    async def _call(self, pool: str, call: Call) -> list[Reply]:
+    async def _call(self, pool: str, call: _BackendCall) -> list[Reply]:
         return await retry_briefly(partial(self._call_once, pool, call))
 
-    async def _call_once(self, pool: str, call: Call) -> list[Reply]:
+    async def _call_once(self, pool: str, call: _BackendCall) -> list[Reply]:
         if self._named and pool not in self._followed:
             try:
                 return await call(self._named)
@@ -83,11 +83,11 @@ class Backends:
             self._followed.pop(pool, None)
             raise
 
-    async def _leader(self, pool: str) -> Reservations:
+    async def _leader(self, pool: str) -> BackendClient:
         try:
             channel = await self._leaders.channel(pool)
         except RefusedError as error:
             raise CallError(error.code, error.message) from None
         if pool not in self._followed or self._followed[pool].channel is not channel:
-            self._followed[pool] = Reservations(channel, self._token)
+            self._followed[pool] = BackendClient(channel, self._token)
         return self._followed[pool]

@@ -1,20 +1,24 @@
 """What calls to backends and to the API have in common."""
 
 import asyncio
+import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
 import grpc
-import tenacity
 from google.rpc import status_pb2
 from grpc import StatusCode
 
+from slotwise.common.backoff import doubling_delay
 from slotwise.pushqueue.outcomes import Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import Reservation
 
 Response = TypeVar("Response")
 
 CALL_TIMEOUT_SECONDS = 10.0
+_MAX_TRIES = 3
+_RETRY_SECONDS = 1.0
 
 _CODES = {code.value[0]: code for code in StatusCode}
 
@@ -64,22 +68,16 @@ async def answer(call: Awaitable[Response]) -> Response:
         raise CallError(StatusCode.UNAVAILABLE, "the pool has a new leader") from None
 
 
-def _is_unavailable(error: BaseException) -> bool:
-    return isinstance(error, CallError) and error.reply.code is StatusCode.UNAVAILABLE
-
-
 async def retry_briefly(call: Callable[[], Awaitable[Response]]) -> Response:
     """Rides out a dropped connection. Anything longer is left to the push queue's own backoff."""
-    # Setting up tenacity costs as much as a call does, so the first try goes without it.
-    try:
-        return await call()
-    except CallError as error:
-        if not _is_unavailable(error):
-            raise
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(_is_unavailable),
-        stop=tenacity.stop_after_attempt(2) | tenacity.stop_after_delay(1),
-        wait=tenacity.wait_random(0.01, 0.05),
-        reraise=True,
-    )
-    return await retrying(call)
+    deadline = time.monotonic() + _RETRY_SECONDS
+    for failures in range(1, _MAX_TRIES):
+        try:
+            return await call()
+        except CallError as error:
+            is_late = failures > 1 and time.monotonic() > deadline
+            if error.reply.code is not StatusCode.UNAVAILABLE or is_late:
+                raise
+        if failures > 1:
+            await asyncio.sleep(doubling_delay(failures, 0.025, 0.05) * random.uniform(0.2, 1))
+    return await call()

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from traceback import format_exception
 
-from slotwise.db.database import OUTAGE_ERRORS
+from slotwise.common.batching import split_on_failure
+from slotwise.db.database import OUTAGE_ERRORS, is_statement_fault
 from slotwise.dispatch.calls import CallError
 from slotwise.dispatch.reports import Warnings, report
 from slotwise.pushqueue.consumer import Handler
@@ -20,7 +21,7 @@ _SHELF_LIFE_SECONDS = 7 * 86400
 
 
 class Dispatcher:
-    """Whatever a handler does, each item gets a verdict in time."""
+    """The dispatcher gives each item a verdict in time, whatever its handler does."""
 
     def __init__(self, handlers: Mapping[str, Handler], warnings: Warnings) -> None:
         self._handlers = handlers
@@ -39,7 +40,7 @@ class Dispatcher:
     async def _handle_kind(self, items: list[Item]) -> Sequence[Verdict]:
         try:
             async with asyncio.timeout(HANDLER_SECONDS):
-                verdicts = await self._isolating(items)
+                verdicts = await split_on_failure(self._try, items, is_statement_fault, _crashed)
         except TimeoutError:
             late = Verdict(Outcome.TRANSIENT, "DEADLINE_EXCEEDED", "the handler ran out of time")
             verdicts = [late] * len(items)
@@ -48,20 +49,17 @@ class Dispatcher:
         report(items, verdicts, self._warnings)
         return verdicts
 
-    async def _isolating(self, items: list[Item]) -> Sequence[Verdict]:
-        """After an unforeseen error, halves the batch until only the bad item fails."""
+    async def _try(self, items: list[Item]) -> Sequence[Verdict]:
         try:
             return await self._handlers[items[0].kind](items)
         except CallError as error:
             return [error.verdict()] * len(items)
         except OUTAGE_ERRORS as error:
             return [Verdict(Outcome.TRANSIENT, "UNAVAILABLE", str(error))] * len(items)
-        except Exception as error:
-            if half := len(items) // 2:
-                return [*await self._isolating(items[:half]), *await self._isolating(items[half:])]
-            return [
-                Verdict(Outcome.TRANSIENT, "UNKNOWN", "".join(format_exception(error, limit=-3)))
-            ]
+
+
+def _crashed(_item: Item, error: Exception) -> Verdict:
+    return Verdict(Outcome.TRANSIENT, "UNKNOWN", "".join(format_exception(error, limit=-3)))
 
 
 def _unless_stale(item: Item, verdict: Verdict) -> Verdict:

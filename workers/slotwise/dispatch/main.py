@@ -25,9 +25,8 @@ from slotwise.pushqueue.items import Kind
 from slotwise.server.metrics import serve_metrics
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.upkeep import retention
-from slotwise.upkeep.chores import keep_doing
+from slotwise.upkeep.chores import HEARTBEAT, keep_doing
 from slotwise.upkeep.clock import clock_watch
-from slotwise.upkeep.heartbeat import HEARTBEAT
 
 log = structlog.get_logger()
 

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from grpc import StatusCode
 
+from slotwise.common.batching import split_on_failure
 from slotwise.common.channels import bearer
 from slotwise.dispatch.calls import CALL_TIMEOUT_SECONDS, SUCCESS, CallError, Reply, answer
 from slotwise.remoteworkers import reservations_pb2 as unary
@@ -34,8 +35,17 @@ def _additions_needed(demand: Demand) -> list[str]:
     return [name for name, needed in needs.items() if needed]
 
 
-class Reservations:
-    """Each method gives one reply for each item, in order, or raises `CallError`."""
+def _may_be_too_large(error: Exception) -> bool:
+    """A request or reply that is too large for one message would be so on every try."""
+    return isinstance(error, CallError) and error.reply.code is StatusCode.RESOURCE_EXHAUSTED
+
+
+def _give_up(_subject: object, error: Exception) -> NoReturn:
+    raise error
+
+
+class BackendClient:
+    """One backend's stubs. A method gives a reply for each item, or raises `CallError`."""
 
     def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
         self.channel = channel
@@ -63,21 +73,30 @@ class Reservations:
         self, method: Any, request: Any, field: str, call_one: Callable[[Subject], Awaitable[Reply]]
     ) -> list[Reply]:
         """`field` is the one that lists the request's items."""
-        subjects: Sequence[Subject] = getattr(request, field)
+        subjects = list(getattr(request, field))
+
+        async def call_part(part: list[Subject]) -> list[Reply]:
+            if part is subjects:
+                return await self._call_batch(method, request, part, call_one)
+            others = {one.name: value for one, value in request.ListFields()}
+            smaller = type(request)(**others | {field: part})
+            return await self._call_batch(method, smaller, part, call_one)
+
+        return list(await split_on_failure(call_part, subjects, _may_be_too_large, _give_up))
+
+    async def _call_batch(
+        self,
+        method: Any,
+        request: object,
+        subjects: list[Subject],
+        call_one: Callable[[Subject], Awaitable[Reply]],
+    ) -> list[Reply]:
         try:
             response = await self._call(method, request)
         except CallError as error:
             if error.reply.code is StatusCode.UNIMPLEMENTED:
                 return await _one_by_one(subjects, call_one)
-            if error.reply.code is not StatusCode.RESOURCE_EXHAUSTED or len(subjects) == 1:
-                raise
-            # The request or its reply may be too large for one message, and would always be.
-            replies, half = [], len(subjects) // 2
-            for part in (subjects[:half], subjects[half:]):
-                others = {one.name: value for one, value in request.ListFields()}
-                smaller = type(request)(**others | {field: part})
-                replies += await self._call_all(method, smaller, field, call_one)
-            return replies
+            raise
         if len(response.results) != len(subjects):
             raise CallError(StatusCode.INTERNAL, "the backend did not answer for every item")
         return [

@@ -6,13 +6,15 @@ here, and every unfinished task is slowly compared with its reservation.
 
 import asyncio
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 from grpc import StatusCode
 
+from slotwise.common.batching import split_on_failure
 from slotwise.common.ids import format_task_id, task_number
-from slotwise.db.database import OUTAGE_ERRORS
+from slotwise.db.database import is_statement_fault
 from slotwise.dispatch.backends import Backends
 from slotwise.dispatch.calls import CallError, Reply
 from slotwise.dispatch.reconcile import Reconciler
@@ -123,18 +125,15 @@ class Sweeper:
         return Progress(rows[-1][0], min(PAGE_REST_SECONDS, self._interval_seconds))
 
     async def _visit(self, pool: str, tasks: list[_Task]) -> None:
+        compare = partial(self._try_comparing, pool)
+        await split_on_failure(compare, tasks, is_statement_fault, _log_failure)
+
+    async def _try_comparing(self, pool: str, tasks: list[_Task]) -> list[None]:
         try:
             await self._compare(pool, tasks)
         except CallError as error:
             self._warn(pool, error.reply)
-        except OUTAGE_ERRORS:
-            raise
-        except Exception:
-            if half := len(tasks) // 2:
-                await self._visit(pool, tasks[:half])
-                await self._visit(pool, tasks[half:])
-            else:
-                log.exception("the sweeper failed on a task", task_id=format_task_id(tasks[0].key))
+        return [None] * len(tasks)
 
     async def _compare(self, pool: str, tasks: list[_Task]) -> None:
         ids = [task.reservation_id for task in tasks]
@@ -177,3 +176,7 @@ class Sweeper:
             error=reply.message,
             **details,
         )
+
+
+def _log_failure(task: _Task, error: Exception) -> None:
+    log.error("the sweeper failed on a task", task_id=format_task_id(task.key), exc_info=error)
