@@ -1,6 +1,6 @@
 import pytest
 
-from slotwise.upkeep.invariants import check
+from slotwise.tasks.store.invariants import check
 from tests.api.support import Service, connected
 from tests.support.pipeline import ScriptedBackend, open_pipeline
 

@@ -3,7 +3,7 @@
 from grpc import StatusCode
 
 from slotwise.db.notifications import Channel
-from slotwise.dispatch import reservations
+from slotwise.dispatch import backend_client as reservations
 from slotwise.remoteworkers.reservations_pb2 import ANY
 from slotwise.v1.task_pb2 import Slice
 from tests.support.pipeline import ScriptedBackend, open_pipeline

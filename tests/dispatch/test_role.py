@@ -13,7 +13,7 @@ from structlog.testing import capture_logs
 from slotwise.common.errors import InputError
 from slotwise.dispatch import dispatcher, follow_ups
 from slotwise.dispatch.settings import WorkerSettings
-from slotwise.pushqueue.dead_letters import list_dead_letters
+from slotwise.pushqueue.store.dead_letters import list_dead_letters
 from slotwise.v1.admin_pb2 import RetryDeadLetterRequest
 from slotwise.v1.task_pb2 import Attempt, Dependency
 from tests.support.queueing import queued

@@ -139,7 +139,7 @@ async def test_a_lost_cancel_of_a_running_task_is_sent_again(pipeline):
 async def test_a_step_reads_a_page_however_many_tasks_there_are(pipeline):
     database = pipeline.database
     await database.run("ANALYZE")
-    statements = [(sweeper.UNFINISHED, 0, 20), (sweeper.OVERDUE, 5.0, 20)]
+    statements = [(sweeper.UNFINISHED.sql, 0, 20), (sweeper.OVERDUE.sql, 5.0, 20)]
     for statement in statements:
         await database.run(*statement)
     await pipeline.submit(array="1-500", slices=[Slice(expire=HOUR)])

@@ -6,14 +6,14 @@ import grpc
 import pytest
 from grpc import StatusCode
 
+from slotwise.api import files_service as service
 from slotwise.common.channels import bearer, open_async_channel
 from slotwise.common.files import CHUNK_BYTES, MAX_FILE_BYTES, MAX_TASK_BYTES, MAX_TASK_FILES
 from slotwise.common.ids import task_key
 from slotwise.db.bulk import Writes, upsert_sql
 from slotwise.db.notifications import Listener
 from slotwise.db.schema.tasks import task_to_run
-from slotwise.files import service
-from slotwise.files.content import forget_leftovers
+from slotwise.dispatch.retention import forget_leftovers
 from slotwise.server.rpc import RpcServer
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, create_token
@@ -207,7 +207,7 @@ async def test_upkeep_deletes_only_the_uploads_that_stood_still(files):
     fresh = await files.begin("bob", BIG, sent=CHUNK_BYTES)
     await files.until_count("file_chunk", 3)
 
-    await forget_leftovers(files.database)
+    await forget_leftovers(TaskStore(files.database))
 
     assert await files.count("file_chunk") == 2
     await stale.write(pb.UploadFileRequest(data=BIG[CHUNK_BYTES:]))
@@ -217,7 +217,7 @@ async def test_upkeep_deletes_only_the_uploads_that_stood_still(files):
 
     assert await files.count("collected_total") == 1
     await files.database.run("DELETE FROM task_to_run")
-    await forget_leftovers(files.database)
+    await forget_leftovers(TaskStore(files.database))
     assert await files.count("collected_total") == 0
 
 

@@ -7,10 +7,10 @@ import pytest
 from slotwise.db.notifications import Channel, Listener
 from slotwise.pushqueue import consumer
 from slotwise.pushqueue.consumer import Consumer, backoff_seconds
-from slotwise.pushqueue.dead_letters import list_dead_letters
 from slotwise.pushqueue.items import Kind, dependency_item, reconcile_item
-from slotwise.pushqueue.leases import Settlement, exchange
 from slotwise.pushqueue.outcomes import DONE, Outcome, Verdict
+from slotwise.pushqueue.store.dead_letters import list_dead_letters
+from slotwise.pushqueue.store.leases import Settlement, exchange
 from tests.support.queueing import push_items, queued
 from tests.support.waiting import eventually
 

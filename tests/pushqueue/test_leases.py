@@ -4,7 +4,6 @@ import pytest
 
 from slotwise.common.ids import task_key
 from slotwise.db.notifications import Channel, Listener
-from slotwise.pushqueue import dead_letters
 from slotwise.pushqueue.items import (
     Kind,
     cancel_item,
@@ -12,7 +11,8 @@ from slotwise.pushqueue.items import (
     enqueue_item,
     reconcile_item,
 )
-from slotwise.pushqueue.leases import Settlement, end_backoffs, exchange
+from slotwise.pushqueue.store import dead_letters
+from slotwise.pushqueue.store.leases import Settlement, end_backoffs, exchange
 from tests.support.queueing import push_items, queued
 from tests.support.waiting import eventually
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from slotwise.db.bulk import integers
-from slotwise.pushqueue.leases import EXCHANGE, HURRY, POSTPONE
+from slotwise.pushqueue.store.leases import EXCHANGE, HURRY, POSTPONE
 from tests.support.queueing import rows_read
 
 BACKLOG = 20_000
@@ -16,9 +16,9 @@ BATCH = 50
 async def test_no_statement_walks_the_backlog(database, planned):
     ids = range(BACKLOG - BATCH, BACKLOG)
     statements = {
-        "take": (EXCHANGE, integers(ids), 10.0, BATCH, ["closed"]),
-        "postpone": (POSTPONE, json.dumps(dict.fromkeys(ids, (0, 1, True))), integers(ids)),
-        "hurry": (HURRY,),
+        "take": (EXCHANGE.sql, integers(ids), 10.0, BATCH, ["closed"]),
+        "postpone": (POSTPONE.sql, json.dumps(dict.fromkeys(ids, (0, 1, True))), integers(ids)),
+        "hurry": (HURRY.sql,),
     }
     await database.run("ALTER TABLE push_queue SET (autovacuum_enabled = false)")
     await database.run("ANALYZE push_queue, task_to_run")

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from slotwise.pushqueue.items import cancel_item, enqueue_item
-from slotwise.pushqueue.leases import Settlement, exchange
+from slotwise.pushqueue.store.leases import Settlement, exchange
 from tests.api.support import Service, requests, task
 from tests.support.pipeline import ScriptedBackend, open_pipeline
 from tests.support.queueing import push_items

@@ -10,8 +10,8 @@ from slotwise.backend.main import Backend
 from slotwise.backend.settings import BackendSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.db.database import Database
-from slotwise.pushqueue.leases import Settlement, exchange
 from slotwise.pushqueue.outcomes import Outcome
+from slotwise.pushqueue.store.leases import Settlement, exchange
 from slotwise.remoteworkers.bots_pb2_grpc import BotsStub
 from slotwise.v1 import pools_pb2, tasks_pb2
 from slotwise.v1.task_pb2 import Dependency, Slice, Task

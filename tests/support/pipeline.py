@@ -15,8 +15,8 @@ from slotwise.common.channels import bearer, open_async_channel
 from slotwise.dispatch.main import Worker, serve
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.pushqueue.items import reconcile_item
-from slotwise.pushqueue.leases import Settlement, exchange
 from slotwise.pushqueue.outcomes import Outcome
+from slotwise.pushqueue.store.leases import Settlement, exchange
 from slotwise.remoteworkers import reservations_pb2, reservations_pb2_grpc
 from slotwise.remoteworkers.reservations_pb2 import RESERVATION_COMPLETED, Reservation
 from slotwise.server.tokens import create_token

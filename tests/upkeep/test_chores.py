@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from slotwise.upkeep import chores
-from slotwise.upkeep.chores import Chore, Progress, keep_doing, take_turn
+from slotwise.server import chores
+from slotwise.server.chores import Chore, Progress, keep_doing, take_turn
 from tests.support.waiting import eventually
 
 

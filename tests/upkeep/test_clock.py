@@ -1,5 +1,5 @@
-from slotwise.upkeep.chores import take_turn
-from slotwise.upkeep.clock import clock_watch
+from slotwise.dispatch.clock import clock_watch
+from slotwise.server.chores import take_turn
 
 
 async def test_items_are_made_due_when_the_clock_steps_back_and_only_then(pipeline):

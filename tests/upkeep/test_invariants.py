@@ -1,10 +1,10 @@
 import asyncio
 
 from slotwise.common.ids import parse_task_id
+from slotwise.tasks.store.invariants import MAX_VIOLATIONS, check
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.arrays import apply_to_task
 from slotwise.tasks.transitions.hold import release
-from slotwise.upkeep.invariants import MAX_VIOLATIONS, check
 from slotwise.v1.task_pb2 import Attempt, Dependency, OutputChunk
 
 ONE_STATE = "every task is either unfinished or has a result"

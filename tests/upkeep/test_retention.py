@@ -6,8 +6,10 @@ import pytest
 
 from slotwise.common.ids import parse_task_id
 from slotwise.db.bulk import integers
-from slotwise.upkeep import retention
-from slotwise.upkeep.invariants import check
+from slotwise.dispatch import retention
+from slotwise.tasks.store.invariants import check
+from slotwise.tasks.store.retention import DELETE_TASKS, PURGE
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Dependency, OutputChunk
 from tests.support.queueing import rows_read
 from tests.support.waiting import eventually
@@ -31,7 +33,7 @@ async def let_days_pass(database, days):
 
 
 async def one_pass(database, after_each_step=None):
-    for chore in retention.chores(database, 90 * DAY):
+    for chore in retention.chores(TaskStore(database), 90 * DAY):
         position, rest_seconds = 0, 0
         while rest_seconds < chore.interval_seconds:
             position, rest_seconds = await chore.step(position)
@@ -139,8 +141,8 @@ async def test_a_big_array_goes_in_small_steps_with_the_invariants_holding(pipel
 
 
 async def test_no_step_reads_much_more_than_it_may_delete(database):
-    statements = [(retention.DELETE_TASKS, 90.0 * DAY, 0)]
-    statements += [(statement, integers([1, 2])) for statement in retention.PURGE.values()]
+    statements = [(DELETE_TASKS.sql, 90.0 * DAY, 0)]
+    statements += [(query.sql, integers([1, 2])) for query in PURGE.values()]
     await database.run("ANALYZE")
     for statement in statements:
         await database.run(*statement)

@@ -7,7 +7,7 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.client.specs import TaskSpec
-from slotwise.web.history import read_history
+from slotwise.web.store import read_history
 from tests.support.http import fetch
 from tests.support.waiting import wait_until
 

@@ -10,17 +10,17 @@ from slotwise.api.heavy import heavy
 from slotwise.backend import invariants as backend_invariants
 from slotwise.common.ids import DEFAULT, INDEX_BITS, format_task_id
 from slotwise.db.schema.tasks import attempt, task
-from slotwise.pushqueue import dead_letters
+from slotwise.pushqueue.store import dead_letters
 from slotwise.server import tokens
 from slotwise.server.errors import not_found, reading, unavailable
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
 from slotwise.tasks.queries.finder import page_position, page_size
 from slotwise.tasks.queries.views import read_views
+from slotwise.tasks.store import invariants as service_invariants
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.validation import check_duration, check_text
-from slotwise.upkeep import invariants as service_invariants
 from slotwise.v1 import admin_pb2
 from slotwise.v1.tasks_pb2 import RetryTaskRequest
 

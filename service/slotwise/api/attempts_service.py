@@ -143,7 +143,7 @@ class AttemptsService:
                 key, token = _written_to(one), one.attempt.attempt_token
                 result = one.result if isinstance(one, ReportResultsRequest.Report) else None
                 with suppress(RefusedError):
-                    await store_late(self._store.database, key, token, one.chunks, result)
+                    await store_late(self._store, key, token, one.chunks, result)
                     outcomes[position] = None
         return AttemptsResponse(statuses=statuses(outcomes))
 

@@ -11,12 +11,12 @@ from slotwise.common.units import format_duration
 from slotwise.common.version import VERSION
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.storage import outage_cause
+from slotwise.server.chores import has_worker
 from slotwise.server.errors import RefusedError, unavailable
 from slotwise.server.rpc import Call
 from slotwise.server.tokens import Caller
 from slotwise.tasks.store.backlog import count_unfinished
 from slotwise.tasks.store.rows import UNFINISHED
-from slotwise.upkeep.chores import has_worker
 from slotwise.v1.admin_pb2 import Backend, FarmStatus
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, PoolUsage
 

@@ -1,8 +1,8 @@
 """The API role."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from slotwise.api.metrics import StateMetrics
 from slotwise.api.services import Services
@@ -14,12 +14,16 @@ from slotwise.server.roll_call import Presence
 from slotwise.server.rpc import RpcServer
 from slotwise.server.turns import favour_event_loop
 
+FrontEnd = Callable[[ApiSettings, Services], AbstractAsyncContextManager[None]]
+"""A server that runs in the API's process and calls its services, as the dashboard does."""
+
 
 @asynccontextmanager
 async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[int]:
     """Serves gRPC for the length of the block, and gives the port."""
     server = RpcServer(settings, services.authenticator, services.database.storage)
-    services.add_to(server)
+    for descriptor, servicer in services.servicers.items():
+        server.add(descriptor, servicer)
     port = await server.start()
     jobs = (Presence(services.database, services.listener), services.listener, services.watcher)
     background = [asyncio.create_task(job.run()) for job in jobs]
@@ -35,11 +39,11 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
         await services.leaders.close()
 
 
-async def serve(settings: ApiSettings, stop: asyncio.Event) -> None:
+async def serve(settings: ApiSettings, front_end: FrontEnd, stop: asyncio.Event) -> None:
     favour_event_loop()
     async with watched_database(settings.database_url) as database:
         if await wait_for_schema(database, stop):
             serve_metrics(settings)
             services = Services(settings, database)
-            async with services.dashboard.serving(), listening(settings, services):
+            async with front_end(settings, services), listening(settings, services):
                 await stop.wait()

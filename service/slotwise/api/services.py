@@ -1,15 +1,16 @@
 """The API's services, and the parts that they share."""
 
+from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+
 from slotwise.api.admin_service import AdminService
 from slotwise.api.attempts_service import AttemptsService
+from slotwise.api.files_service import FilesService
 from slotwise.api.pools_service import PoolsService
 from slotwise.api.settings import ApiSettings
 from slotwise.api.tasks_service import TasksService
 from slotwise.db.database import Database
 from slotwise.db.notifications import Listener
-from slotwise.files.service import FilesService
 from slotwise.server.leaders import Leaders
-from slotwise.server.rpc import RpcServer
 from slotwise.server.tokens import Authenticator
 from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import TaskFinder
@@ -22,10 +23,7 @@ from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.submitter import Submitter
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
-from slotwise.v1 import admin_pb2, attempts_pb2, dashboard_pb2, files_pb2, pools_pb2, tasks_pb2
-from slotwise.web.server import Dashboard
-from slotwise.web.sessions import Sessions
-from slotwise.web.visit import Backing
+from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, pools_pb2, tasks_pb2
 
 
 class Services:
@@ -53,19 +51,15 @@ class Services:
             control=TaskControl(store, finder, rules),
             retrier=retrier,
             explainer=Explainer(store, finder, self.pools, rules),
-            follower=OutputFollower(database, finder, OutputNews(self.listener)),
+            follower=OutputFollower(store.blobs, finder, OutputNews(self.listener)),
             watcher=self.watcher,
         )
-        self.files = FilesService(database, store)
-        backing = Backing(
-            database, self.authenticator, Sessions(database), self.tasks, self.pools, self.admin
-        )
-        self.dashboard = Dashboard(settings, backing)
+        self.servicers: dict[ServiceDescriptor, object] = {}
+        self.add(tasks_pb2.DESCRIPTOR, "Tasks", self.tasks)
+        self.add(attempts_pb2.DESCRIPTOR, "Attempts", self.attempts)
+        self.add(admin_pb2.DESCRIPTOR, "Admin", self.admin)
+        self.add(pools_pb2.DESCRIPTOR, "Pools", self.pools)
+        self.add(files_pb2.DESCRIPTOR, "Files", FilesService(database, store))
 
-    def add_to(self, server: RpcServer) -> None:
-        server.add(tasks_pb2.DESCRIPTOR.services_by_name["Tasks"], self.tasks)
-        server.add(attempts_pb2.DESCRIPTOR.services_by_name["Attempts"], self.attempts)
-        server.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], self.admin)
-        server.add(pools_pb2.DESCRIPTOR.services_by_name["Pools"], self.pools)
-        server.add(files_pb2.DESCRIPTOR.services_by_name["Files"], self.files)
-        server.add(dashboard_pb2.DESCRIPTOR.services_by_name["Dashboard"], self.dashboard)
+    def add(self, file: FileDescriptor, name: str, servicer: object) -> None:
+        self.servicers[file.services_by_name[name]] = servicer

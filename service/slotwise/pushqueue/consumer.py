@@ -14,8 +14,8 @@ from slotwise.common.backoff import doubling_delay
 from slotwise.common.waiting import wait_for
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
-from slotwise.pushqueue.leases import Settlement, end_backoffs, exchange
 from slotwise.pushqueue.outcomes import Item, Outcome, Verdict
+from slotwise.pushqueue.store.leases import Settlement, end_backoffs, exchange
 
 log = structlog.get_logger()
 

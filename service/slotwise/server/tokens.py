@@ -10,6 +10,7 @@ from enum import StrEnum
 import grpc
 
 from slotwise.common.batching import Batcher
+from slotwise.common.times import to_timestamp
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
 from slotwise.server import store
@@ -67,8 +68,8 @@ def _token(row: store.TokenRow) -> admin_pb2.Token:
         name=row.name,
         role=row.role,
         namespaces=row.namespaces,
-        create_time=row.created_at,
-        revoke_time=row.revoked_at,
+        create_time=to_timestamp(row.created_at),
+        revoke_time=to_timestamp(row.revoked_at) if row.revoked_at else None,
     )
 
 

@@ -2,27 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from slotwise.blobs.interface import BlobStore
 from slotwise.common.errors import InputError
-from slotwise.db.bulk import integers
-from slotwise.db.database import Database
 from slotwise.v1.task_pb2 import OutputChunk
 
 MAX_CHUNK_BYTES = 2**20
 SEQUENCES = range(2**40)
-# With one more chunk, a page still fits the 4 MiB that gRPC clients accept by default.
-_PAGE_BYTES = 2 * 2**20
 _MAX_CURSOR_LENGTH = 2**20
-
-_READ = f"""
-    SELECT rank, sequence, stream, data FROM (
-        SELECT chunk.*, sum(octet_length(data)) OVER (ORDER BY sequence, chunk.rank)
-            - octet_length(data) AS bytes_before
-        FROM unnest(%s::bigint[]) WITH ORDINALITY AS cursor(next, position), LATERAL (
-            SELECT rank, sequence, stream, data FROM output
-            WHERE key = %s::bigint AND attempt = %s::int AND rank = position::int - 1
-                AND sequence >= next
-            ORDER BY sequence LIMIT 500) AS chunk) AS page
-    WHERE bytes_before < {_PAGE_BYTES} ORDER BY sequence, rank"""
 
 
 @dataclass(slots=True)
@@ -44,15 +30,10 @@ class Cursor:
         return cls(max(1, int(parts[0])), [int(part) for part in parts[1:]])
 
 
-async def read_output(
-    database: Database, key: int, cursor: Cursor, ranks: int
-) -> list[OutputChunk]:
+async def read_output(blobs: BlobStore, key: int, cursor: Cursor, ranks: int) -> list[OutputChunk]:
     """The next page, which moves the cursor on."""
     cursor.sequences = (cursor.sequences + [0] * ranks)[:ranks]
-    chunks = []
-    for rank, sequence, stream, data in await database.rows(
-        _READ, integers(cursor.sequences), key, cursor.attempt
-    ):
-        chunks.append(OutputChunk(rank=rank, sequence=sequence, stream=stream, data=data))
-        cursor.sequences[rank] = sequence + 1
+    chunks = await blobs.read_output(key, cursor.attempt, cursor.sequences)
+    for chunk in chunks:
+        cursor.sequences[chunk.rank] = chunk.sequence + 1
     return chunks

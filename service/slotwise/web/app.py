@@ -15,14 +15,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from slotwise.api.services import Services
 from slotwise.server.errors import RefusedError, denied, invalid, not_found, unavailable
 from slotwise.server.rpc import READERS, as_refusal
 from slotwise.server.tokens import Caller, Role
 from slotwise.web import pool_pages, task_pages
-from slotwise.web.visit import CALL_SECONDS, Backing, Visit, read_form, render
+from slotwise.web.sign_ins import SignIns
+from slotwise.web.visit import CALL_SECONDS, Visit, read_form, render
 
 Handler = Callable[[Visit], Awaitable[Response]]
-OpenHandler = Callable[[Backing, Request], Awaitable[Response]]
+OpenHandler = Callable[[Services, Request], Awaitable[Response]]
 
 _PAGES: dict[str, Handler] = {
     "/": pool_pages.overview,
@@ -78,10 +80,10 @@ def routes() -> list[tuple[str, str, OpenHandler]]:
     ]
 
 
-def create_app(backing: Backing) -> Starlette:
+def create_app(services: Services) -> Starlette:
     def endpoint(handler: OpenHandler) -> Callable[..., Awaitable[Response]]:
         async def respond(request: Request, _error: Exception | None = None) -> Response:
-            response = await _answer(handler, backing, request)
+            response = await _answer(handler, services, request)
             response.headers.update(_HEADERS)
             return response
 
@@ -95,14 +97,14 @@ def create_app(backing: Backing) -> Starlette:
     return app
 
 
-async def _answer(handler: OpenHandler, backing: Backing, request: Request) -> Response:
+async def _answer(handler: OpenHandler, services: Services, request: Request) -> Response:
     try:
         if request.method == "POST" and _is_from_another_site(request):
             raise denied("the dashboard takes no requests from other sites")
         if "%00" in f"{request.scope['raw_path']}{request.scope['query_string']}":
             raise invalid("address", "it holds a NUL character")
         async with asyncio.timeout(CALL_SECONDS):
-            return await backing.database.connections.unless_silent(handler(backing, request))
+            return await services.database.connections.unless_silent(handler(services, request))
     except (TimeoutError, ClientDisconnect):
         return _failure(request, unavailable("this took too long; try again"))
     except Exception as error:
@@ -131,13 +133,13 @@ def _failure(request: Request, refusal: RefusedError) -> Response:
 
 
 def _signed_in(handler: Handler) -> OpenHandler:
-    async def visit(backing: Backing, request: Request) -> Response:
+    async def visit(services: Services, request: Request) -> Response:
         scheme, secret = _authorization(request)
         if scheme == "session":
-            secret = await backing.sessions.token(secret)
+            secret = await SignIns(services.database).token(secret)
         elif scheme != "bearer":
             secret = ""
-        request.state.visit = Visit(backing, request, await _person(backing, secret))
+        request.state.visit = Visit(services, request, await _person(services, secret))
         return await handler(request.state.visit)
 
     return visit
@@ -148,28 +150,32 @@ def _authorization(request: Request) -> tuple[str, str]:
     return scheme.lower(), secret.strip()
 
 
-async def _person(backing: Backing, token: str) -> Caller:
+async def _person(services: Services, token: str) -> Caller:
     if not token:
         raise RefusedError(grpc.StatusCode.UNAUTHENTICATED, "Sign in first.")
-    caller = await backing.authenticator.caller(token)
+    caller = await services.authenticator.caller(token)
     if caller.role not in (Role.ADMIN, *READERS):
         raise denied(f"the dashboard takes an admin, user or viewer token, not a {caller.role}'s")
     return caller
 
 
-async def _sign_in(backing: Backing, request: Request) -> Response:
+async def _sign_in(services: Services, request: Request) -> Response:
     form = await read_form(request)
     ticket = form.get("ticket")
-    token = await backing.sessions.redeem_ticket(ticket) if ticket else form.get("token", "")
-    return JSONResponse({"session": await backing.sessions.open(await _person(backing, token))})
+    token = (
+        await SignIns(services.database).redeem_ticket(ticket) if ticket else form.get("token", "")
+    )
+    return JSONResponse(
+        {"session": await SignIns(services.database).open(await _person(services, token))}
+    )
 
 
-async def _sign_out(backing: Backing, request: Request) -> Response:
-    await backing.sessions.close(_authorization(request)[1])
+async def _sign_out(services: Services, request: Request) -> Response:
+    await SignIns(services.database).close(_authorization(request)[1])
     return JSONResponse({"session": None})
 
 
-async def _static(_: Backing, request: Request) -> Response:
+async def _static(_: Services, request: Request) -> Response:
     name = request.path_params["name"]
     if name not in _STATIC_TYPES:
         raise not_found("path", "there is no such file")

@@ -11,7 +11,8 @@ from slotwise.common.units import parse_duration
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import check_role
 from slotwise.v1 import admin_pb2, pools_pb2
-from slotwise.web.history import draw_history, read_history
+from slotwise.web.history import draw_history
+from slotwise.web.store import read_history
 from slotwise.web.visit import Visit, read_form
 
 _PAGE_SIZE = 100

@@ -3,22 +3,23 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 import structlog
 import uvicorn
 from google.protobuf.empty_pb2 import Empty
 
+from slotwise.api.services import Services
 from slotwise.api.settings import ApiSettings
 from slotwise.common.channels import is_loopback
 from slotwise.common.errors import InputError
 from slotwise.common.times import to_duration
 from slotwise.server.errors import failed_precondition
 from slotwise.server.rpc import READERS, Call, allow
+from slotwise.v1 import dashboard_pb2
 from slotwise.v1.dashboard_pb2 import SignInTicket
 from slotwise.web.app import create_app
-from slotwise.web.sessions import TICKET_LIFETIME
-from slotwise.web.visit import Backing
+from slotwise.web.sign_ins import TICKET_LIFETIME, SignIns
 
 log = structlog.get_logger()
 
@@ -35,9 +36,9 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class Dashboard:
-    def __init__(self, settings: ApiSettings, backing: Backing) -> None:
+    def __init__(self, settings: ApiSettings, services: Services) -> None:
         self._settings = settings
-        self._backing = backing
+        self._services = services
         self._port = 0
 
     @allow(*READERS)
@@ -45,7 +46,7 @@ class Dashboard:
         if not self._port:
             raise failed_precondition("this server's dashboard is off; see SLOTWISE_WEB_LISTEN")
         return SignInTicket(
-            ticket=await self._backing.sessions.create_ticket(call.caller),
+            ticket=await SignIns(self._services.database).create_ticket(call.caller),
             lifetime=to_duration(TICKET_LIFETIME.total_seconds()),
             url=self._settings.web_url,
             port=self._port,
@@ -70,7 +71,7 @@ class Dashboard:
 
     def _config(self) -> uvicorn.Config:
         config = uvicorn.Config(
-            create_app(self._backing),
+            create_app(self._services),
             ssl_certfile=self._settings.tls_cert,
             ssl_keyfile=self._settings.tls_key,
             limit_concurrency=MAX_CONNECTIONS,
@@ -87,6 +88,13 @@ class Dashboard:
         # Here, so that a bad certificate stops the API from starting.
         config.load()
         return config
+
+
+def serve_dashboard(settings: ApiSettings, services: Services) -> AbstractAsyncContextManager[None]:
+    """The dashboard as a `FrontEnd` of the API."""
+    dashboard = Dashboard(settings, services)
+    services.add(dashboard_pb2.DESCRIPTOR, "Dashboard", dashboard)
+    return dashboard.serving()
 
 
 def _bind(settings: ApiSettings) -> socket.socket:

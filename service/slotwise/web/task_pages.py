@@ -17,15 +17,6 @@ _PAGE_SIZE = 50
 _MAX_ATTEMPTS_SHOWN = 20
 _OUTPUT_REPLY_BYTES = 2**20
 _TAIL_BYTES = 2**18
-_TAIL = """
-    SELECT coalesce(first, 0) FROM generate_series(0, %s::int - 1) AS member, LATERAL (
-        SELECT min(sequence) AS first FROM (
-            SELECT sequence, sum(size) OVER (ORDER BY sequence DESC) - size AS bytes_after FROM (
-                SELECT sequence, octet_length(data) AS size FROM output
-                WHERE key = %s::bigint AND attempt = %s::int AND rank = member
-                ORDER BY sequence DESC LIMIT 5000) AS chunk) AS tail
-        WHERE bytes_after < %s::int) AS start
-    ORDER BY member"""
 _STATES = Task.State.keys()[1:]
 
 
@@ -108,12 +99,12 @@ async def output(visit: Visit) -> Response:
 
 
 async def _near_the_end(visit: Visit, attempt: Attempt) -> Cursor:
-    """A page shows the end of a long log, so it need not read its way there."""
+    """A cursor near the end of the output, so that a page need not read all of a long log."""
     ranks = len(attempt.allocation.hosts) or 1
-    rows = await visit.database.rows(
-        _TAIL, ranks, parse_task_id(_id(visit)), attempt.number, _TAIL_BYTES // ranks + 1
+    key, size_bytes = parse_task_id(_id(visit)), _TAIL_BYTES // ranks + 1
+    return Cursor(
+        attempt.number, await visit.blobs.find_tail(key, attempt.number, ranks, size_bytes)
     )
-    return Cursor(attempt.number, [sequence for (sequence,) in rows])
 
 
 def _chunk_json(chunk: OutputChunk) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """One request of a signed-in person, and the only way that a page reaches the services."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
@@ -9,15 +8,12 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from slotwise.api.admin_service import AdminService
-from slotwise.api.pools_service import PoolsService
-from slotwise.api.tasks_service import TasksService
+from slotwise.api.services import Services
 from slotwise.common.ids import DEFAULT
-from slotwise.db.database import Database
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import Call, check_role
-from slotwise.server.tokens import Authenticator, Caller
-from slotwise.web.sessions import Sessions
+from slotwise.server.tokens import Caller
+from slotwise.web.store import POOL_NAMES
 from slotwise.web.wording import FILTERS
 
 Message = TypeVar("Message")
@@ -49,31 +45,20 @@ async def read_form(request: Request) -> dict[str, str]:
     return {name: value.strip() for name, value in parse_qsl(body.decode(errors="replace"))}
 
 
-@dataclass(frozen=True, slots=True)
-class Backing:
-    """What the dashboard shares with the API."""
-
-    database: Database
-    authenticator: Authenticator
-    sessions: Sessions
-    tasks: TasksService
-    pools: PoolsService
-    admin: AdminService
-
-
 class Visit:
-    def __init__(self, backing: Backing, request: Request, caller: Caller) -> None:
+    def __init__(self, services: Services, request: Request, caller: Caller) -> None:
         self.request = request
         self.caller = caller
-        self.database = backing.database
-        self.tasks = backing.tasks
-        self.pools = backing.pools
-        self.admin = backing.admin
+        self.database = services.database
+        self.blobs = services.store.blobs
+        self.tasks = services.tasks
+        self.pools = services.pools
+        self.admin = services.admin
 
     async def call(
         self, method: Callable[[Message, Call], Awaitable[Reply]], request: Message
     ) -> Reply:
-        """The same method that serves the RPC, behind the same check."""
+        """Calls the method that serves the RPC, after the same check of the role."""
         check_role(method, self.caller)
         return await method(request, Call(self.caller, CALL_SECONDS))
 
@@ -109,16 +94,15 @@ class Visit:
         return "/" + self.request.url.path.split("/")[1]
 
     def link(self, path: str, **parameters: object) -> str:
-        """To another page of the same pool."""
+        """A link to another page of the same pool."""
         return _with_query(path, {"pool": self.text("pool"), **parameters})
 
     def here(self, **parameters: object) -> str:
-        """To this page, with these parameters changed."""
+        """A link to this page, with these parameters changed."""
         return _with_query(self.request.url.path, {**self.request.query_params, **parameters})
 
     async def page(self, template: str, **values: Any) -> HTMLResponse:
-        pools = await self.database.rows("SELECT name FROM pool")
-        names = sorted({self.pool, *(name for (name,) in pools)})
+        names = sorted({self.pool, *await self.database.fetch(POOL_NAMES)})
         return render(template, visit=self, pools=names, **values)
 
 

@@ -9,8 +9,8 @@ from slotwise.common.channels import open_async_channel
 from slotwise.common.ids import instance_name, reservation_name
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
+from slotwise.dispatch.backend_client import BackendClient
 from slotwise.dispatch.calls import CallError, Reply, retry_briefly
-from slotwise.dispatch.reservations import BackendClient
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.server.errors import RefusedError
 from slotwise.server.leaders import Leaders

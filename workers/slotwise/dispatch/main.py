@@ -10,9 +10,10 @@ from slotwise.common.channels import open_async_channel
 from slotwise.db.database import Database, watched_database
 from slotwise.db.migrate import wait_for_schema
 from slotwise.db.notifications import Listener
-from slotwise.dispatch import follow_ups
+from slotwise.dispatch import follow_ups, retention
 from slotwise.dispatch.backends import Backends
 from slotwise.dispatch.cancel import cancel
+from slotwise.dispatch.clock import clock_watch
 from slotwise.dispatch.dispatcher import Dispatcher
 from slotwise.dispatch.enqueue import enqueue
 from slotwise.dispatch.reconcile import Reconciler
@@ -22,11 +23,9 @@ from slotwise.dispatch.slices import Slices
 from slotwise.dispatch.sweeper import Sweeper
 from slotwise.pushqueue.consumer import Consumer, Handler
 from slotwise.pushqueue.items import Kind
+from slotwise.server.chores import HEARTBEAT, keep_doing
 from slotwise.server.metrics import serve_metrics
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.upkeep import retention
-from slotwise.upkeep.chores import HEARTBEAT, keep_doing
-from slotwise.upkeep.clock import clock_watch
 
 log = structlog.get_logger()
 
@@ -57,7 +56,7 @@ class Worker:
         )
         self._chores = [
             *self.sweeper.chores(),
-            *retention.chores(database, settings.retention),
+            *retention.chores(store, settings.retention),
             clock_watch(database),
             HEARTBEAT,
         ]

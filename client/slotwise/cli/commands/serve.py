@@ -26,9 +26,10 @@ def api(
     """Serve the API and the dashboard. Run as many as you like."""
     from slotwise.api.main import serve
     from slotwise.api.settings import ApiSettings
+    from slotwise.web.server import serve_dashboard
 
     settings = ApiSettings.load(listen=listen, web_listen=web_listen)
-    run_role("api", partial(serve, settings), stop_seconds=SERVER_STOP_SECONDS)
+    run_role("api", partial(serve, settings, serve_dashboard), stop_seconds=SERVER_STOP_SECONDS)
 
 
 @app.command()

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
+from slotwise.blobs.interface import BlobStore
 from slotwise.common.waiting import wait_for
-from slotwise.db.database import Database
 from slotwise.server.errors import failed_precondition, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import TURNS_PER_USER, turn
@@ -24,8 +24,8 @@ _SECONDS_BETWEEN_READS = 0.05
 
 
 class OutputFollower:
-    def __init__(self, database: Database, finder: TaskFinder, news: OutputNews) -> None:
-        self._database = database
+    def __init__(self, blobs: BlobStore, finder: TaskFinder, news: OutputNews) -> None:
+        self._blobs = blobs
         self._finder = finder
         self._news = news
         self._streams: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class OutputFollower:
         self, view: View, cursor: Cursor, ranks: int, caller: Caller
     ) -> list[OutputChunk]:
         async with self._turn(caller):
-            return await read_output(self._database, view.key, cursor, ranks)
+            return await read_output(self._blobs, view.key, cursor, ranks)
 
     async def _replies(
         self, request: StreamOutputRequest, caller: Caller

@@ -1,5 +1,6 @@
 """One transaction's worth of transitions, gathered in memory and written in one statement."""
 
+from slotwise.blobs.interface import BlobStore, NewOutput
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key
 from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
 from slotwise.db.database import Database, SqlConnection
@@ -14,10 +15,6 @@ _SAVE_TO_RUN = upsert_sql(tables.task_to_run)
 _DELETE_TO_RUN = "DELETE FROM task_to_run WHERE key = ANY(%s::bigint[])"
 _INSERT_RESULTS = insert_sql(tables.task_result)
 _INSERT_ATTEMPTS = insert_sql(tables.attempt)
-_INSERT_OUTPUT = """
-    INSERT INTO output (key, attempt, rank, sequence, stream, data)
-    SELECT * FROM unnest(%s::bigint[], %s::int[], %s::int[], %s::bigint[], %s::smallint[], %b)
-    ON CONFLICT DO NOTHING"""
 
 _MAX_MESSAGE_LENGTH = 2000
 
@@ -46,7 +43,7 @@ class Change:
         self._results: list[dict[str, object]] = []
         self._ended_keys: list[int] = []
         self._attempts: list[dict[str, object]] = []
-        self._output: list[tuple[int, int, int, int, int, bytes]] = []
+        self._output: list[NewOutput] = []
 
     def spec(self, row: ToRun) -> Spec:
         return self.specs[row.key >> INDEX_BITS]
@@ -120,9 +117,9 @@ class Change:
             self._attempts[-1]["unreported"] = unreported
 
     def record_output(self, key: int, attempt: int, rank: int, chunk: OutputChunk) -> None:
-        self._output.append((key, attempt, rank, chunk.sequence, chunk.stream, chunk.data))
+        self._output.append(NewOutput(key, attempt, rank, chunk.sequence, chunk.stream, chunk.data))
 
-    async def write(self) -> None:
+    async def write(self, blobs: BlobStore) -> None:
         for head in [row for row in self._saved.values() if row.array_counts is not None]:
             self._sum_up(head)
         writes = self.writes
@@ -133,8 +130,7 @@ class Change:
             writes.add_rows(_INSERT_RESULTS, self._results)
             writes.notify(Channel.TASKS_ENDED)
         if self._output:
-            *numbers, data = zip(*self._output, strict=True)
-            writes.add(_INSERT_OUTPUT, *map(integers, numbers), list(data))
+            await blobs.put_output(self._output, writes)
             writes.notify(Channel.OUTPUT)
         for item in self.items:
             if spec := self.specs.get(item.get("task_key", 0) >> INDEX_BITS):

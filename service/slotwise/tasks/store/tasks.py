@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
 
+from slotwise.blobs.interface import BlobStore
+from slotwise.blobs.postgres import PostgresBlobStore
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database
@@ -24,6 +26,7 @@ _LOCK = f"{_READ} ORDER BY key FOR UPDATE"
 class TaskStore:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.blobs: BlobStore = PostgresBlobStore(database)
         self.specs = SpecCache()
         self.new_ids = IdAllocator(database)
 
@@ -50,7 +53,7 @@ class TaskStore:
                 if row.key & INDEX_MASK:
                     take_array_settings(change, row)
             yield change
-            await change.write()
+            await change.write(self.blobs)
 
     async def read(self, keys: Iterable[int]) -> dict[int, ToRun]:
         found = await self.database.rows(_READ, integers(keys))

@@ -105,7 +105,7 @@ async def _change(store: TaskStore, locked: set[int], now: float) -> AsyncIterat
     else:
         change = Change(store.database, now, {}, {})
         yield change
-        await change.write()
+        await change.write(store.blobs)
 
 
 def _assign_numbers(

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from slotwise.common.batching import Batcher
-from slotwise.db.database import OUTAGE_ERRORS
+from slotwise.common.batching import Batcher, split_on_failure
+from slotwise.db.database import is_statement_fault
 from slotwise.server.errors import RefusedError
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
@@ -18,15 +18,8 @@ _Work = tuple[Sequence[int], Callable[[Change], Any]]
 async def isolating_failures(
     commit: Callable[[list[Item]], Awaitable[Sequence[Answer]]], group: list[Item]
 ) -> Sequence[Answer | Exception]:
-    """If a group fails for any cause but an outage, each call is tried alone, to fail alone."""
-    try:
-        return await commit(group)
-    except OUTAGE_ERRORS:
-        raise
-    except Exception as error:
-        if len(group) == 1:
-            return [error]
-        return [(await isolating_failures(commit, [item]))[0] for item in group]
+    """Commits a group of calls. Unless the database is down, only the calls at fault fail."""
+    return await split_on_failure(commit, group, is_statement_fault, lambda _, error: error)
 
 
 class TransitionRunner:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from slotwise.db.database import Database, SqlConnection
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.store.change import Change, storable
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import ATTEMPT_OVER, find_member
 from slotwise.tasks.transitions.results import merge_details, store_chunks
 from slotwise.v1.stored_pb2 import Claims
@@ -39,13 +40,13 @@ async def find_awaited(
 
 
 async def store_late(
-    database: Database, key: int, token: str, chunks: Iterable[OutputChunk], result: Attempt | None
+    store: TaskStore, key: int, token: str, chunks: Iterable[OutputChunk], result: Attempt | None
 ) -> None:
-    async with database.transaction() as session:
+    async with store.database.transaction() as session:
         attempt, unreported, member = await find_awaited(session, key, token)
         change = Change(session, 0, {}, {})
         store_chunks(change, key, attempt, member, chunks)
-        await change.write()
+        await change.write(store.blobs)
         if result is not None:
             _add_result(attempt, result, member.rank if unreported.size > 1 else None)
             unreported.members.remove(member)

@@ -4,10 +4,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from slotwise.common.ids import format_task_id
+from slotwise.common.times import to_timestamp
 from slotwise.db.database import Database
 from slotwise.db.notifications import Channel
 from slotwise.db.statements import Query, Statement
-from slotwise.pushqueue.leases import ITEM_COLUMNS
+from slotwise.pushqueue.store.leases import ITEM_COLUMNS
 from slotwise.v1 import admin_pb2
 
 _ABOVE_EVERY_ID = 2**63 - 1
@@ -47,7 +48,7 @@ async def list_dead_letters(
             pool=letter.pool,
             task_id="" if letter.task_key is None else format_task_id(letter.task_key),
             error=letter.error,
-            create_time=letter.created_at,
+            create_time=to_timestamp(letter.created_at),
         )
         for letter in await database.fetch(
             _PAGE, before=before_id or _ABOVE_EVERY_ID, size=page_size

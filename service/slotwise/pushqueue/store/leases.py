@@ -34,7 +34,8 @@ lines AS (
 ),
 taken AS (
     UPDATE push_queue
-    SET available_at = now() + make_interval(secs => %(lease_seconds)s), tries = tries + 1, backing_off = false
+    SET available_at = now() + make_interval(secs => %(lease_seconds)s),
+        tries = tries + 1, backing_off = false
     WHERE id = ANY(ARRAY(
         SELECT due.id FROM (
             SELECT lane, user_name, ceil(%(batch_size)s::float8 / greatest(1, count((

@@ -14,28 +14,16 @@ import grpc
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from slotwise.db.database import Database
+from slotwise.db.statements import Query
 from slotwise.server.errors import RefusedError
 from slotwise.server.tokens import Caller
+from slotwise.web import store
 
 TICKET_LIFETIME = timedelta(minutes=5)
-SESSION_LIFETIME = timedelta(hours=12)
-MAX_SESSIONS_PER_TOKEN = 1000
+SIGN_IN_LIFETIME = timedelta(hours=12)
 
 # Each key encrypts exactly one message, so a fixed nonce is safe.
 _NONCE = bytes(12)
-
-_CREATE = f"""
-    WITH expired AS (DELETE FROM web_session WHERE expires_at < now()),
-    surplus AS (
-        DELETE FROM web_session WHERE key_sha256 IN (
-            SELECT key_sha256 FROM web_session WHERE token_id = %s AND expires_at >= now()
-            ORDER BY expires_at DESC OFFSET {MAX_SESSIONS_PER_TOKEN - 1}
-        )
-    )
-    INSERT INTO web_session (key_sha256, is_ticket, token_id, sealed_token, expires_at)
-    VALUES (%s, %s, %s, %s, now() + %s)
-"""
-_LIVE = "key_sha256 = %s AND expires_at > now()"
 
 
 def _name(key: str) -> bytes:
@@ -46,7 +34,7 @@ def _cipher(key: str) -> AESGCM:
     return AESGCM(hashlib.sha256(b"seal " + key.encode()).digest())
 
 
-class Sessions:
+class SignIns:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -54,37 +42,38 @@ class Sessions:
         return await self._create(caller, True, TICKET_LIFETIME)
 
     async def redeem_ticket(self, ticket: str) -> str:
-        """The token that it stands for. It works once."""
+        """The token that the ticket stands for. A ticket works once."""
         return await self._token(
-            f"DELETE FROM web_session WHERE {_LIVE} AND is_ticket RETURNING sealed_token",
+            store.REDEEM_TICKET,
             ticket,
             "This link was already used, or is too old. Run `slotwise ui` for a new one.",
         )
 
     async def open(self, caller: Caller) -> str:
-        """The key of a new session."""
-        return await self._create(caller, False, SESSION_LIFETIME)
+        """Signs a browser in, and returns its key."""
+        return await self._create(caller, False, SIGN_IN_LIFETIME)
 
     async def token(self, key: str) -> str:
-        return await self._token(
-            f"SELECT sealed_token FROM web_session WHERE {_LIVE} AND NOT is_ticket",
-            key,
-            "You have been signed out.",
-        )
+        return await self._token(store.READ_SIGN_IN, key, "You have been signed out.")
 
     async def close(self, key: str) -> None:
-        await self._database.run("DELETE FROM web_session WHERE key_sha256 = %s", _name(key))
+        await self._database.execute(store.DELETE_SIGN_IN, name=_name(key))
 
     async def _create(self, caller: Caller, is_ticket: bool, lifetime: timedelta) -> str:
         key = secrets.token_urlsafe(32)
         sealed = _cipher(key).encrypt(_NONCE, caller.secret.encode(), None)
-        await self._database.run(
-            _CREATE, caller.token_id, _name(key), is_ticket, caller.token_id, sealed, lifetime
+        await self._database.execute(
+            store.ADD_SIGN_IN,
+            token_id=caller.token_id,
+            name=_name(key),
+            is_ticket=is_ticket,
+            sealed=sealed,
+            lifetime=lifetime,
         )
         return key
 
-    async def _token(self, sql: str, key: str, complaint: str) -> str:
-        rows = await self._database.rows(sql, _name(key))
+    async def _token(self, query: Query[bytes], key: str, complaint: str) -> str:
+        rows = await self._database.fetch(query, name=_name(key))
         if not rows:
             raise RefusedError(grpc.StatusCode.UNAUTHENTICATED, complaint)
-        return _cipher(key).decrypt(_NONCE, rows[0][0], None).decode()
+        return _cipher(key).decrypt(_NONCE, rows[0], None).decode()

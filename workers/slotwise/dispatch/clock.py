@@ -3,8 +3,8 @@
 from functools import partial
 
 from slotwise.db.database import Database
-from slotwise.pushqueue.leases import follow_clock
-from slotwise.upkeep.chores import Chore, Progress
+from slotwise.pushqueue.store.leases import follow_clock
+from slotwise.server.chores import Chore, Progress
 
 _INTERVAL_SECONDS = 5.0
 

@@ -1,0 +1,1 @@
+"""The bytes of output and files, behind one interface: `BlobStore`."""

@@ -1,1 +1,0 @@
-"""Inputs and collected results, stored by content."""

@@ -1,1 +1,0 @@
-"""Looking after the stored state: deleting what is old, and checking what remains."""
