@@ -3,6 +3,7 @@
 import time
 
 from slotwise.common.ids import parse_task_id
+from slotwise.tasks.transitions.locking import change_tasks
 from slotwise.tasks.transitions.requeue import resubmit
 from tests.support.waiting import wait_until
 
@@ -63,7 +64,7 @@ async def test_a_deadline_outlasts_moves_and_new_reservations(service):
     await service.expire(await service.reservation(task_id), "BOT_INTERNAL_ERROR")
     lost = (await service.reservation(task_id)).name.rpartition("/")[2]
     key = parse_task_id(task_id)
-    async with service.pipeline.worker.sweeper._store.change([key]) as change:
+    async with change_tasks(service.pipeline.worker.sweeper._store, [key]) as change:
         assert resubmit(change, key, lost)
     now = time.time()
 

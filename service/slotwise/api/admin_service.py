@@ -3,26 +3,24 @@
 from datetime import timedelta
 
 from google.protobuf.empty_pb2 import Empty
-from sqlalchemy import func, literal, select
 
 from slotwise.api.health import GetPoolUsage, farm_status
 from slotwise.api.heavy import heavy
 from slotwise.backend import invariants as backend_invariants
-from slotwise.common.ids import DEFAULT, INDEX_BITS, format_task_id
-from slotwise.db.schema.tasks import attempt, task
+from slotwise.common.ids import DEFAULT
+from slotwise.db.database import Database
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server import tokens
-from slotwise.server.errors import not_found, reading, unavailable
+from slotwise.server.errors import reading, unavailable
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
+from slotwise.tasks.checks import check_duration, check_text
 from slotwise.tasks.queries.finder import page_position, page_size
-from slotwise.tasks.queries.views import read_views
-from slotwise.tasks.store import invariants as service_invariants
-from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.store.attempts import read_usage
+from slotwise.tasks.store.pools import find_leader
 from slotwise.tasks.submit.retrier import Retrier
-from slotwise.tasks.submit.validation import check_duration, check_text
+from slotwise.tasks.store import invariants as service_invariants
 from slotwise.v1 import admin_pb2
-from slotwise.v1.tasks_pb2 import RetryTaskRequest
 
 _DEFAULT_USAGE_PERIOD = timedelta(days=30)
 
@@ -30,13 +28,12 @@ _DEFAULT_USAGE_PERIOD = timedelta(days=30)
 class AdminService:
     def __init__(
         self,
-        store: TaskStore,
+        database: Database,
         authenticator: Authenticator,
         retrier: Retrier,
         get_usage: GetPoolUsage,
     ) -> None:
-        self._store = store
-        self._database = store.database
+        self._database = database
         self._authenticator = authenticator
         self._retrier = retrier
         self._get_pool_usage = get_usage
@@ -48,12 +45,9 @@ class AdminService:
         pool = request.pool or DEFAULT
         with reading("pool"):
             check_text(pool)
-        rows = await self._database.rows(
-            "SELECT address, epoch FROM leader WHERE pool = %s AND expires_at > now()", pool
-        )
-        if not rows:
-            raise unavailable(f"no backend leads the pool {pool} just now")
-        return admin_pb2.Backend(pool=pool, address=rows[0][0], epoch=rows[0][1], alive=True)
+        if backend := await find_leader(self._database, pool):
+            return backend
+        raise unavailable(f"no backend leads the pool {pool} just now")
 
     @allow(*Role)
     async def get_caller(self, request: Empty, call: Call) -> admin_pb2.Token:
@@ -72,24 +66,7 @@ class AdminService:
         with reading("since"):
             check_duration(request.since)
         period = request.since.ToTimedelta() or _DEFAULT_USAGE_PERIOD
-        start = func.now() - period
-        ran = func.extract("epoch", attempt.c.ended_at - func.greatest(attempt.c.started_at, start))
-        group = (attempt.c.user_name, attempt.c.queue)
-        query = (
-            select(*group, func.sum(attempt.c.slots * func.greatest(ran, 0)) / 3600, func.count())
-            .where(attempt.c.ended_at > start)
-            .group_by(*group)
-            .order_by(*group)
-        )
-        if call.caller.namespaces:
-            query = query.join_from(
-                attempt, task, task.c.id == attempt.c.key.op(">>")(literal(INDEX_BITS))
-            )
-            query = query.where(task.c.namespace.in_(call.caller.namespaces))
-        usage = admin_pb2.Usage()
-        for user, queue, hours, count in await self._database.report(query):
-            usage.rows.add(user=user, queue=queue, slot_hours=float(hours), attempts=count)
-        return usage
+        return await read_usage(self._database, period, call.caller.namespaces)
 
     @allow()
     async def check_state(self, request: Empty, call: Call) -> admin_pb2.CheckStateResponse:
@@ -132,17 +109,5 @@ class AdminService:
     async def retry_dead_letter(
         self, request: admin_pb2.RetryDeadLetterRequest, call: Call
     ) -> admin_pb2.RetryDeadLetterResponse:
-        letter = await dead_letters.get_dead_letter(self._database, request.id)
-        if letter is None:
-            raise not_found("id", f"there is no dead letter {request.id}")
-        key = letter.task_key
-        view = (await read_views(self._store, [key])).get(key) if key else None
-        if view is None or view.live:
-            await dead_letters.requeue_dead_letter(self._database, request.id)
-            return admin_pb2.RetryDeadLetterResponse()
-        again = RetryTaskRequest(
-            id=format_task_id(view.key), request_id=f"dead letter {request.id}"
-        )
-        retried = await self._retrier.retry(again, call.caller)
-        await dead_letters.delete_dead_letter(self._database, request.id)
-        return admin_pb2.RetryDeadLetterResponse(new_task_id=retried.tasks[0].id)
+        new_task_id = await self._retrier.retry_dead_letter(request.id, call.caller)
+        return admin_pb2.RetryDeadLetterResponse(new_task_id=new_task_id)

@@ -2,25 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import grpc
 
 from slotwise.api.tasks_service import check_batch, statuses
 from slotwise.common.files import MAX_TASK_FILES
-from slotwise.common.ids import INDEX_BITS
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
+from slotwise.tasks.checks import check_duration, check_range, check_text
 from slotwise.tasks.output import MAX_CHUNK_BYTES, SEQUENCES
 from slotwise.tasks.queries.finder import key_of
-from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.specs import Detail, Spec
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.submit.validation import check_duration, check_range, check_text
-from slotwise.tasks.transitions.claims import claim
+from slotwise.tasks.transitions.claimer import Claimer
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.late import store_late
 from slotwise.tasks.transitions.results import append_output, report_result
@@ -31,11 +27,10 @@ from slotwise.v1.attempts_pb2 import (
     ClaimTasksResponse,
     ReportResultsRequest,
 )
-from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
+from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
 _TOKEN_LENGTHS = range(16, 129)
-_CLAIM_REPLY_BYTES = 16 * 2**20
-_SPECS_READ_AT_ONCE = 8
+
 _OUTCOMES = set(Attempt.State.values()) - {Attempt.STATE_UNSPECIFIED, Attempt.RUNNING}
 _STREAMS = (OutputChunk.STDOUT, OutputChunk.STDERR)
 _TOO_LATE = grpc.StatusCode.FAILED_PRECONDITION
@@ -43,17 +38,10 @@ _TOO_LATE = grpc.StatusCode.FAILED_PRECONDITION
 _Write = AppendOutputRequest.Output | ReportResultsRequest.Report
 
 
-class _Claimed(NamedTuple):
-    attempt: int
-    """Zero while other members of the gang have yet to claim."""
-    number: int
-    queue: str
-
-
 class AttemptsService:
-    def __init__(self, store: TaskStore, transitions: TransitionRunner, rules: RulesCache) -> None:
+    def __init__(self, store: TaskStore, transitions: TransitionRunner, claimer: Claimer) -> None:
         self._store = store
-        self._rules = rules
+        self._claimer = claimer
         self._transitions = transitions
 
     @allow(Role.BOT)
@@ -63,52 +51,7 @@ class AttemptsService:
         with reading("bot_id"):
             check_text(bot)
 
-        def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
-            return _Claimed(claim(change, key, one, bot), key >> INDEX_BITS, change.rows[key].queue)
-
-        outcomes = await self._transitions.run_each(request.claims, _claimed, claim_one)
-        return await self._claims_reply(outcomes)
-
-    async def _claims_reply(
-        self, outcomes: Sequence[_Claimed | RefusedError]
-    ) -> ClaimTasksResponse:
-        """A bot claims again the tasks that the reply has no room for."""
-        specs = await self._whole_specs(
-            {one.number for one in outcomes if isinstance(one, _Claimed) and one.attempt}
-        )
-        reply = ClaimTasksResponse()
-        positions: dict[tuple[int, str], int] = {}
-        for one in outcomes:
-            if isinstance(one, RefusedError):
-                reply.results.add(status=one.status())
-            elif one.attempt and one.number in specs:
-                if (key := (one.number, one.queue)) not in positions:
-                    positions[key] = len(positions)
-                    reply.tasks.append(specs[one.number].task)
-                    reply.tasks[-1].queue = one.queue
-                    await self._cap_grace(reply.tasks[-1])
-                reply.results.add(attempt=one.attempt, task_index=positions[key])
-            else:
-                reply.results.add()
-        return reply
-
-    async def _whole_specs(self, wanted: set[int]) -> dict[int, Spec]:
-        """As many of them as one reply has room for."""
-        specs: dict[int, Spec] = {}
-        numbers, room_bytes = sorted(wanted), _CLAIM_REPLY_BYTES
-        for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
-            some = numbers[start : start + _SPECS_READ_AT_ONCE]
-            specs |= await self._store.specs.load(self._store.database, some, Detail.WHOLE)
-            room_bytes -= sum(specs[number].size_bytes for number in some if number in specs)
-            if room_bytes <= 0:
-                break
-        return specs
-
-    async def _cap_grace(self, task: Task) -> None:
-        """The task may have been moved since it was stored, or its queue's cap lowered."""
-        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
-        if task.grace.seconds + task.grace.nanos / 1e9 > most:
-            task.grace.FromMilliseconds(int(most * 1000))
+        return await self._claimer.claim(request.claims, _claimed, bot)
 
     @allow(Role.BOT)
     async def append_output(self, request: AppendOutputRequest, call: Call) -> AttemptsResponse:

@@ -17,7 +17,7 @@ from slotwise.tasks.files import Upload, read_file
 from slotwise.tasks.store import files
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import member_of
-from slotwise.tasks.transitions.late import find_awaited
+from slotwise.tasks.transitions.late import find_unreported
 from slotwise.v1 import files_pb2
 from slotwise.v1.attempts_pb2 import AttemptRef
 
@@ -97,7 +97,8 @@ class FilesService:
         except RefusedError:
             if not ref.even_if_late:
                 raise
-        return (await find_awaited(self._database, key, ref.attempt_token)).attempt.number
+        attempt, _, _ = await find_unreported(self._database, key, ref.attempt_token)
+        return attempt.number
 
     async def _running_attempt(self, key: int, attempt_token: str) -> int:
         """The number of the running attempt that has this token. Any other is refused."""

@@ -16,11 +16,13 @@ from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.following import OutputFollower
 from slotwise.tasks.queries.watching import EndWatcher, OutputNews
+from slotwise.tasks.relay import LeaderRelay
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.admission import Admission
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.submitter import Submitter
+from slotwise.tasks.transitions.claimer import Claimer
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
 from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, pools_pb2, tasks_pb2
@@ -32,25 +34,26 @@ class Services:
         self.listener = Listener(database.url)
         self.authenticator = Authenticator(database, self.listener)
         self.leaders = Leaders(database, self.listener, settings.tls_ca)
-        self.watcher = EndWatcher(database, self.listener)
         self.store = store = TaskStore(database)
 
         rules = RulesCache(database, self.listener)
+        relay = LeaderRelay(database, self.leaders)
         finder = TaskFinder(store)
+        self.watcher = EndWatcher(store, finder, self.listener)
         transitions = TransitionRunner(store)
         submitter = Submitter(store, Admission(store, rules), settings.max_unfinished_per_user)
         retrier = Retrier(store, finder, submitter)
 
-        self.pools = PoolsService(database, self.leaders, rules)
-        self.attempts = AttemptsService(store, transitions, rules)
-        self.admin = AdminService(store, self.authenticator, retrier, self.pools.get_pool_usage)
+        self.pools = PoolsService(database, relay, rules)
+        self.attempts = AttemptsService(store, transitions, Claimer(store, transitions, rules))
+        self.admin = AdminService(database, self.authenticator, retrier, self.pools.get_pool_usage)
         self.tasks = TasksService(
             submitter=submitter,
             finder=finder,
             transitions=transitions,
             control=TaskControl(store, finder, rules),
             retrier=retrier,
-            explainer=Explainer(store, finder, self.pools, rules),
+            explainer=Explainer(store, finder, relay, rules),
             follower=OutputFollower(store.blobs, finder, OutputNews(self.listener)),
             watcher=self.watcher,
         )

@@ -1,6 +1,5 @@
 """The Tasks service."""
 
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 
@@ -11,24 +10,19 @@ from slotwise.common.errors import InputError
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
-from slotwise.server.turns import in_slices, turn
+from slotwise.server.turns import turn
+from slotwise.tasks.checks import check_count, check_duration
 from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import (
-    FEW_KEYS,
     TaskFinder,
-    as_many_as_fit,
-    hide_details,
     key_of,
-    page_position,
-    page_size,
+    shown,
 )
 from slotwise.tasks.queries.following import OutputFollower
-from slotwise.tasks.queries.views import VIEWS_READ_AT_ONCE, View
+from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import EndWatcher
-from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.submitter import Submitter
-from slotwise.tasks.submit.validation import check_count, check_duration
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
 from slotwise.tasks.transitions.expire import FINAL_STATE, expire_slice
@@ -38,7 +32,6 @@ from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.task_pb2 import Task
 
 MAX_BATCH = 10_000
-_PROGRESS_SECONDS = 0.25
 
 
 def check_batch(field: str, items: Sequence[object]) -> None:
@@ -105,7 +98,7 @@ class TasksService:
     @allow(*READERS)
     async def get_task(self, request: tasks_pb2.GetTaskRequest, call: Call) -> Task:
         view = await self._finder.whole(request.id, call.caller)
-        task = _shown(view, call)
+        task = shown(view, call.caller)
         if reason := (await self._explainer.reasons([view], call)).get(view.key):
             task.pending_reason.CopyFrom(reason)
         return task
@@ -115,19 +108,11 @@ class TasksService:
     async def list_tasks(
         self, request: tasks_pb2.ListTasksRequest, call: Call
     ) -> tasks_pb2.ListTasksResponse:
-        size, position = page_size(request.page_size), page_position(request.page_token)
-        found = await self._finder.find(request.filter, call.caller, position, size + 1)
-        keys = [key for _, key in found[:size]]
-        views, tasks, left_out = await self._finder.first_that_fit(keys, call.caller)
+        views, reply = await self._finder.page(request, call.caller)
         reasons = await self._explainer.reasons(views, call)
-        for view, task in zip(views, tasks, strict=True):
+        for view, task in zip(views, reply.tasks, strict=True):
             if view.key in reasons:
                 task.pending_reason.CopyFrom(reasons[view.key])
-        reply = tasks_pb2.ListTasksResponse(tasks=tasks)
-        if left_out is not None:
-            reply.next_page_token = str(found[keys.index(left_out)][0])
-        elif len(found) > size:
-            reply.next_page_token = str(found[size][0])
         return reply
 
     @allow(*READERS)
@@ -135,40 +120,14 @@ class TasksService:
         with reading("timeout"):
             check_duration(request.timeout)
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else None
-        view = await self._finder.one(request.id, call.caller)
-        if view.live:
-            with self._watcher.watch(call.caller.name, [view.key]) as watch:
-                await watch.take(seconds)
-            view = await self._finder.one(request.id, call.caller)
-        return _shown(await self._finder.in_detail(view, Detail.WHOLE, call.caller), call)
+        return shown(await self._watcher.wait(request.id, call.caller, seconds), call.caller)
 
     @allow(*READERS)
-    async def watch_tasks(
+    def watch_tasks(
         self, request: tasks_pb2.WatchTasksRequest, call: Call
     ) -> AsyncIterator[tasks_pb2.WatchTasksResponse]:
         check_batch("ids", request.ids)
-        user = call.caller.name
-        async with turn(user, heavy=len(request.ids) > FEW_KEYS):
-            keys = list({key_of(task_id, "ids"): None async for task_id in in_slices(request.ids)})
-            views = await self._finder.visible(keys, call.caller, "ids")
-        unfinished = {view.key for view in views if view.live}
-        progress: dict[int, object] = {}
-        with self._watcher.watch(user, unfinished) as watch:
-            while True:
-                news = _news(views, progress)
-                while news:
-                    tasks = as_many_as_fit(news[:VIEWS_READ_AT_ONCE], call.caller)
-                    yield tasks_pb2.WatchTasksResponse(tasks=tasks)
-                    news = news[len(tasks) :]
-                unfinished -= {view.key for view in views if not view.live}
-                if not unfinished:
-                    return
-                started = time.monotonic()
-                ended = await watch.take(_PROGRESS_SECONDS if progress else None)
-                due = progress if time.monotonic() - started >= _PROGRESS_SECONDS / 2 else ()
-                keys = list(unfinished.intersection([*ended, *due]))
-                async with turn(user, heavy=len(keys) > FEW_KEYS):
-                    views = await self._finder.existing(keys)
+        return self._watcher.stream(request.ids, call.caller)
 
     @allow(Role.USER)
     async def cancel_task(self, request: tasks_pb2.CancelTaskRequest, call: Call) -> Task:
@@ -195,7 +154,7 @@ class TasksService:
         view = await self._finder.owned(request.id, call.caller, "hold")
         async with _turn_to_change(view, call):
             await self._control.change(view, hold)
-        return _shown(await self._finder.whole(request.id, call.caller), call)
+        return shown(await self._finder.whole(request.id, call.caller), call.caller)
 
     @allow(Role.USER)
     async def release_task(self, request: tasks_pb2.ReleaseTaskRequest, call: Call) -> Task:
@@ -210,7 +169,7 @@ class TasksService:
         view = await self._finder.owned(request.id, call.caller, "move")
         async with _turn_to_change(view, call):
             await self._control.move(view, request, call.caller)
-        task = _shown(await self._finder.whole(request.id, call.caller), call)
+        task = shown(await self._finder.whole(request.id, call.caller), call.caller)
         task.notes.extend(await self._explainer.grace_notes(task))
         return task
 
@@ -258,28 +217,11 @@ def _turn_to_change(view: View, call: Call) -> AbstractAsyncContextManager[None]
     return turn(call.caller.name, heavy=bool(view.spec.task.array))
 
 
-def _shown(view: View, call: Call) -> Task:
-    return hide_details(view.to_task(private=call.caller.owns(view.spec.task.user)), call.caller)
-
-
 def _after_change(view: View, call: Call, *, had_ended: bool) -> Task:
-    task = _shown(view, call)
+    task = shown(view, call.caller)
     if had_ended:
         task.notes.append(f"task {task.id} had already ended, so nothing changed")
     return task
-
-
-def _news(views: list[View], progress: dict[int, object]) -> list[View]:
-    """Those that have ended, and arrays whose counts differ from `progress`, which it updates."""
-    news = []
-    for view in views:
-        if not view.live:
-            progress.pop(view.key, None)
-            news.append(view)
-        elif view.is_array and progress.get(view.key) != view.row.array_counts:
-            progress[view.key] = view.row.array_counts
-            news.append(view)
-    return news
 
 
 def _key_to_expire(request: tasks_pb2.ExpireSliceRequest) -> int:

@@ -16,9 +16,10 @@ from slotwise.farmfile.load import load_farm
 from slotwise.farmfile.model import Farm, Queue
 from slotwise.request.parser import parse_request
 from slotwise.request.resolve import check_resources, resolve
-from slotwise.server.errors import RefusedError, invalid, reading
+from slotwise.server.errors import RefusedError, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
 from slotwise.server.turns import aside, next_slice
+from slotwise.tasks.store.pools import PoolRow, queues_in_use, read_pool
 from slotwise.v1.task_pb2 import Slice, Task
 
 # A change arrives by notification. This bounds its delay if the notification is lost.
@@ -32,7 +33,7 @@ _ALWAYS_KNOWN = ("slots", "mem")
 
 
 class PoolRules:
-    """One pool's."""
+    """What one pool's farm file allows, and how it reads resource requests."""
 
     def __init__(self, farm: Farm, farm_text: str, known_resources: list[str]) -> None:
         self.farm = farm
@@ -69,12 +70,12 @@ class PoolRules:
             return self.farm.require_queue(namespace, given)
 
     def max_grace(self, queue: str) -> float:
-        """In seconds. A queue that has left the farm file has the default."""
+        """The longest grace, in seconds. A queue that has left the farm file has the default."""
         return (self.farm.queues.get(queue) or Queue()).max_grace
 
 
 async def read_farm(text: str) -> Farm:
-    """In a thread, since a big file takes seconds."""
+    """Parses a farm file in a thread, since a big one takes seconds."""
     return await asyncio.to_thread(load_farm, text)
 
 
@@ -105,7 +106,26 @@ def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
             raise invalid("task.time_limit", f"the queue {quoted(name)} allows {most} at most")
 
 
+async def refuse_to_strand_tasks(database: Database, pool: str, text: str) -> None:
+    """Refuses a farm file that drops a queue or a namespace which still has tasks.
+
+    The backend checks this too, but knows nothing of tasks that are held or on their way.
+    """
+    farm = await read_farm(text)
+    for namespace, queue, example_id in await queues_in_use(database, pool):
+        if not farm.cluster_queue(namespace, queue):
+            kind, name = (
+                ("queue", queue) if namespace in farm.namespaces else ("namespace", namespace)
+            )
+            raise failed_precondition(
+                f"the {kind} {quoted(name)} still has tasks, such as {example_id}; "
+                "move or cancel them before removing it"
+            )
+
+
 class RulesCache:
+    """Each pool's rules, which are read again when its farm file changes."""
+
     def __init__(self, database: Database, listener: Listener) -> None:
         self._database = database
         self._rules: dict[str, PoolRules] = {}
@@ -119,12 +139,10 @@ class RulesCache:
     async def of_pool(self, pool: str) -> PoolRules:
         trusted_until = self._trusted_until
         if trusted_until.get(pool, 0) < time.monotonic():
-            rows = await self._database.rows(
-                "SELECT farm_text, known_resources FROM pool WHERE name = %s", pool
-            )
-            if not rows and pool != DEFAULT:
+            stored = await read_pool(self._database, pool)
+            if not stored and pool != DEFAULT:
                 raise invalid("task.pool", f"no backend has ever served the pool {quoted(pool)}")
-            text, known_resources = rows[0] if rows else ("", [])
+            text, known_resources = stored or PoolRow("", [])
             async with self._loading[pool]:
                 self._rules[pool] = await _updated(self._rules.get(pool), text, known_resources)
             trusted_until[pool] = time.monotonic() + _TRUST_SECONDS

@@ -16,8 +16,8 @@ from slotwise.dispatch.statuses import classify
 from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import Reservation
+from slotwise.tasks.reservations import left_out_part
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.transitions.tries import left_out_part
 from slotwise.v1.batch_reservations_pb2 import BatchCreateReservationsRequest
 from slotwise.v1.payload_pb2 import DebugInfo, TaskPayload
 

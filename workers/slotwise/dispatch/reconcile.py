@@ -18,6 +18,7 @@ from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import RESERVATION_CANCELLED, Reservation
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.locking import change_tasks
 from slotwise.tasks.transitions.requeue import end_abandoned_attempt, requeue_evicted_gang
 from slotwise.v1.payload_pb2 import TaskPayload
 from slotwise.v1.scheduling_pb2 import Eviction
@@ -72,7 +73,7 @@ class Reconciler:
             else:
                 interrupted.append(ending)
         if interrupted:
-            async with self._store.change([ending.key for ending in interrupted]) as change:
+            async with change_tasks(self._store, [ending.key for ending in interrupted]) as change:
                 for ending in interrupted:
                     _interrupt(change, ending)
         return await self._expire(pool, unclaimed)

@@ -25,6 +25,7 @@ from slotwise.pushqueue.outcomes import Outcome
 from slotwise.server.chores import Chore, Progress
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.locking import change_tasks
 from slotwise.tasks.transitions.requeue import end_abandoned_attempt, resubmit
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 
@@ -131,7 +132,7 @@ class Sweeper:
     async def _rescue(self, tasks: list[VisitedTask]) -> None:
         """Requeues tasks whose reservation is gone, unless reconciling has seen to them."""
         repairs = []
-        async with self._store.change([task.key for task in tasks]) as change:
+        async with change_tasks(self._store, [task.key for task in tasks]) as change:
             for task in tasks:
                 key, reservation_id = task.key, task.reservation_id
                 if resubmit(change, key, reservation_id):

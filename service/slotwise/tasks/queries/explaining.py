@@ -7,20 +7,20 @@ from contextlib import suppress
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from slotwise.api.pools_service import PoolsService
 from slotwise.common.errors import quoted
-from slotwise.common.ids import format_task_id, head_key, last_key
+from slotwise.common.ids import format_task_id, head_key
 from slotwise.common.times import to_duration
 from slotwise.common.units import format_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
+from slotwise.tasks.relay import LeaderRelay
+from slotwise.tasks.reservations import fill_demand
 from slotwise.tasks.rules import RulesCache
-from slotwise.tasks.store.rows import TaskState, ToRun
-from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.transitions.dependencies import open_dependencies
-from slotwise.tasks.transitions.tries import fill_demand
+from slotwise.tasks.store.dependencies import open_dependencies
+from slotwise.tasks.store.rows import ArrayRow, LiveRow, TaskState, ToRun
+from slotwise.tasks.store.tasks import PendingElement, TaskStore
 from slotwise.v1 import pools_pb2
 from slotwise.v1.scheduling_pb2 import PendingReason
 from slotwise.v1.task_pb2 import Slice, Task
@@ -41,15 +41,15 @@ _NO_BACKEND = PendingReason(
 
 class Explainer:
     def __init__(
-        self, store: TaskStore, finder: TaskFinder, pools: PoolsService, rules: RulesCache
+        self, store: TaskStore, finder: TaskFinder, relay: LeaderRelay, rules: RulesCache
     ) -> None:
         self._store = store
         self._finder = finder
-        self._pools = pools
+        self._relay = relay
         self._rules = rules
 
     async def reasons(self, views: Sequence[View], call: Call) -> dict[int, PendingReason]:
-        """By key, for those that are waiting or pending."""
+        """The reason of each task that is waiting or pending, by its key."""
         rows = [view.live for view in views if view.live]
         reasons = await self._waiting_reasons(
             [row for row in rows if row.state == TaskState.WAITING]
@@ -57,14 +57,14 @@ class Explainer:
         by_pool: defaultdict[str, dict[int, str | None]] = defaultdict(dict)
         for row in rows:
             if row.state == TaskState.PENDING:
-                element = await self._first_pending(row) if row.array_counts else None
-                by_pool[row.pool][row.key] = element[1] if element else row.reservation_id
+                waiting = row if isinstance(row, ToRun) else await self._first_pending(row)
+                by_pool[row.pool][row.key] = waiting.reservation_id if waiting else None
         for pool, ids in by_pool.items():
             request = pools_pb2.ListPendingReasonsRequest(
                 pool=pool, reservation_ids=filter(None, ids.values())
             )
             try:
-                reply = await self._pools.ask_leader("ListPendingReasons", request, _aside(call))
+                reply = await self._relay.ask_leader("ListPendingReasons", request, _aside(call))
             except RefusedError:
                 reasons |= dict.fromkeys(ids, _NO_BACKEND)
             else:
@@ -83,14 +83,14 @@ class Explainer:
             return pools_pb2.Explanation(reason=reason.reason, message=reason.message)
         if task.state == Task.SKIPPED:
             return pools_pb2.Explanation(reason=TaskState.SKIPPED, message=task.message)
-        if row and row.reapable:
+        if isinstance(row, ToRun) and row.reapable:
             request.reservation_id = row.reservation_id or ""
         elif task.HasField("start_time") and task.state != Task.PENDING:
             request.end_time.CopyFrom(task.start_time)
         elif task.HasField("end_time"):
             request.end_time.CopyFrom(task.end_time)
         try:
-            explanation: pools_pb2.Explanation = await self._pools.ask_leader(
+            explanation: pools_pb2.Explanation = await self._relay.ask_leader(
                 "ExplainWait", request, call
             )
         except RefusedError as refusal:
@@ -134,34 +134,27 @@ class Explainer:
         fill_demand(request.demand, task, part)
         request.demand.queue = task.queue
         with suppress(RefusedError):
-            reply = await self._pools.ask_leader("CheckDemand", request, _aside(call))
+            reply = await self._relay.ask_leader("CheckDemand", request, _aside(call))
             if reply.HasField("obstacle"):
                 reason, message = reply.obstacle.reason, reply.obstacle.message
                 return [f"no host of the pool could ever hold this task ({reason}): {message}"]
         return []
 
-    async def _waiting_reasons(self, rows: Sequence[ToRun]) -> dict[int, PendingReason]:
+    async def _waiting_reasons(self, rows: Sequence[LiveRow]) -> dict[int, PendingReason]:
         blocked = {head_key(row.key) for row in rows if row.blocked and not row.held}
-        awaited = await open_dependencies(self._store, blocked) if blocked else {}
+        awaited = await open_dependencies(self._store.database, blocked) if blocked else {}
         return {row.key: _waiting_reason(row, awaited.get(head_key(row.key), [])) for row in rows}
 
-    async def _first_pending(self, head: ToRun) -> tuple[int, str] | None:
-        if not (head.array_counts or {}).get(TaskState.PENDING):
-            return None
-        rows = await self._store.database.rows(
-            "SELECT key, reservation_id FROM task_to_run "
-            "WHERE key > %s::bigint AND key <= %s::bigint AND state = 'PENDING' "
-            "ORDER BY key LIMIT 1",
-            head.key,
-            last_key(head.key),
-        )
-        return (rows[0][0], rows[0][1]) if rows else None
+    async def _first_pending(self, array: LiveRow | None) -> PendingElement | None:
+        if isinstance(array, ArrayRow) and array.array_counts.get(TaskState.PENDING):
+            return await self._store.first_pending_element(array.key)
+        return None
 
     async def _telling_element(self, array: View) -> View:
         """An array is explained by its first pending element, or else by its last."""
         assert array.spec.array
-        pending = await self._first_pending(array.live) if array.live else None
-        key = pending[0] if pending else array.key + array.spec.array.ranges[-1][-1] + 1
+        pending = await self._first_pending(array.live)
+        key = pending.key if pending else array.key + array.spec.array.ranges[-1][-1] + 1
         return next(iter(await self._finder.existing([key])), array)
 
 
@@ -169,7 +162,7 @@ def _aside(call: Call) -> Call:
     return Call(call.caller, _ASIDE_SECONDS)
 
 
-def _waiting_reason(row: ToRun, awaited: list[int]) -> PendingReason:
+def _waiting_reason(row: LiveRow, awaited: list[int]) -> PendingReason:
     if row.held or not row.blocked:
         task_id = format_task_id(row.key)
         return PendingReason(reason="HELD", message=f"held until `slotwise release {task_id}`")
@@ -182,7 +175,7 @@ def _waiting_reason(row: ToRun, awaited: list[int]) -> PendingReason:
 
 
 def _add_own_part(explanation: pools_pb2.Explanation, task: Task) -> None:
-    """The scheduler knows nothing of the time before a task was queued."""
+    """Adds the time that the task was held or blocked, of which the scheduler knows nothing."""
     queued = task.attempts[0].queue_time if task.attempts else task.create_time
     waited = queued.ToDatetime() - task.create_time.ToDatetime()
     for span in explanation.timeline:

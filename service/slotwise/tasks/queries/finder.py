@@ -9,13 +9,14 @@ from slotwise.common.ids import format_task_id, parse_task_id, task_number
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import turn
+from slotwise.tasks.checks import check_tags, check_text
+from slotwise.tasks.queries.elements import list_elements
 from slotwise.tasks.queries.views import VIEWS_READ_AT_ONCE, View, in_detail, read_views
-from slotwise.tasks.store.listing import list_elements, list_tasks
+from slotwise.tasks.store.listing import list_tasks
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.submit.validation import MAX_TAGS, check_count, check_text
 from slotwise.v1.task_pb2 import Task
-from slotwise.v1.tasks_pb2 import TaskFilter
+from slotwise.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse, TaskFilter
 
 FEW_KEYS = 20
 """Reading more tasks than this is heavy work."""
@@ -61,6 +62,11 @@ def hide_details(task: Task, caller: Caller) -> Task:
     return task
 
 
+def shown(view: View, caller: Caller) -> Task:
+    """The task with all that this caller may see of it."""
+    return hide_details(view.to_task(private=caller.owns(view.spec.task.user)), caller)
+
+
 def as_many_as_fit(views: Iterable[View], caller: Caller) -> list[Task]:
     """The first of the views, as their public tasks, that fill one reply."""
     tasks: list[Task] = []
@@ -104,7 +110,7 @@ class TaskFinder:
         return [views[key] for key in keys]
 
     async def one(self, task_id: str, caller: Caller, field: str = "id") -> View:
-        """With its outline, where the calls for many tasks give summaries."""
+        """One visible task, with its outline. The methods for many tasks give only summaries."""
         (view,) = await self.visible([key_of(task_id, field)], caller, field)
         return await self.in_detail(view, Detail.OUTLINE, caller)
 
@@ -118,7 +124,20 @@ class TaskFinder:
         async with turn(caller.name):
             return await in_detail(self._store, view, detail)
 
-    async def first_that_fit(
+    async def page(
+        self, request: ListTasksRequest, caller: Caller
+    ) -> tuple[list[View], ListTasksResponse]:
+        """One page of a listing, and the view of each task on it."""
+        size, position = page_size(request.page_size), page_position(request.page_token)
+        found = await self.find(request.filter, caller, position, size + 1)
+        keys = [key for _, key in found[:size]]
+        views, tasks, left_out = await self._first_that_fit(keys, caller)
+        rest = found[size if left_out is None else keys.index(left_out) :]
+        return views, ListTasksResponse(
+            tasks=tasks, next_page_token=str(rest[0][0]) if rest else ""
+        )
+
+    async def _first_that_fit(
         self, keys: Sequence[int], caller: Caller
     ) -> tuple[list[View], list[Task], int | None]:
         """The views and public tasks that fill one reply, and the first key that was left out."""
@@ -144,7 +163,7 @@ class TaskFinder:
     async def find(
         self, wanted: TaskFilter, caller: Caller, position: int, limit: int
     ) -> list[tuple[int, int]]:
-        """Matching keys, each after the position from which a search would find it first."""
+        """Pairs of a position and a matching key. A search from that position starts at the key."""
         check_filter(wanted)
         if wanted.parent:
             parent = await self.one(wanted.parent, caller, "filter.parent")
@@ -158,8 +177,6 @@ def check_filter(wanted: TaskFilter) -> None:
         with reading(f"filter.{name}"):
             check_text(getattr(wanted, name))
     with reading("filter.tags"):
-        check_count(wanted.tags, MAX_TAGS)
-        for tag in wanted.tags:
-            check_text(tag)
+        check_tags(wanted.tags)
     if not set(wanted.states) <= set(Task.State.values()) - {Task.STATE_UNSPECIFIED}:
         raise invalid("filter.states", "one of them is not a state")

@@ -11,60 +11,51 @@ from slotwise.common.ids import (
     head_key,
     reservation_name,
 )
-from slotwise.db.bulk import integers
 from slotwise.server.errors import not_found
-from slotwise.tasks.store.rows import COLUMN_COUNT, COLUMNS, UNMADE, TaskState, ToRun
+from slotwise.tasks.store.rows import (
+    UNMADE,
+    ArrayRow,
+    LiveRow,
+    TaskState,
+    ToRun,
+    set_time,
+    unmade,
+)
 from slotwise.tasks.store.specs import Detail, Spec
-from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.transitions.arrays import unmade
-from slotwise.tasks.transitions.tries import set_time
+from slotwise.tasks.store.tasks import EndedRow, TaskStore
 from slotwise.v1.task_pb2 import Attempt, Task
 
 VIEWS_READ_AT_ONCE = 250
-"""So many hold up the event loop for only a few milliseconds."""
-
-# One statement, so one snapshot: a task is never seen between its two tables.
-_READ = f"""
-    SELECT k, live.*, ended.*,
-        (SELECT array_agg(detail ORDER BY number) FROM attempt WHERE key = k)
-    FROM unnest(%s::bigint[]) AS k
-    LEFT JOIN LATERAL (SELECT {COLUMNS} FROM task_to_run WHERE key = k LIMIT 1) AS live ON true
-    LEFT JOIN LATERAL (
-        SELECT state, queue, priority, date_part('epoch', ended_at), message, array_counts
-        FROM task_result WHERE key = k LIMIT 1) AS ended ON true"""
-
-
-@dataclass(slots=True)
-class EndedRow:
-    state: str
-    queue: str
-    priority: int
-    ended_at: float
-    message: str | None
-    array_counts: dict[str, int] | None
+"""Reading this many holds up the event loop for only a few milliseconds."""
 
 
 @dataclass(slots=True)
 class View:
+    """What the database holds of one task, array or element at one moment."""
+
     key: int
     spec: Spec
-    row: ToRun | EndedRow
+    row: LiveRow | EndedRow
     ended_attempts: list[bytes]
 
     @property
-    def live(self) -> ToRun | None:
-        return self.row if isinstance(self.row, ToRun) else None
+    def live(self) -> LiveRow | None:
+        return None if isinstance(self.row, EndedRow) else self.row
+
+    @property
+    def array_counts(self) -> dict[str, int]:
+        return {} if isinstance(self.row, ToRun) else self.row.array_counts or {}
 
     @property
     def is_array(self) -> bool:
-        return self.row.array_counts is not None
+        return bool(self.array_counts)
 
     def attempts(self) -> list[Attempt]:
         attempts = [Attempt.FromString(detail) for detail in self.ended_attempts]
-        if self.live and self.live.claims and self.live.state == TaskState.RUNNING:
+        if isinstance(self.row, ToRun) and self.row.claims and self.row.state == TaskState.RUNNING:
             # Some members of a gang may have reported, but the attempt runs until all have.
             running = Attempt()
-            running.CopyFrom(self.live.claims.attempt)
+            running.CopyFrom(self.row.claims.attempt)
             running.state = Attempt.RUNNING
             running.ClearField("exit_code")
             attempts.append(running)
@@ -84,7 +75,7 @@ class View:
         if attempts := self.attempts():
             task.attempts.extend(attempts)
             task.start_time.CopyFrom(attempts[-1].start_time)
-        if isinstance(row, ToRun):
+        if not isinstance(row, EndedRow):
             self._describe_live(task, row)
         else:
             task.hold = False
@@ -99,12 +90,13 @@ class View:
                 task.exit_code = last.exit_code
         return task
 
-    def _describe_live(self, task: Task, row: ToRun) -> None:
+    def _describe_live(self, task: Task, row: LiveRow) -> None:
         task.hold = row.held
         task.cancel_requested = row.cancel_requested
-        for state, count in (row.array_counts or {}).items():
-            task.array_counts[state_of_unmade(row) if state == UNMADE else state] += count
-        if row.reservation_id:
+        if isinstance(row, ArrayRow):
+            for state, count in row.array_counts.items():
+                task.array_counts[row.state_of_unmade if state == UNMADE else state] += count
+        elif row.reservation_id:
             to_run = task.task_to_run
             to_run.shard = self.spec.shard(row.slice_index)
             to_run.id = row.to_run_id
@@ -114,12 +106,8 @@ class View:
                 set_time(to_run.expire_time, row.expires_at)
 
 
-def state_of_unmade(head: ToRun) -> TaskState:
-    return TaskState.WAITING if head.held or head.blocked else TaskState.PENDING
-
-
 async def read_views(store: TaskStore, keys: Collection[int]) -> dict[int, View]:
-    """Those of the keys that are tasks, each with its summary."""
+    """A view of each key that is a task. Of a large task's spec it has only the summary."""
     ordered = list(keys)
     views: dict[int, View] = {}
     for start in range(0, len(ordered), VIEWS_READ_AT_ONCE):
@@ -128,17 +116,15 @@ async def read_views(store: TaskStore, keys: Collection[int]) -> dict[int, View]
 
 
 async def _read_page(store: TaskStore, keys: list[int]) -> dict[int, View]:
-    found = await store.database.rows(_READ, integers({*keys, *map(head_key, keys)}))
+    found = await store.read_with_attempts({*keys, *map(head_key, keys)})
     specs = await store.specs.load(
         store.database, (key >> INDEX_BITS for key in keys), Detail.SUMMARY
     )
-    views = {}
-    for key, *columns, attempts in found:
-        live, ended = columns[:COLUMN_COUNT], columns[COLUMN_COUNT:]
-        spec = specs.get(key >> INDEX_BITS)
-        if spec and (live[0] or ended[0]):
-            row = ToRun.from_row(tuple(live)) if live[0] else EndedRow(*ended)
-            views[key] = View(key, spec, row, attempts or [])
+    views = {
+        key: View(key, spec, row, attempts)
+        for key, (row, attempts) in found.items()
+        if (spec := specs.get(key >> INDEX_BITS))
+    }
     without_rows = defaultdict(set)
     for key in keys:
         if key not in views and (head := views.get(head_key(key))) and unmade(head.live):
@@ -163,8 +149,7 @@ async def in_detail(store: TaskStore, view: View, detail: Detail) -> View:
 
 def _unmade_element(array: View, key: int) -> View:
     head = array.live
-    assert head
-    row = ToRun(key, state_of_unmade(head), head.user_name, head.pool, head.queue, head.priority)
-    row.held, row.blocked = head.held, head.blocked
+    assert isinstance(head, ArrayRow)
+    row = head.element(key, head.state_of_unmade)
     row.cancel_requested = head.cancel_requested
     return View(key, array.spec, row, [])

@@ -12,11 +12,34 @@ _TEXT_LENGTH = 500
 _ITEMS_KEPT = 20
 
 
+_PUBLIC_OPTIONS = """
+    command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
+    grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
+    lsf_environment exclusive no_rerun merge_streams""".split()  # noqa: SIM905
+PRIVATE_OPTIONS = frozenset(
+    field.name
+    for field in Task.DESCRIPTOR.fields
+    if field.number < Task.ID_FIELD_NUMBER and field.name not in _PUBLIC_OPTIONS
+)
+"""The options that only a task's bot, its owner and admins get, such as `env` and `inputs`.
+
+A new option is one of these. List it as public if other users may see it, or if a transition reads
+it: an outline has no private options.
+"""
+
+
+def without_private_fields(task: Task) -> Task:
+    """A copy of the task without its private options, or the task itself if it has none."""
+    present = [field.name for field, _ in task.ListFields() if field.name in PRIVATE_OPTIONS]
+    public = _copy(task) if present else task
+    for name in present:
+        public.ClearField(name)  # type: ignore[arg-type]
+    return public
+
+
 def outline_of(task: Task) -> Task:
     """The task without what only its bot needs. Its slices, array and tags are complete."""
-    outline = _copy(task)
-    outline.ClearField("env")
-    outline.ClearField("inputs")
+    outline = _copy(without_private_fields(task))
     if outline.ByteSize() > SMALL_BYTES:
         outline.abridged = True
         _keep_start(outline.command, _COMMAND_LENGTH)

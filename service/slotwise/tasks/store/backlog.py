@@ -8,7 +8,8 @@ from slotwise.db.database import Database
 from slotwise.tasks.store.rows import UNMADE
 
 _COUNT = text(f"""
-    SELECT user_name, state, count(*) FROM task_to_run WHERE array_counts IS NULL GROUP BY 1, 2
+    SELECT user_name, state, count(*) AS tasks FROM task_to_run
+    WHERE array_counts IS NULL GROUP BY 1, 2
     UNION ALL
     SELECT user_name, CASE WHEN held OR blocked THEN 'WAITING' ELSE 'PENDING' END,
         (array_counts ->> '{UNMADE}')::bigint
@@ -16,10 +17,10 @@ _COUNT = text(f"""
 
 
 async def count_unfinished(database: Database) -> tuple[Counter[str], Counter[str]]:
-    """By user, and by state. Each element of an array counts."""
+    """The counts by user, and the counts by state. Each element of an array counts as one."""
     by_user: Counter[str] = Counter()
     by_state: Counter[str] = Counter()
-    for user, state, count in await database.report(_COUNT):
-        by_user[user] += count
-        by_state[state] += count
+    for row in await database.report(_COUNT):
+        by_user[row.user_name] += row.tasks
+        by_state[row.state] += row.tasks
     return by_user, by_state

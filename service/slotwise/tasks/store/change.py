@@ -6,15 +6,16 @@ from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import tasks as tables
+from slotwise.db.statements import Statement
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
-from slotwise.tasks.store.rows import UNFINISHED, UNMADE, TaskState, ToRun
+from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArrayRow, LiveRow, TaskState, ToRun
 from slotwise.tasks.store.specs import Spec
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
-_SAVE_TO_RUN = upsert_sql(tables.task_to_run)
-_DELETE_TO_RUN = "DELETE FROM task_to_run WHERE key = ANY(%s::bigint[])"
-_INSERT_RESULTS = insert_sql(tables.task_result)
-_INSERT_ATTEMPTS = insert_sql(tables.attempt)
+_SAVE_TO_RUN = Statement(upsert_sql(tables.task_to_run))
+_DELETE_TO_RUN = Statement("DELETE FROM task_to_run WHERE key = ANY(%(keys)s::bigint[])")
+_INSERT_RESULTS = Statement(insert_sql(tables.task_result))
+_INSERT_ATTEMPTS = Statement(insert_sql(tables.attempt))
 
 _MAX_MESSAGE_LENGTH = 2000
 
@@ -24,54 +25,53 @@ def storable(message: str) -> str:
 
 
 class Change:
-    """The locked rows, and what is to become of them. Whoever alters a row calls `save`."""
+    """The locked rows of one transaction. `write` stores each row that was altered or added."""
 
     def __init__(
         self,
-        session: SqlConnection | Database,
+        connection: SqlConnection | Database,
         now: float,
-        rows: dict[int, ToRun],
+        rows: dict[int, LiveRow],
         specs: dict[int, Spec],
     ) -> None:
-        self.session = session
+        self.connection = connection
         self.now = now
         self.rows = rows
         self.specs = specs
         self.items: list[NewItem] = []
         self.writes = Writes()
-        self._saved: dict[int, ToRun] = {}
+        self._as_read = {key: row.contents() for key, row in rows.items()}
         self._results: list[dict[str, object]] = []
         self._ended_keys: list[int] = []
         self._attempts: list[dict[str, object]] = []
         self._output: list[NewOutput] = []
 
-    def spec(self, row: ToRun) -> Spec:
+    def spec(self, row: LiveRow) -> Spec:
         return self.specs[row.key >> INDEX_BITS]
 
-    def head(self, row: ToRun) -> ToRun:
-        """The row of its array, or itself if it is in none."""
+    def to_run(self, key: int) -> ToRun | None:
+        """The row of an unfinished task or element, but not of a whole array."""
+        row = self.rows.get(key)
+        return row if isinstance(row, ToRun) else None
+
+    def head(self, row: LiveRow) -> LiveRow:
+        """The row of its array, or the row itself if it is not an element."""
         return self.rows[head_key(row.key)]
 
-    def save(self, row: ToRun) -> None:
-        self._saved[row.key] = row
-
-    def add(self, row: ToRun) -> None:
+    def add(self, row: LiveRow) -> None:
         self.rows[row.key] = row
-        self.save(row)
 
-    def set_state(self, row: ToRun, state: TaskState) -> None:
+    def set_state(self, row: LiveRow, state: TaskState) -> None:
         if row.key & INDEX_MASK:
             head = self.head(row)
-            assert head.array_counts is not None
+            assert isinstance(head, ArrayRow)
             head.array_counts[row.state] -= 1
             head.array_counts[state] = head.array_counts.get(state, 0) + 1
-            self.save(head)
         row.state = state
-        self.save(row)
 
-    def finish(self, row: ToRun, state: TaskState, message: str = "") -> None:
+    def finish(self, row: LiveRow, state: TaskState, message: str = "") -> None:
         self.set_state(row, state)
-        del self.rows[row.key], self._saved[row.key]
+        del self.rows[row.key]
         self._ended_keys.append(row.key)
         result: dict[str, object] = {
             "key": row.key,
@@ -84,18 +84,16 @@ class Change:
             result["queue_alias"] = row.queue_alias
         if message:
             result["message"] = storable(message)
-        if row.array_counts:
+        if isinstance(row, ArrayRow):
             result["array_counts"] = row.array_counts
         self._results.append(result)
         if row.watched:
             self.watch(row)
 
-    def watch(self, row: ToRun) -> None:
-        """Has the row's dependants told when it ends, which may be in this very change."""
+    def watch(self, row: LiveRow) -> None:
+        """Arranges that the row's dependants hear of its end, which may be in this change."""
         row.watched = True
-        if row.key in self.rows:
-            self.save(row)
-        else:
+        if row.key not in self.rows:
             self.items.append(dependency_item(Kind.RESOLVE, row.pool, row.key))
 
     def record_attempt(self, row: ToRun, attempt: Attempt, unreported: bytes = b"") -> None:
@@ -120,13 +118,19 @@ class Change:
         self._output.append(NewOutput(key, attempt, rank, chunk.sequence, chunk.stream, chunk.data))
 
     async def write(self, blobs: BlobStore) -> None:
-        for head in [row for row in self._saved.values() if row.array_counts is not None]:
-            self._sum_up(head)
+        altered = [
+            row
+            for key, row in self.rows.items()
+            if key not in self._as_read or row.contents() != self._as_read[key]
+        ]
+        for row in altered:
+            if isinstance(row, ArrayRow):
+                self._sum_up(row)
         writes = self.writes
-        writes.add_rows(_SAVE_TO_RUN, [row.to_row() for row in self._saved.values()])
+        writes.add_rows(_SAVE_TO_RUN, [row.to_row() for row in altered if row.key in self.rows])
         writes.add_rows(_INSERT_ATTEMPTS, self._attempts)
         if self._results:
-            writes.add(_DELETE_TO_RUN, integers(self._ended_keys))
+            writes.add(_DELETE_TO_RUN, keys=integers(self._ended_keys))
             writes.add_rows(_INSERT_RESULTS, self._results)
             writes.notify(Channel.TASKS_ENDED)
         if self._output:
@@ -136,11 +140,11 @@ class Change:
             if spec := self.specs.get(item.get("task_key", 0) >> INDEX_BITS):
                 item["user_name"] = spec.task.user
         push(writes, self.items)
-        await writes.run(self.session)
+        await writes.run(self.connection)
 
-    def _sum_up(self, head: ToRun) -> None:
-        """An array's state follows from its elements'."""
-        counts = head.array_counts = {s: n for s, n in (head.array_counts or {}).items() if n}
+    def _sum_up(self, head: ArrayRow) -> None:
+        """Sets an array's state from the states of its elements, and ends it after the last."""
+        counts = head.array_counts = {s: n for s, n in head.array_counts.items() if n}
         if TaskState.RUNNING in counts:
             head.state = TaskState.RUNNING
         elif TaskState.PENDING in counts or (UNMADE in counts and not (head.held or head.blocked)):
@@ -151,7 +155,7 @@ class Change:
             self.finish(head, _outcome_of_array(head, counts), head.skip_reason or "")
 
 
-def _outcome_of_array(head: ToRun, counts: dict[str, int]) -> TaskState:
+def _outcome_of_array(head: ArrayRow, counts: dict[str, int]) -> TaskState:
     others = counts.keys() - {TaskState.SUCCEEDED}
     if not others:
         return TaskState.SUCCEEDED

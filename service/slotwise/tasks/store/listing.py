@@ -1,6 +1,6 @@
 """Finding the keys of the tasks that match a filter, a page at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, select, union_all
@@ -8,23 +8,23 @@ from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, se
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, task_key
 from slotwise.db.bulk import integers
 from slotwise.db.schema.tasks import task, task_result, task_to_run
-from slotwise.tasks.queries.views import View, state_of_unmade
+from slotwise.db.statements import Query
 from slotwise.tasks.store.rows import UNFINISHED, TaskState
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.transitions.arrays import unmade
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
 
-_ELEMENTS_SCANNED_AT_ONCE = 20_000
-
-_MATCHING_ELEMENTS = " UNION ALL ".join(
-    f"SELECT key FROM {table} WHERE key = ANY(%s::bigint[]) "
-    "AND state = ANY(%s::text[]) AND %s::text IN ('', queue)"
-    for table in ("task_to_run", "task_result")
+_MATCHING_ELEMENTS = Query(
+    int,
+    " UNION ALL ".join(
+        f"SELECT key FROM {table} WHERE key = ANY(%(keys)s::bigint[]) "
+        "AND state = ANY(%(states)s::text[]) AND %(queue)s::text IN ('', queue)"
+        for table in ("task_to_run", "task_result")
+    ),
 )
 
 
-def _states(wanted: TaskFilter) -> set[str]:
+def wanted_states(wanted: TaskFilter) -> set[str]:
     return {Task.State.Name(state) for state in wanted.states} or set(TaskState)
 
 
@@ -70,7 +70,7 @@ async def list_tasks(
 ) -> list[int]:
     """Whole tasks numbered below `before`, newest first. No `namespaces` means all."""
     if wanted.states or wanted.queue:
-        states = _states(wanted)
+        states = wanted_states(wanted)
         parts = [
             _in_states(table, its_states, wanted, namespaces, before).limit(limit)
             for table, its_states in (
@@ -85,45 +85,14 @@ async def list_tasks(
         number = task.c.id
         query = select(number).where(number < before, *_conditions(wanted, namespaces))
     rows = await store.database.report(query.order_by(number.desc()).limit(limit))
-    return [task_key(row[0]) for row in rows]
+    return [task_key(row.id) for row in rows]
 
 
-def _spec_matches(spec: Task, wanted: TaskFilter) -> bool:
-    names = ("user", "pool", "namespace", "name")
-    same = all(getattr(wanted, name) in ("", getattr(spec, name)) for name in names)
-    return same and set(wanted.tags) <= set(spec.tags)
-
-
-async def list_elements(
-    store: TaskStore, parent: View, wanted: TaskFilter, position: int, limit: int
-) -> list[tuple[int, int]]:
-    """Pairs of position and key, from `position` on, in the order that the array lists them."""
-    states, array = _states(wanted), parent.spec.array
-    if not _spec_matches(parent.spec.task, wanted):
-        return []
-    if not (parent.is_array and array):
-        matches = parent.row.state in states and wanted.queue in ("", parent.row.queue)
-        return [(0, parent.key)] if matches and not position else []
-
-    def keys_between(start: int, stop: int) -> list[tuple[int, int]]:
-        keys = (parent.key + index + 1 for index in array.indices(start, stop))
-        return list(enumerate(keys, start))
-
-    if not wanted.states and not wanted.queue:
-        return keys_between(position, position + limit)
-    head = parent.live
-    made = array.size - unmade(head)
-    found: list[tuple[int, int]] = []
-    some_match = bool(states & (parent.row.array_counts or {}).keys())
-    while some_match and position < made and len(found) < limit:
-        page = keys_between(position, min(made, position + _ELEMENTS_SCANNED_AT_ONCE))
-        parameters = (integers(key for _, key in page), sorted(states), wanted.queue)
-        matching = {
-            row[0] for row in await store.database.rows(_MATCHING_ELEMENTS, *parameters * 2)
-        }
-        found += [pair for pair in page if pair[1] in matching]
-        position += len(page)
-    if head and state_of_unmade(head) in states and wanted.queue in ("", head.queue):
-        start = max(position, made)
-        found += keys_between(start, start + limit)
-    return found[:limit]
+async def matching_elements(store: TaskStore, keys: Iterable[int], wanted: TaskFilter) -> set[int]:
+    """Those of the keys whose rows have the filter's state and queue."""
+    states = sorted(wanted_states(wanted))
+    return set(
+        await store.database.fetch(
+            _MATCHING_ELEMENTS, keys=integers(keys), states=states, queue=wanted.queue
+        )
+    )

@@ -5,21 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slotwise.db.database import Database
+from slotwise.db.statements import Query
 
 Known = dict[str, tuple[int, str | None]]
-"""By request key: the task that has it, and that task's fingerprint."""
-
-_ALLOT = """
-    SELECT date_part('epoch', now()),
-        ARRAY(SELECT nextval('task_id_seq') FROM generate_series(1, %s::int)),
-        (SELECT json_object_agg(replace(request_key::text, '-', ''),
-                                json_build_array(id, replace(fingerprint::text, '-', '')))
-         FROM task WHERE request_key = ANY(%s::uuid[]))"""
-
-_BUSY_CALLERS = 3
-_SPARE_FOR_EACH_CALLER = 16
-_SPARE_SECONDS = 0.05
-"""Also the most by which ids from different processes can be out of order."""
+"""For each request key that is in use, the id of the task that has it and its fingerprint."""
 
 
 class NewIds(NamedTuple):
@@ -28,8 +17,23 @@ class NewIds(NamedTuple):
     known: Known
 
 
+_ALLOT = Query(
+    NewIds,
+    """SELECT date_part('epoch', now()) AS now,
+        ARRAY(SELECT nextval('task_id_seq') FROM generate_series(1, %(count)s::int)) AS numbers,
+        (SELECT coalesce(json_object_agg(replace(request_key::text, '-', ''),
+                    json_build_array(id, replace(fingerprint::text, '-', ''))), '{}')
+         FROM task WHERE request_key = ANY(%(request_keys)s::uuid[])) AS known""",
+)
+
+_BUSY_CALLERS = 3
+_SPARE_FOR_EACH_CALLER = 16
+_SPARE_SECONDS = 0.05
+"""How long spare ids stay usable, and so how far two processes' ids can be out of order."""
+
+
 class IdAllocator:
-    """While many callers share each commit, it takes ids ahead, which halves the round trips."""
+    """The source of ids. When it is busy it takes some ahead, which halves the round trips."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -38,7 +42,7 @@ class IdAllocator:
         self._database_time = 0.0
 
     def take_spare(self, count: int) -> NewIds | None:
-        """It has not looked for repeated request keys, and leaves them to the unique index."""
+        """Ids that were taken ahead. The unique index must then catch repeated request keys."""
         age = time.monotonic() - self._taken_at
         if count > len(self._spare) or age > _SPARE_SECONDS:
             return None
@@ -46,12 +50,14 @@ class IdAllocator:
         return NewIds(self._database_time + age, numbers, {})
 
     async def known(self, request_keys: Sequence[str]) -> Known:
-        ((_, _, known),) = await self._database.rows(_ALLOT, 0, f"{{{','.join(request_keys)}}}")
-        return known or {}
+        return (await self._fetch(0, request_keys)).known
 
     async def allot(self, count: int, request_keys: Sequence[str], callers: int) -> NewIds:
         spare = callers * _SPARE_FOR_EACH_CALLER if callers >= _BUSY_CALLERS else 0
-        keys = f"{{{','.join(request_keys)}}}"
-        ((now, numbers, known),) = await self._database.rows(_ALLOT, count + spare, keys)
+        now, numbers, known = await self._fetch(count + spare, request_keys)
         self._spare, self._database_time, self._taken_at = numbers[count:], now, time.monotonic()
-        return NewIds(now, numbers[:count], known or {})
+        return NewIds(now, numbers[:count], known)
+
+    async def _fetch(self, count: int, request_keys: Sequence[str]) -> NewIds:
+        keys = f"{{{','.join(request_keys)}}}"
+        return (await self._database.fetch(_ALLOT, count=count, request_keys=keys))[0]

@@ -1,10 +1,20 @@
-"""The TaskToRun row: all that can change about an unfinished task."""
+"""The rows of the `task_to_run` table, which hold all that can change about unfinished tasks.
 
-from dataclasses import dataclass, fields
+Times are seconds since the epoch, on the database's clock.
+"""
+
+from collections import namedtuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from operator import attrgetter
+from typing import Any
 
-from slotwise.db.database import Row
+import orjson
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from slotwise.db.schema.tasks import task_to_run
+from slotwise.db.statements import columns_sql
 from slotwise.v1.stored_pb2 import Claims
 
 
@@ -38,11 +48,8 @@ UNMADE = "UNMADE"
 
 
 @dataclass(slots=True)
-class ToRun:
-    """Times are seconds since the epoch, on the database's clock.
-
-    An array has a row of its own, which counts its elements and holds what they inherit.
-    """
+class _Unfinished:
+    """The fields that a task and an array have in common."""
 
     key: int
     state: str
@@ -51,44 +58,21 @@ class ToRun:
     queue: str
     """The queue of the farm file that it is in."""
     priority: int
-    to_run_id: int = 0
-    """Rises with each try, so that word about an earlier one is recognised."""
-    slice_index: int = 0
-    reservation_id: str | None = None
-    secret: str | None = None
+    queue_alias: str | None = None
+    """The queue name that the user gave, if their namespace maps that name to `queue`."""
     queued_at: float | None = None
-    expires_at: float | None = None
-    attempts: int = 0
-    retries_used: int = 0
-    resubmits: int = 0
-    """How often a bot has failed this slice before the command could start."""
-    backoffs: int = 0
-    avoid_bots: list[str] | None = None
     held: bool = False
     blocked: bool = False
-    """By its dependencies."""
+    """Whether it still waits for the tasks that it depends on."""
     watched: bool = False
-    """Some task depends on it."""
+    """Whether another task depends on it."""
     cancel_requested: bool = False
     cancel_forced: bool = False
-    """Its command is to get no grace."""
+    """Whether a cancel took away the command's grace."""
     skip_reason: str | None = None
-    array_counts: dict[str, int] | None = None
-    queue_alias: str | None = None
-    """The name that was given, if its namespace maps that name to `queue`."""
     changes: dict[str, int] | None = None
-    """By `ArraySetting`. An array counts how often each was changed. An element that was changed by
-    itself notes that count, and keeps its own value until the count rises."""
-    claims: Claims | None = None
-
-    @property
-    def reapable(self) -> bool:
-        return self.state == TaskState.PENDING and self.reservation_id is not None
-
-    @property
-    def is_running(self) -> bool:
-        """Whether it has a command that runs, which an array's own row never has."""
-        return self.state == TaskState.RUNNING and self.array_counts is None
+    """A count for each `ArraySetting`. An array counts how often the setting was changed. An
+    element that was changed by itself notes that count, and keeps its own value until it rises."""
 
     @property
     def given_queue(self) -> str:
@@ -105,7 +89,7 @@ class ToRun:
     def set_queue(self, given: str, queue: str) -> None:
         self.queue, self.queue_alias = queue, None if given == queue else given
 
-    def inherit(self, head: "ToRun") -> None:
+    def inherit(self, head: "LiveRow") -> None:
         """Takes each setting that was changed on its array later than on itself."""
         own = self.changes or {}
         newer = {name for name, count in (head.changes or {}).items() if count > own.get(name, 0)}
@@ -116,28 +100,106 @@ class ToRun:
         if ArraySetting.PRIORITY in newer:
             self.priority = head.priority
 
-    @classmethod
-    def from_row(cls, row: Row) -> "ToRun":
-        to_run = cls(*row[:-1])
-        if row[-1] is not None:
-            to_run.claims = Claims.FromString(row[-1])
-        return to_run
+
+@dataclass(slots=True)
+class ToRun(_Unfinished):
+    """The TaskToRun row of one command: a plain task, or an element of an array."""
+
+    to_run_id: int = 0
+    """The number of the current try, by which news of an earlier try is recognised."""
+    slice_index: int = 0
+    reservation_id: str | None = None
+    secret: str | None = None
+    expires_at: float | None = None
+    attempts: int = 0
+    retries_used: int = 0
+    resubmits: int = 0
+    """How often a bot has failed this slice before the command could start."""
+    backoffs: int = 0
+    avoid_bots: list[str] | None = None
+    claims: Claims | None = None
+
+    @property
+    def reapable(self) -> bool:
+        """Whether a bot may claim it."""
+        return self.state == TaskState.PENDING and self.reservation_id is not None
 
     def to_row(self) -> dict[str, object]:
-        """Without the zeros, which most fields are."""
-        pairs = zip(_PLAIN_FIELDS, _plain_values(self), strict=False)
-        row = {name: value for name, value in pairs if value}
+        row = _without_zeros(_TO_RUN_FIELDS, _to_run_values(self))
         if self.claims is not None:
             row["claims"] = self.claims.SerializeToString()
         return row
 
+    def contents(self) -> object:
+        """A value that differs after any change to the row, however deep."""
+        claims = self.claims and self.claims.SerializeToString()
+        return orjson.dumps(_to_run_values(self), option=orjson.OPT_NON_STR_KEYS), claims
 
-_FIELDS = [field.name for field in fields(ToRun)]
-_PLAIN_FIELDS = _FIELDS[:-1]
-_plain_values = attrgetter(*_PLAIN_FIELDS)
 
-COLUMN_COUNT = len(_FIELDS)
-COLUMNS = ", ".join(
-    f"date_part('epoch', {name})" if name.endswith("_at") else name for name in _FIELDS
-)
-"""What `ToRun.from_row` reads."""
+@dataclass(slots=True)
+class ArrayRow(_Unfinished):
+    """The row of a whole array. It counts the elements, and holds the settings they inherit."""
+
+    array_counts: dict[str, int] = field(default_factory=dict)
+    """The number of elements in each state, and of those that are `UNMADE`."""
+
+    @property
+    def state_of_unmade(self) -> TaskState:
+        return TaskState.WAITING if self.held or self.blocked else TaskState.PENDING
+
+    def element(self, key: int, state: str) -> ToRun:
+        """A new row for one of its elements."""
+        row = ToRun(key, state, self.user_name, self.pool, self.queue, self.priority)
+        row.held, row.blocked, row.queue_alias = self.held, self.blocked, self.queue_alias
+        return row
+
+    def to_row(self) -> dict[str, object]:
+        return _without_zeros(_ARRAY_FIELDS, _array_values(self))
+
+    def contents(self) -> object:
+        return orjson.dumps(_array_values(self), option=orjson.OPT_NON_STR_KEYS)
+
+
+LiveRow = ToRun | ArrayRow
+"""The row of anything that has not ended."""
+
+_TO_RUN_FIELDS = [one.name for one in fields(ToRun) if one.name != "claims"]
+_ARRAY_FIELDS = [one.name for one in fields(ArrayRow)]
+_to_run_values, _array_values = attrgetter(*_TO_RUN_FIELDS), attrgetter(*_ARRAY_FIELDS)
+
+
+def _without_zeros(names: list[str], values: tuple[object, ...]) -> dict[str, object]:
+    """Most fields are zero, and a column that is left out gets its default."""
+    return {name: value for name, value in zip(names, values, strict=True) if value}
+
+
+def record_with(*extra_columns: str) -> Callable[..., Any]:
+    """The row type of a query that selects `LIVE_COLUMNS` and these. See `live_row`."""
+    return namedtuple("Record", [*task_to_run.c.keys(), *extra_columns])
+
+
+LIVE_COLUMNS = columns_sql(task_to_run, record_with())
+
+
+def live_row(record: Any) -> LiveRow:
+    if record.array_counts is not None:
+        return ArrayRow(*_array_values(record))
+    row = ToRun(*_to_run_values(record))
+    if record.claims is not None:
+        row.claims = Claims.FromString(record.claims)
+    return row
+
+
+def is_running(row: LiveRow) -> bool:
+    """Whether the row has a command that runs, which an array's own row never has."""
+    return row.state == TaskState.RUNNING and isinstance(row, ToRun)
+
+
+def unmade(row: LiveRow | None) -> int:
+    """The number of an array's elements that have no row yet. It is zero for anything else."""
+    return row.array_counts.get(UNMADE, 0) if isinstance(row, ArrayRow) else 0
+
+
+def set_time(timestamp: Timestamp, seconds: float) -> None:
+    timestamp.seconds = whole = int(seconds)
+    timestamp.nanos = int((seconds - whole) * 1e6) * 1000

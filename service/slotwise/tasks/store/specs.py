@@ -1,4 +1,4 @@
-"""What was submitted. It never changes, so it is read from the database once."""
+"""A spec is a task as it was submitted. It never changes, so it is read once and cached."""
 
 import asyncio
 import zlib
@@ -6,11 +6,18 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database, SqlConnection
-from slotwise.tasks.store.abridging import SMALL_BYTES, outline_of, summary_of
+from slotwise.db.statements import Query
+from slotwise.tasks.store.abridging import (
+    SMALL_BYTES,
+    outline_of,
+    summary_of,
+    without_private_fields,
+)
 from slotwise.v1.task_pb2 import Task
 
 _SHARDS = 16
@@ -29,12 +36,24 @@ class Detail(IntEnum):
     WHOLE = 2
 
 
+class _StoredSpec(NamedTuple):
+    id: int
+    body: bytes
+    detail: int
+    shards: list[int] | None
+
+
+def _select(body: str, detail: str) -> Query[_StoredSpec]:
+    columns = f"id, {body} AS body, {detail} AS detail, shards"
+    return Query(_StoredSpec, f"SELECT {columns} FROM task WHERE id = ANY(%(ids)s::bigint[])")
+
+
+# A task that has no shorter form gives more detail than was asked for.
 _IS_WHOLE = "(outline IS NULL)::int"
-_COLUMNS = {
-    Detail.SUMMARY: f"coalesce(summary, outline, spec), (summary IS NULL)::int + {_IS_WHOLE}",
-    Detail.OUTLINE: f"coalesce(outline, spec), 1 + {_IS_WHOLE}",
-    Detail.WHOLE: "spec, 2",
-}
+_SUMMARIES = _select("coalesce(summary, outline, spec)", f"(summary IS NULL)::int + {_IS_WHOLE}")
+_OUTLINES = _select("coalesce(outline, spec)", f"1 + {_IS_WHOLE}")
+_WHOLES = _select("spec", "2")
+_QUERIES = {Detail.SUMMARY: _SUMMARIES, Detail.OUTLINE: _OUTLINES, Detail.WHOLE: _WHOLES}
 
 
 class Spec:
@@ -61,14 +80,8 @@ class Spec:
 
     @cached_property
     def public(self) -> Task:
-        """Without what only its owner may see."""
-        if not self.task.env and not self.task.inputs:
-            return self.task
-        task = Task()
-        task.CopyFrom(self.task)
-        task.ClearField("env")
-        task.ClearField("inputs")
-        return task
+        """The task without the fields that only its owner may see."""
+        return without_private_fields(self.task)
 
     def shard(self, slice_index: int) -> int:
         if self._shards:
@@ -105,9 +118,9 @@ class _Newest:
 
 
 class SpecCache:
-    """Keeps the newest, since tasks mostly run in the order they came.
+    """A cache of the newest specs, since tasks mostly run in the order they came.
 
-    Large specs have a room of their own, so that they never push out the small ones.
+    Large specs have a budget of their own, so that they never push out the small ones.
     """
 
     def __init__(self) -> None:
@@ -130,18 +143,17 @@ class SpecCache:
         numbers: Iterable[int],
         detail: Detail = Detail.OUTLINE,
     ) -> dict[int, Spec]:
-        """Those of the numbers that are tasks."""
+        """The spec of each number that is a task."""
         wanted = set(numbers)
         found = {number: spec for number in wanted if (spec := self._get(number, detail))}
         if len(found) < len(wanted):
-            for number, stored, held, shards in await source.rows(
-                f"SELECT id, {_COLUMNS[detail]}, shards FROM task WHERE id = ANY(%s::bigint[])",
-                integers(wanted - found.keys()),
-            ):
-                spec = Spec(Task.FromString(stored), len(stored), Detail(held), shards)
+            for one in await source.fetch(_QUERIES[detail], ids=integers(wanted - found.keys())):
+                spec = Spec(
+                    Task.FromString(one.body), len(one.body), Detail(one.detail), one.shards
+                )
                 if detail is Detail.OUTLINE and is_slow_to_parse(spec.task.array):
                     # It would otherwise hold up the event loop when it is first used.
                     spec.array = await asyncio.to_thread(parse_array, spec.task.array)
-                found[number] = spec
-                self.add(number, spec)
+                found[one.id] = spec
+                self.add(one.id, spec)
         return found

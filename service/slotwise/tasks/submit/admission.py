@@ -11,12 +11,14 @@ from slotwise.common.units import format_duration
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import aside, in_slices, turn
+from slotwise.tasks.checks import check_text
 from slotwise.tasks.queries.finder import FEW_KEYS
 from slotwise.tasks.queries.views import read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
+from slotwise.tasks.store.new_tasks import uploaded_inputs
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
-from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task, check_text
+from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task
 from slotwise.v1.task_pb2 import Dependency, Task
 
 DEFAULT_GRACE_SECONDS = 30
@@ -29,7 +31,7 @@ class Admission:
         self._rules = rules
 
     async def admit(self, sent: Task, request_id: str, caller: Caller, user: str = "") -> NewTask:
-        """`user` is for a retry, which stays its owner's whoever asks for it."""
+        """Checks a task and fills it in. `user` is given for a retry, which keeps its owner."""
         encoded = sent.SerializeToString(deterministic=True)
         if len(encoded) > MAX_TASK_BYTES:
             raise invalid("task", f"it is over the limit of {MAX_TASK_BYTES >> 20} MiB")
@@ -69,20 +71,14 @@ class Admission:
             after.condition = after.condition or Dependency.SUCCESS
 
     async def _check_inputs(self, task: Task) -> None:
-        rows = await self._store.database.rows(
-            "SELECT sha256, (SELECT size_bytes FROM file WHERE file.sha256 = owned.sha256) "
-            "FROM file_owner AS owned WHERE sha256 = ANY(%s::text[]) AND user_name = %s",
-            [file.sha256 for file in task.inputs],
-            task.user,
-        )
-        uploaded = set(rows)
+        uploaded = await uploaded_inputs(self._store.database, task)
         for file in task.inputs:
             if (file.sha256, file.size_bytes) not in uploaded:
                 raise not_found("task.inputs", f"{quoted(file.path)} has not been uploaded")
 
 
 def _check(task: Task) -> ArraySpec | None:
-    """Gives its array, parsed."""
+    """Checks the task, and gives its parsed array if it has one."""
     check_task(task)
     return parse_array(task.array) if task.array else None
 

@@ -6,30 +6,27 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import grpc
-import psycopg
 
 from slotwise.common.arrays import ArraySpec
 from slotwise.common.ids import parse_task_id, task_key
-from slotwise.db.bulk import insert_sql
-from slotwise.db.schema import files, tasks
 from slotwise.server.errors import RefusedError
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.dependencies import Edge
 from slotwise.tasks.store.new_ids import Known, NewIds
-from slotwise.tasks.store.rows import UNMADE, TaskState, ToRun
+from slotwise.tasks.store.new_tasks import insert_tasks, is_race_for_request_key
+from slotwise.tasks.store.rows import UNMADE, ArrayRow, TaskState, ToRun, set_time
 from slotwise.tasks.store.specs import Spec
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.arrays import make_elements, make_rest_later
-from slotwise.tasks.transitions.dependencies import Edge, add_dependencies
-from slotwise.tasks.transitions.tries import join_queue, set_time
+from slotwise.tasks.transitions.dependencies import add_dependencies
+from slotwise.tasks.transitions.locking import change_tasks
+from slotwise.tasks.transitions.tries import join_queue
 from slotwise.v1.task_pb2 import Task
 
 # So that a small array starts without waiting for a worker to expand it.
 _ELEMENTS_MADE_AT_ONCE = 500
-
-_INSERT_TASKS = insert_sql(tasks.task)
-_INSERT_INPUTS = insert_sql(files.task_file)
 
 
 def digest(data: bytes) -> str:
@@ -72,13 +69,10 @@ async def enqueue(store: TaskStore, submissions: Sequence[Submission]) -> None:
             new_ids = await store.new_ids.allot(len(everything), request_keys, len(submissions))
         try:
             return await _enqueue(store, submissions, new_ids)
-        except psycopg.errors.UniqueViolation as error:
-            # One of the request ids is stored after all, and the next look finds it.
-            if error.diag.constraint_name != "task_request_key_idx":
+        except Exception as error:
+            if not is_race_for_request_key(error):
                 raise
-        except psycopg.errors.DeadlockDetected:
-            # Another process was storing the same request ids in another order.
-            pass
+        # The next look finds the task that has the request key.
         new_ids = None
 
 
@@ -88,19 +82,18 @@ async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids:
     edges = {edge async for new in in_slices(fresh) if new.task.after for edge in _edges(new)}
     async with _change(store, {on_key for _, on_key, _ in edges}, now) as change:
         rows = [_add_task(change, new) async for new in in_slices(fresh)]
-        change.writes.add_rows(_INSERT_TASKS, rows)
         add_dependencies(change, edges)
         inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs}
-        change.writes.add_rows(_INSERT_INPUTS, [{"task_id": n, "sha256": s} for n, s in inputs])
+        insert_tasks(change, rows, inputs)
     for new in fresh:
         store.specs.add(new.number, change.specs[new.number])
 
 
 @asynccontextmanager
 async def _change(store: TaskStore, locked: set[int], now: float) -> AsyncIterator[Change]:
-    """With nothing to lock, the one statement is its own transaction."""
+    """A change for new tasks. With nothing to lock, its one statement is the transaction."""
     if locked:
-        async with store.change(locked) as change:
+        async with change_tasks(store, locked) as change:
             yield change
     else:
         change = Change(store.database, now, {}, {})
@@ -156,14 +149,16 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
     stored = task.SerializeToString()
     spec = change.specs[new.number] = Spec(task, len(stored))
 
-    row = ToRun(
+    row_type = ArrayRow if new.array else ToRun
+    row = row_type(
         task_key(new.number), TaskState.WAITING, task.user, task.pool, task.queue, task.priority
     )
     row.set_queue(task.queue, new.queue or task.queue)
     row.held, row.blocked = task.hold, bool(task.after)
     change.add(row)
     new.view = View(row.key, spec, row, [])
-    if new.array:
+    if isinstance(row, ArrayRow):
+        assert new.array
         spec.array = new.array
         row.queued_at = change.now
         row.array_counts = {UNMADE: new.array.size}

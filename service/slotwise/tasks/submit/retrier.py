@@ -1,16 +1,18 @@
-"""RetryTask: an ended task again, and with it the tasks that were skipped because of it."""
+"""Running an ended task again, and with it the tasks that were skipped because of it."""
 
 from slotwise.common.ids import INDEX_MASK, format_task_id, head_key, parse_task_id, task_key
-from slotwise.server.errors import failed_precondition
+from slotwise.pushqueue.store import dead_letters
+from slotwise.server.errors import failed_precondition, not_found
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
+from slotwise.tasks.store.retries import dependent_retries, skipped_dependants
 from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
-from slotwise.tasks.submit.retry import dependent_retries, skipped_dependants, task_to_repeat
+from slotwise.tasks.submit.retry import task_to_repeat
 from slotwise.tasks.submit.submitter import Submitter
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import RetryTaskRequest, RetryTaskResponse
@@ -31,7 +33,9 @@ class Retrier:
             await self._refuse_if_doomed(
                 await self._finder.in_detail(view, Detail.WHOLE, caller), first.task
             )
-        dependants = await self._callers(await skipped_dependants(self._store, view.key), caller)
+        dependants = await self._owned_by(
+            await skipped_dependants(self._store.database, view.key), caller
+        )
         batch = {view.key: first}
         room_bytes = _MAX_DEPENDANTS_BYTES
         async for other in in_slices(dependants if request.with_dependants else ()):
@@ -48,14 +52,31 @@ class Retrier:
         keys = [task_key(new.number) for new in batch.values()]
         if request.with_dependants and request.request_id:
             # A repeat of the call finds none left to retry, and must still name them.
-            keys += await dependent_retries(self._store, keys[0])
-        stored = await self._callers(list(dict.fromkeys(keys)), caller)
+            keys += await dependent_retries(self._store.database, keys[0])
+        stored = await self._owned_by(list(dict.fromkeys(keys)), caller)
         return RetryTaskResponse(
             tasks=[one.to_task() for one in stored],
             skipped_dependants=[format_task_id(d.key) for d in dependants if d.key not in batch],
         )
 
-    async def _callers(self, keys: list[int], caller: Caller) -> list[View]:
+    async def retry_dead_letter(self, letter_id: int, caller: Caller) -> str:
+        """Queues the item again. If its task has ended, retries that and gives the new id."""
+        database = self._store.database
+        letter = await dead_letters.get_dead_letter(database, letter_id)
+        if letter is None:
+            raise not_found("id", f"there is no dead letter {letter_id}")
+        views = await self._finder.existing([letter.task_key]) if letter.task_key else []
+        if not views or views[0].live:
+            await dead_letters.requeue_dead_letter(database, letter_id)
+            return ""
+        again = RetryTaskRequest(
+            id=format_task_id(views[0].key), request_id=f"dead letter {letter_id}"
+        )
+        retried = await self.retry(again, caller)
+        await dead_letters.delete_dead_letter(database, letter_id)
+        return retried.tasks[0].id
+
+    async def _owned_by(self, keys: list[int], caller: Caller) -> list[View]:
         return [
             view
             for view in await self._finder.existing(keys)

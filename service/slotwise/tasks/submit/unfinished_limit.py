@@ -13,11 +13,11 @@ from slotwise.tasks.store.backlog import count_unfinished
 _RECOUNT_SECONDS = 60.0
 _RECOUNT_SECONDS_WHEN_FULL = 1.0
 _COUNTS_FOR_EACH_LIMIT = 20
-"""A process takes one part in this many of a user's limit before it looks at what others took."""
+"""After accepting a twentieth of a user's limit, a process counts what the others accepted."""
 
 
 class UnfinishedLimit:
-    """Each user's unfinished tasks: the last count, plus what this process has taken since."""
+    """Knows each user's unfinished tasks as the last count plus what was accepted since."""
 
     def __init__(self, database: Database, most: int) -> None:
         self._database = database

@@ -2,20 +2,29 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
 
 from slotwise.common import files
 from slotwise.common.arrays import parse_array
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
-from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
+from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.errors import invalid, reading
+from slotwise.tasks.checks import (
+    MAX_PRIORITY,
+    check_count,
+    check_duration,
+    check_range,
+    check_tags,
+    check_text,
+)
 from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task
 
 MAX_TASK_BYTES = 4 * 2**20
@@ -23,27 +32,24 @@ MAX_SLICES = 8
 MAX_DIMENSIONS = 64
 # With the longest request, a reservation then still fits the backend's limit.
 MAX_DIMENSIONS_BYTES = 64 * 2**10
-MAX_PRIORITY = 1_000_000_000
 MAX_RETRIES = 1000
-MAX_TAGS = 64
 MAX_DEPENDENCIES = 10_000
-MAX_LABEL_LENGTH = 500
 MAX_PATH_LENGTH = 4096
 
 _FIRST_OUTPUT_FIELD = Task.ID_FIELD_NUMBER
 
 
 def check_task(task: Task) -> None:
-    """Also clears the fields that only the service may set."""
+    """Refuses a task that is not valid, and clears the fields that only the service may set."""
     if not task.command or not task.command[0]:
         raise invalid("task.command", "it must name a program")
     task.DiscardUnknownFields()
     for field, value in task.ListFields():
         if field.number >= _FIRST_OUTPUT_FIELD:
             task.ClearField(field.name)  # type: ignore[arg-type]
-        elif check := _CHECKS.get(field.name):
+        else:
             try:
-                check(value)
+                _CHECKS.get(field.name, _any_option)(value)
             except InputError as error:
                 raise invalid(f"task.{field.name}", str(error)) from None
     if task.no_rerun and task.retries:
@@ -54,27 +60,19 @@ def check_task(task: Task) -> None:
         raise invalid("task.stderr_file", "with merged streams, there is no stderr to write to it")
 
 
-def check_text(text: str, max_length: int = MAX_LABEL_LENGTH) -> None:
-    if "\0" in text:
-        raise InputError("it contains a NUL character")
-    if len(text) > max_length:
-        raise InputError(f"it is longer than the limit of {max_length:,} characters")
-
-
-def check_range(number: int, most: int) -> None:
-    if not 0 <= number <= most:
-        raise InputError(f"it must be from 0 to {most:,}, not {number}")
-
-
-def check_duration(duration: Duration) -> None:
-    is_positive = duration.seconds >= 0 and 0 <= duration.nanos < 10**9
-    if not is_positive or (duration.seconds, duration.nanos) > (MAX_DURATION_SECONDS, 0):
-        raise InputError("it must be from 0 to 100 years")
-
-
-def check_count(items: Sequence[object], most: int) -> None:
-    if len(items) > most:
-        raise InputError(f"there are {len(items):,}, and the limit is {most:,}")
+def _any_option(value: object) -> None:
+    """The check of an option that has none of its own. `MAX_TASK_BYTES` bounds its size."""
+    if isinstance(value, int | float | bytes):
+        return
+    if isinstance(value, str):
+        check_text(value, MAX_TASK_BYTES)
+    elif isinstance(value, Duration):
+        check_duration(value)
+    elif isinstance(value, Message):
+        _any_option([inner for _, inner in value.ListFields()])
+    elif isinstance(value, Iterable):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            _any_option(item)
 
 
 def _path(text: str) -> None:
@@ -86,12 +84,6 @@ def _environment(env: dict[str, str]) -> None:
         if not name or "=" in name:
             raise InputError(f"{quoted(name)} can't be the name of a variable")
         check_text(name + value, MAX_TASK_BYTES)
-
-
-def _tags(tags: Sequence[str]) -> None:
-    check_count(tags, MAX_TAGS)
-    for tag in tags:
-        check_text(tag)
 
 
 def _time_limit(duration: Duration) -> None:
@@ -177,13 +169,13 @@ def _stream_file(file: StreamFile) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
-    "command": lambda command: check_text("".join(command), MAX_TASK_BYTES),
+    "command": lambda command: _any_option("".join(command)),
     "env": _environment,
     "cwd": _path,
     "submit_dir": _path,
     "submit_dir_stamp": _stamp,
     "name": check_text,
-    "tags": _tags,
+    "tags": check_tags,
     "pool": check_text,
     "namespace": check_text,
     "queue": check_text,

@@ -4,8 +4,7 @@ import hmac
 
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import TaskState, ToRun
-from slotwise.tasks.transitions.tries import set_time
+from slotwise.tasks.store.rows import TaskState, ToRun, set_time
 from slotwise.v1.attempts_pb2 import ClaimTasksRequest
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt
@@ -34,7 +33,11 @@ def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) 
     row = change.rows.get(key)
     if row is None:
         raise failed_precondition("the task has ended")
-    if not row.secret or not _same(row.secret, request.payload.claim_secret):
+    if (
+        not isinstance(row, ToRun)
+        or not row.secret
+        or not _same(row.secret, request.payload.claim_secret)
+    ):
         raise failed_precondition("that reservation was replaced")
     if row.cancel_requested or change.head(row).cancel_requested:
         raise failed_precondition("the task was cancelled")
@@ -51,7 +54,6 @@ def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) 
 
     claims.members.add(rank=rank, attempt_token=request.attempt_token)
     row.claims = claims
-    change.save(row)
     if len(claims.members) == claims.size:
         attempt = claims.attempt
         attempt.bot = hosts[0].host if hosts else bot

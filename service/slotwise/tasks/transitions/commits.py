@@ -8,6 +8,7 @@ from slotwise.db.database import is_statement_fault
 from slotwise.server.errors import RefusedError
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
+from slotwise.tasks.transitions.locking import change_tasks
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -65,5 +66,5 @@ class TransitionRunner:
         return await self.run([key for key in keys if isinstance(key, int)], apply, size_bytes)
 
     async def _commit(self, group: list[_Work]) -> list[Any]:
-        async with self._store.change([key for keys, _ in group for key in keys]) as change:
+        async with change_tasks(self._store, [key for keys, _ in group for key in keys]) as change:
             return [transition(change) for _, transition in group]

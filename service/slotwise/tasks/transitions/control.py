@@ -8,17 +8,26 @@ from functools import partial
 from slotwise.common.ids import format_task_id, head_key
 from slotwise.server.errors import denied, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
+from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_text
 from slotwise.tasks.queries.finder import TaskFinder, check_filter
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.rules import RulesCache, check_caps
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ToRun
+from slotwise.tasks.store.rows import (
+    UNFINISHED,
+    UNMADE,
+    ArrayRow,
+    LiveRow,
+    ToRun,
+    is_running,
+    unmade,
+)
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
-from slotwise.tasks.submit.validation import MAX_PRIORITY, check_range, check_text
-from slotwise.tasks.transitions.arrays import Transition, align, apply_to_task, expand, unmade
+from slotwise.tasks.transitions.arrays import Transition, align, apply_to_task, expand
 from slotwise.tasks.transitions.cancel import cancel
 from slotwise.tasks.transitions.hold import move, release
+from slotwise.tasks.transitions.locking import change_tasks
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import MoveTaskRequest, TaskFilter
 
@@ -36,7 +45,7 @@ class TaskControl:
         self._cancels: set[asyncio.Task[int]] = set()
 
     async def cancel(self, key: int, force: bool) -> bool:
-        """False if it had already ended."""
+        """Cancels a task, an array or an element. Gives False if it had already ended."""
         row = await self._apply(key, partial(cancel, force=force))
         if 0 < unmade(row) <= _CANCELLED_IN_THE_CALL:
             while await expand(self._store, key, follow_up=False):
@@ -44,7 +53,7 @@ class TaskControl:
         return row is not None
 
     async def cancel_matching(self, asked: TaskFilter, caller: Caller, force: bool) -> int:
-        """Goes on to the end even if the caller stops waiting."""
+        """Cancels every task that matches, and goes on even if the caller stops waiting."""
         wanted = _cancellable(asked, caller)
         cancelling = asyncio.create_task(self._cancel_all(wanted, caller, force))
         self._cancels.add(cancelling)
@@ -77,17 +86,17 @@ class TaskControl:
         return page.cancelled
 
     async def _cancel_plain(self, keys: list[int], states: Collection[str], force: bool) -> "_Page":
-        """In a transaction of its own, so that no bot's claim or result waits for it."""
-        async with self._store.change(keys, Detail.SUMMARY) as change:
+        """Cancels a page in a transaction of its own, so that no claim or result waits for it."""
+        async with change_tasks(self._store, keys, Detail.SUMMARY) as change:
             return _cancel_plain(change, keys, states, force)
 
     async def change(self, view: View, transition: Transition) -> None:
-        """For changes that make no sense once a task has started."""
+        """Applies a hold or a move, and refuses if the task is running or has ended."""
         task_id = format_task_id(view.key)
         row = await self._apply(view.key, transition)
         if row is None:
             raise failed_precondition(f"task {task_id} has ended")
-        if row.is_running:
+        if is_running(row):
             raise failed_precondition(f"task {task_id} is already running")
 
     async def release(self, view: View) -> None:
@@ -110,10 +119,10 @@ class TaskControl:
         queue = (given, rules.queue_name(moved.namespace, given)) if request.queue else None
         await self.change(view, partial(move, queue=queue, priority=priority))
 
-    async def _apply(self, key: int, transition: Transition) -> ToRun | None:
-        """The first commit decides. Aligning elements here only lets the answer show the result."""
+    async def _apply(self, key: int, transition: Transition) -> LiveRow | None:
+        """Commits the change, then aligns some of an array's elements for the reply to show."""
         row = await apply_to_task(self._store, key, transition)
-        cursor = key if row and row.array_counts is not None else None
+        cursor = key if isinstance(row, ArrayRow) else None
         for _ in range(_PAGES_ALIGNED_IN_THE_CALL):
             if cursor is None:
                 break
@@ -136,11 +145,11 @@ def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
 
 @dataclass(slots=True)
 class _Page:
-    """What one transaction cancelled, and what takes more."""
+    """What one transaction cancelled, and the arrays and unmade elements that it left."""
 
     cancelled: int = 0
     arrays: list[tuple[int, int]] = field(default_factory=list)
-    """The key and size of each."""
+    """The key of each array, and how many of its elements are unfinished."""
     unmade: list[int] = field(default_factory=list)
 
 
@@ -153,7 +162,7 @@ def _cancel_plain(change: Change, keys: list[int], states: Collection[str], forc
                 page.unmade.append(key)
         # A task that was found pending may have started since.
         elif row.state in states and not (row.cancel_forced if force else row.cancel_requested):
-            if row.array_counts is None:
+            if isinstance(row, ToRun):
                 page.cancelled += 1
                 cancel(change, row, force)
             else:
@@ -161,5 +170,5 @@ def _cancel_plain(change: Change, keys: list[int], states: Collection[str], forc
     return page
 
 
-def _unfinished_elements(head: ToRun) -> int:
-    return sum((head.array_counts or {}).get(state, 0) for state in (UNMADE, *UNFINISHED))
+def _unfinished_elements(head: ArrayRow) -> int:
+    return sum(head.array_counts.get(state, 0) for state in (UNMADE, *UNFINISHED))

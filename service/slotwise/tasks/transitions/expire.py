@@ -17,8 +17,8 @@ FINAL_STATE = {
 
 
 def expire_slice(change: Change, key: int, request: ExpireSliceRequest) -> bool:
-    """False if that TaskToRun is no longer reapable."""
-    row = change.rows.get(key)
+    """Moves on to the next slice, or ends the task. Gives False if that try is already over."""
+    row = change.to_run(key)
     if row is None or not row.reapable or row.to_run_id != request.task_to_run_id:
         return False
     spec = change.spec(row)

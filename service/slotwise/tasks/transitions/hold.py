@@ -7,31 +7,31 @@ time that it is locked, and an ALIGN item sees to it that every element is.
 from slotwise.common.ids import INDEX_MASK
 from slotwise.pushqueue.items import align_item
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import ArraySetting, TaskState, ToRun
+from slotwise.tasks.store.rows import ArrayRow, ArraySetting, LiveRow, TaskState, ToRun, is_running
 from slotwise.tasks.transitions.tries import join_queue, start_try, withdraw
 
 
-def hold(change: Change, row: ToRun) -> None:
-    if not row.is_running:
+def hold(change: Change, row: LiveRow) -> None:
+    if not is_running(row):
         before = row.settings
         row.held = True
         _record(change, row, ArraySetting.HELD)
         _requeue(change, row, before)
 
 
-def release(change: Change, row: ToRun) -> None:
+def release(change: Change, row: LiveRow) -> None:
     before = row.settings
     row.held = False
     _record(change, row, ArraySetting.HELD)
     _requeue(change, row, before)
 
 
-def move(change: Change, row: ToRun, queue: tuple[str, str] | None, priority: int | None) -> None:
+def move(change: Change, row: LiveRow, queue: tuple[str, str] | None, priority: int | None) -> None:
     """Moves to a priority, or to a queue: the name given, and the queue that it stands for.
 
     A pending task keeps its deadline and the time at which it joined the queue.
     """
-    if row.is_running:
+    if is_running(row):
         return
     before = row.settings
     if queue:
@@ -43,43 +43,40 @@ def move(change: Change, row: ToRun, queue: tuple[str, str] | None, priority: in
     _requeue(change, row, before)
 
 
-def take_array_settings(change: Change, row: ToRun) -> None:
+def take_array_settings(change: Change, row: LiveRow) -> None:
     """Gives an element its array's hold, queue and priority. One that runs takes them later."""
     head = change.head(row)
-    if head.changes and not row.is_running:
+    if head.changes and not is_running(row):
         before = row.settings
         row.inherit(head)
         _requeue(change, row, before, head.queued_at)
 
 
-def let_go(change: Change, row: ToRun, at: float | None = None) -> None:
-    """Queues a waiting task if nothing holds it back any more. `at` is when its array was."""
-    change.save(row)
-    if row.array_counts is not None:
+def let_go(change: Change, row: LiveRow, at: float | None = None) -> None:
+    """Queues a waiting task unless it is still held back. `at` is when its array was queued."""
+    if isinstance(row, ArrayRow):
         row.queued_at = change.now
     elif row.state == TaskState.WAITING:
         join_queue(change, row, at if (at or 0) > (row.queued_at or 0) else None)
 
 
-def _record(change: Change, row: ToRun, setting: ArraySetting) -> None:
-    """Of a change to an array and a change to one of its elements, the later stands."""
-    is_array = row.array_counts is not None
+def _record(change: Change, row: LiveRow, setting: ArraySetting) -> None:
+    """Counts the change, so that the later of a change to an array and to its element wins."""
+    is_array = isinstance(row, ArrayRow)
     if is_array or row.key & INDEX_MASK:
         count = (change.head(row).changes or {}).get(setting, 0)
         row.changes = {**(row.changes or {}), setting: count + is_array}
-        change.save(row)
     if is_array and (item := align_item(row.key)) not in change.items:
         change.items.append(item)
 
 
 def _requeue(
-    change: Change, row: ToRun, before: dict[ArraySetting, object], at: float | None = None
+    change: Change, row: LiveRow, before: dict[ArraySetting, object], at: float | None = None
 ) -> None:
     """Makes the row's state and reservation fit its settings, if they are no longer as `before`."""
     if row.settings == before:
         return
-    change.save(row)
-    if row.reapable:
+    if isinstance(row, ToRun) and row.reapable:
         withdraw(change, row)
         (join_queue if row.held else start_try)(change, row)
     elif before[ArraySetting.HELD] and not row.held:

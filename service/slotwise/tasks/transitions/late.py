@@ -5,10 +5,10 @@ dependants have already acted on them.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from slotwise.db.database import Database, SqlConnection
 from slotwise.server.errors import failed_precondition
+from slotwise.tasks.store.attempts import amend, lock_unreported
 from slotwise.tasks.store.change import Change, storable
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import ATTEMPT_OVER, find_member
@@ -16,42 +16,32 @@ from slotwise.tasks.transitions.results import merge_details, store_chunks
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
-_LOCK = """
-    SELECT detail, unreported FROM attempt WHERE key = %s::bigint AND unreported IS NOT NULL
-    ORDER BY number FOR UPDATE"""
-_UPDATE = "UPDATE attempt SET detail = %s, unreported = %s WHERE key = %s::bigint AND number = %s"
 
+async def find_unreported(
+    on: SqlConnection | Database, key: int, token: str
+) -> tuple[Attempt, Claims, Claims.Member]:
+    """The ended attempt that lacks this token's result, its unreported members, and that member.
 
-class UnreportedAttempt(NamedTuple):
-    attempt: Attempt
-    unreported: Claims
-    member: Claims.Member
-
-
-async def find_awaited(
-    session: SqlConnection | Database, key: int, token: str
-) -> UnreportedAttempt:
-    """The ended attempt that still lacks the result of this token's member. Refuses any other."""
-    for detail, stored in await session.rows(_LOCK, key):
-        unreported = Claims.FromString(stored)
-        if member := find_member(unreported, token):
-            return UnreportedAttempt(Attempt.FromString(detail), unreported, member)
+    Any other token is refused.
+    """
+    for one in await lock_unreported(on, key):
+        if member := find_member(one.unreported, token):
+            return one.attempt, one.unreported, member
     raise failed_precondition(ATTEMPT_OVER)
 
 
 async def store_late(
     store: TaskStore, key: int, token: str, chunks: Iterable[OutputChunk], result: Attempt | None
 ) -> None:
-    async with store.database.transaction() as session:
-        attempt, unreported, member = await find_awaited(session, key, token)
-        change = Change(session, 0, {}, {})
+    async with store.database.transaction() as connection:
+        attempt, unreported, member = await find_unreported(connection, key, token)
+        change = Change(connection, 0, {}, {})
         store_chunks(change, key, attempt, member, chunks)
         await change.write(store.blobs)
         if result is not None:
             _add_result(attempt, result, member.rank if unreported.size > 1 else None)
             unreported.members.remove(member)
-        rest = unreported.SerializeToString() if unreported.members else None
-        await session.run(_UPDATE, attempt.SerializeToString(), rest, key, attempt.number)
+        await amend(connection, key, attempt, unreported)
 
 
 def _add_result(attempt: Attempt, result: Attempt, rank: int | None) -> None:

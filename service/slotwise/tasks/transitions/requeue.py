@@ -13,12 +13,12 @@ from slotwise.v1.task_pb2 import Attempt
 
 
 def _current(change: Change, key: int, reservation_id: str, state: TaskState) -> ToRun | None:
-    row = change.rows.get(key)
+    row = change.to_run(key)
     return row if row and row.state == state and row.reservation_id == reservation_id else None
 
 
 def resubmit(change: Change, key: int, reservation_id: str) -> bool:
-    """The same slice under a new reservation id, keeping its place in the queue."""
+    """Tries the same slice under a new reservation id, keeping its place in the queue."""
     if row := _current(change, key, reservation_id, TaskState.PENDING):
         start_try(change, row)
     return row is not None
@@ -27,7 +27,7 @@ def resubmit(change: Change, key: int, reservation_id: str) -> bool:
 def requeue_evicted_gang(
     change: Change, key: int, reservation_id: str, backoff: bool = True
 ) -> bool:
-    """Evicted before it started. `backoff` is for a gang that never became ready."""
+    """Queues a task that was evicted before it started. A gang that was never ready backs off."""
     if row := _current(change, key, reservation_id, TaskState.PENDING):
         row.backoffs = row.backoffs + 1 if backoff else 0
         row.queued_at = change.now
@@ -44,9 +44,9 @@ def end_abandoned_attempt(
     *,
     bot_answered: bool = False,
 ) -> bool:
-    """Its reservation is over but no result came: it was evicted, or else its bot is lost.
+    """Ends an attempt whose reservation is over with no result: it was evicted, or its bot lost.
 
-    But a bot that answered may have met a cancel between its claim and the command's start.
+    If the bot did answer, it may have met a cancel between its claim and the command's start.
     """
     if row := _current(change, key, reservation_id, TaskState.RUNNING):
         assert row.claims

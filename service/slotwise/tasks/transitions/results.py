@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from slotwise.common import files
 from slotwise.tasks.store.change import Change, storable
-from slotwise.tasks.store.rows import TaskState, ToRun
+from slotwise.tasks.store.rows import TaskState, ToRun, set_time
 from slotwise.tasks.transitions.claims import member_of
 from slotwise.tasks.transitions.expire import MAX_RESUBMITS
-from slotwise.tasks.transitions.tries import join_queue, set_deadline, set_time, start_try
+from slotwise.tasks.transitions.tries import join_queue, set_deadline, start_try
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 
@@ -37,22 +37,19 @@ _FINAL_STATE = {
 def append_output(
     change: Change, key: int, token: str, chunks: Iterable[OutputChunk], scratch_dir: str = ""
 ) -> Claims.Member:
-    member = member_of(change.rows.get(key), token)
-    row = change.rows[key]
-    assert row.claims
-    if store_chunks(change, key, row.claims.attempt, member, chunks):
-        change.save(row)
+    row = change.to_run(key)
+    member = member_of(row, token)
+    assert row and row.claims
+    store_chunks(change, key, row.claims.attempt, member, chunks)
     if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
-        change.save(row)
     return member
 
 
 def store_chunks(
     change: Change, key: int, attempt: Attempt, member: Claims.Member, chunks: Iterable[OutputChunk]
-) -> bool:
-    """Whether any was new. What is over the limit is dropped, as a bot should have done itself."""
-    any_was_new = False
+) -> None:
+    """Stores the new chunks. What is over the limit is dropped, as the bot should have done."""
     for chunk in chunks:
         if chunk.sequence < member.next_sequence:
             continue
@@ -64,8 +61,6 @@ def store_chunks(
             change.record_output(key, attempt.number, member.rank, chunk)
         member.output_bytes += min(size_bytes, room_bytes)
         member.next_sequence += chunk.sequence == member.next_sequence
-        any_was_new = True
-    return any_was_new
 
 
 def report_result(
@@ -74,12 +69,11 @@ def report_result(
     member = append_output(change, key, token, chunks, result.scratch_dir)
     if member.outcome:
         return
-    row = change.rows[key]
-    assert row.claims
+    row = change.to_run(key)
+    assert row and row.claims
     member.outcome = result.state
     runs_on_each_host = row.claims.size > 1 and change.spec(row).task.launch == Task.ALL
     merge_result(row.claims.attempt, result, member.rank if runs_on_each_host else None)
-    change.save(row)
     if runs_on_each_host:
         if all(other.outcome for other in row.claims.members):
             if row.claims.attempt.state == Attempt.SETUP_FAILED:
@@ -176,7 +170,7 @@ def _unreported(claims: Claims, task: Task) -> bytes:
 
 
 def _queue_again(change: Change, row: ToRun) -> None:
-    """Its array may have been held or moved while it ran."""
+    """Queues the task with its array's settings, which may have changed while it ran."""
     row.inherit(change.head(row))
     join_queue(change, row)
 

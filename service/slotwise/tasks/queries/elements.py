@@ -1,0 +1,52 @@
+"""Listing the elements of an array that match a filter, whether or not they have rows yet."""
+
+from slotwise.tasks.queries.views import View
+from slotwise.tasks.store.listing import matching_elements, wanted_states
+from slotwise.tasks.store.rows import ArrayRow, unmade
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.v1.task_pb2 import Task
+from slotwise.v1.tasks_pb2 import TaskFilter
+
+_ELEMENTS_SCANNED_AT_ONCE = 20_000
+
+
+def _spec_matches(spec: Task, wanted: TaskFilter) -> bool:
+    names = ("user", "pool", "namespace", "name")
+    same = all(getattr(wanted, name) in ("", getattr(spec, name)) for name in names)
+    return same and set(wanted.tags) <= set(spec.tags)
+
+
+async def list_elements(
+    store: TaskStore, parent: View, wanted: TaskFilter, position: int, limit: int
+) -> list[tuple[int, int]]:
+    """Pairs of position and key, from `position` on, in the order that the array lists them."""
+    states, array = wanted_states(wanted), parent.spec.array
+    if not _spec_matches(parent.spec.task, wanted):
+        return []
+    if not (parent.is_array and array):
+        matches = parent.row.state in states and wanted.queue in ("", parent.row.queue)
+        return [(0, parent.key)] if matches and not position else []
+
+    def keys_between(start: int, stop: int) -> list[tuple[int, int]]:
+        keys = (parent.key + index + 1 for index in array.indices(start, stop))
+        return list(enumerate(keys, start))
+
+    if not wanted.states and not wanted.queue:
+        return keys_between(position, position + limit)
+    head = parent.live
+    made = array.size - unmade(head)
+    found: list[tuple[int, int]] = []
+    some_match = bool(states & parent.array_counts.keys())
+    while some_match and position < made and len(found) < limit:
+        page = keys_between(position, min(made, position + _ELEMENTS_SCANNED_AT_ONCE))
+        matching = await matching_elements(store, (key for _, key in page), wanted)
+        found += [pair for pair in page if pair[1] in matching]
+        position += len(page)
+    if (
+        isinstance(head, ArrayRow)
+        and head.state_of_unmade in states
+        and wanted.queue in ("", head.queue)
+    ):
+        start = max(position, made)
+        found += keys_between(start, start + limit)
+    return found[:limit]

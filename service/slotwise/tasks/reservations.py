@@ -1,0 +1,85 @@
+"""The reservation that asks a backend to place one try of a task."""
+
+from slotwise.common.dimensions import BOT_KEY, LABEL_PREFIX, parse_dimension
+from slotwise.common.ids import INDEX_MASK, reservation_name
+from slotwise.common.units import MAX_DURATION_SECONDS
+from slotwise.common.version import VERSION
+from slotwise.remoteworkers.reservations_pb2 import Reservation
+from slotwise.tasks.store.rows import ToRun, set_time
+from slotwise.tasks.store.specs import Spec
+from slotwise.v1.payload_pb2 import TaskPayload
+from slotwise.v1.scheduling_pb2 import Demand
+from slotwise.v1.task_pb2 import Slice, Task
+
+_PAYLOAD_TYPE = f"type.googleapis.com/{TaskPayload.DESCRIPTOR.full_name}"
+_REPORTING_MARGIN_SECONDS = 30
+_LONG_SLICE_BYTES = 512
+
+
+def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
+    """Fills in the part of a demand that is the same for every try."""
+    demand.request = part.request
+    demand.min_slots = part.slots
+    demand.max_slots = part.max_slots
+    demand.user = task.user
+    demand.namespace = task.namespace
+    demand.exclusive = task.exclusive
+    if task.HasField("time_limit"):
+        demand.time_limit.CopyFrom(task.time_limit)
+
+
+def _fill_dimensions(reservation: Reservation, part: Slice) -> None:
+    for key, values in map(parse_dimension, part.dimensions):
+        if key == BOT_KEY:
+            reservation.requested_bot_id = values[0]
+        else:
+            reservation.constraints.add(key=LABEL_PREFIX + key, allowed_values=values)
+
+
+def left_out_part(part: Slice) -> Reservation:
+    """The request and constraints that an element's item leaves out when they are long."""
+    reservation = Reservation(demand=Demand(request=part.request))
+    _fill_dimensions(reservation, part)
+    return reservation
+
+
+def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservation:
+    assert row.reservation_id and row.secret and row.queued_at is not None
+    task = spec.task
+    payload = TaskPayload(
+        reservation_id=row.reservation_id,
+        task_id=task_id,
+        slice_index=row.slice_index,
+        task_to_run_shard=spec.shard(row.slice_index),
+        task_to_run_id=row.to_run_id,
+        claim_secret=row.secret,
+    )
+    payload.debug_info.service_version = VERSION
+    name = reservation_name(row.pool, row.reservation_id)
+    reservation = Reservation(name=name, priority=row.priority)
+    reservation.payload.type_url = _PAYLOAD_TYPE
+    reservation.payload.value = payload.SerializeToString()
+    if part.wait_for_capacity:
+        reservation.match_timeout.SetInParent()
+    if task.HasField("time_limit"):
+        longest = task.time_limit.ToNanoseconds() + task.grace.ToNanoseconds()
+        longest += _REPORTING_MARGIN_SECONDS * 10**9
+        reservation.execution_timeout.FromNanoseconds(min(longest, MAX_DURATION_SECONDS * 10**9))
+
+    demand = reservation.demand
+    fill_demand(demand, task, part)
+    if row.key & INDEX_MASK and part.ByteSize() > _LONG_SLICE_BYTES:
+        demand.ClearField("request")
+        demand.left_out_slice = row.slice_index
+    else:
+        _fill_dimensions(reservation, part)
+    demand.queue = row.given_queue
+    demand.task_id = task_id
+    demand.backoffs = row.backoffs
+    set_time(demand.queue_time, row.queued_at)
+    if row.avoid_bots:
+        demand.avoid_bots.extend(row.avoid_bots)
+    if row.key & INDEX_MASK and spec.array:
+        demand.array_id = task.id
+        demand.array_throttle = spec.array.throttle
+    return reservation

@@ -1,0 +1,88 @@
+"""Serving a bot's batch of claims, and handing it the tasks that it won."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from slotwise.common.ids import INDEX_BITS
+from slotwise.server.errors import RefusedError
+from slotwise.tasks.rules import RulesCache
+from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.specs import Detail, Spec
+from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.transitions.claims import claim
+from slotwise.tasks.transitions.commits import TransitionRunner
+from slotwise.v1.attempts_pb2 import (
+    ClaimTasksRequest,
+    ClaimTasksResponse,
+)
+from slotwise.v1.task_pb2 import Task
+
+_CLAIM_REPLY_BYTES = 16 * 2**20
+_SPECS_READ_AT_ONCE = 8
+
+
+class _Claimed(NamedTuple):
+    attempt: int
+    """Zero while other members of the gang have yet to claim."""
+    number: int
+    queue: str
+
+
+class Claimer:
+    def __init__(self, store: TaskStore, transitions: TransitionRunner, rules: RulesCache) -> None:
+        self._store = store
+        self._transitions = transitions
+        self._rules = rules
+
+    async def claim(
+        self,
+        claims: Sequence[ClaimTasksRequest.Claim],
+        key_of: Callable[[ClaimTasksRequest.Claim], int],
+        bot: str,
+    ) -> ClaimTasksResponse:
+        def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
+            return _Claimed(claim(change, key, one, bot), key >> INDEX_BITS, change.rows[key].queue)
+
+        outcomes = await self._transitions.run_each(claims, key_of, claim_one)
+        return await self._claims_reply(outcomes)
+
+    async def _claims_reply(
+        self, outcomes: Sequence[_Claimed | RefusedError]
+    ) -> ClaimTasksResponse:
+        """Builds the reply. The bot claims again any task that it has no room for."""
+        specs = await self._whole_specs(
+            {one.number for one in outcomes if isinstance(one, _Claimed) and one.attempt}
+        )
+        reply = ClaimTasksResponse()
+        positions: dict[tuple[int, str], int] = {}
+        for one in outcomes:
+            if isinstance(one, RefusedError):
+                reply.results.add(status=one.status())
+            elif one.attempt and one.number in specs:
+                if (key := (one.number, one.queue)) not in positions:
+                    positions[key] = len(positions)
+                    reply.tasks.append(specs[one.number].task)
+                    reply.tasks[-1].queue = one.queue
+                    await self._cap_grace(reply.tasks[-1])
+                reply.results.add(attempt=one.attempt, task_index=positions[key])
+            else:
+                reply.results.add()
+        return reply
+
+    async def _whole_specs(self, wanted: set[int]) -> dict[int, Spec]:
+        """The specs of as many of these tasks as one reply has room for."""
+        specs: dict[int, Spec] = {}
+        numbers, room_bytes = sorted(wanted), _CLAIM_REPLY_BYTES
+        for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
+            some = numbers[start : start + _SPECS_READ_AT_ONCE]
+            specs |= await self._store.specs.load(self._store.database, some, Detail.WHOLE)
+            room_bytes -= sum(specs[number].size_bytes for number in some if number in specs)
+            if room_bytes <= 0:
+                break
+        return specs
+
+    async def _cap_grace(self, task: Task) -> None:
+        """Applies its queue's cap again: the task may have moved, or the cap been lowered."""
+        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
+        if task.grace.seconds + task.grace.nanos / 1e9 > most:
+            task.grace.FromMilliseconds(int(most * 1000))
