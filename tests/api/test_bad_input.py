@@ -128,7 +128,7 @@ async def test_a_task_at_every_limit_is_stored_as_it_was_sent(service):
         priority=10**9,
         retries=1000,
         time_limit=century,
-        grace=century,
+        grace={"seconds": 600},
         array="33554430",
         slices=[part] * 8,
     )

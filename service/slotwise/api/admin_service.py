@@ -16,10 +16,10 @@ from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
 from slotwise.tasks.checks import check_duration, check_text
 from slotwise.tasks.queries.finder import page_position, page_size
+from slotwise.tasks.store import invariants as service_invariants
 from slotwise.tasks.store.attempts import read_usage
 from slotwise.tasks.store.pools import find_leader
 from slotwise.tasks.submit.retrier import Retrier
-from slotwise.tasks.store import invariants as service_invariants
 from slotwise.v1 import admin_pb2
 
 _DEFAULT_USAGE_PERIOD = timedelta(days=30)
