@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import grpc
 
 from slotwise.client.errors import SlotwiseError, from_rpc_error
+from slotwise.common.backoff import doubling_delay
 from slotwise.common.channels import TRANSIENT_CODES
 
 CALL_TIMEOUT_SECONDS = 300
@@ -38,7 +39,7 @@ class Backoff:
 
     def reset(self) -> None:
         self._failing_since: float | None = None
-        self._delay_seconds = _FIRST_DELAY_SECONDS
+        self._failures = 0
         self._reported = False
 
     def delay_after(self, failure: grpc.RpcError | SlotwiseError) -> float:
@@ -59,9 +60,9 @@ class Backoff:
         if endless and failing_seconds > _QUIET_SECONDS and policy.on_outage and not self._reported:
             self._reported = True
             policy.on_outage(error)
-        delay_seconds = max(self._delay_seconds, error.retry_seconds or 0)
-        self._delay_seconds = min(2 * self._delay_seconds, _MAX_DELAY_SECONDS)
-        return delay_seconds * random.uniform(1, 1.5)
+        self._failures += 1
+        delay_seconds = doubling_delay(self._failures, _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS)
+        return max(delay_seconds, error.retry_seconds or 0) * random.uniform(1, 1.5)
 
 
 def is_transient(error: SlotwiseError) -> bool:

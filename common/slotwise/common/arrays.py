@@ -37,7 +37,7 @@ class ArraySpec:
         return any(index in part for part in self.ranges)
 
     def among(self, indices: set[int]) -> set[int]:
-        """Those of the indexes that it has, in one pass over the ranges."""
+        """The given indexes that the array has, found in one pass over its ranges."""
         found: set[int] = set()
         for part in self.ranges:
             if len(part) < len(indices):
@@ -64,7 +64,7 @@ def parse_array(text: str) -> ArraySpec:
 
 
 def is_slow_to_parse(text: str) -> bool:
-    """Whether it has many ranges, or ranges with steps, which may interleave."""
+    """Whether the array has many ranges, or ranges with steps, which may interleave."""
     return len(text) > _QUICK_LENGTH or (":" in text and "," in text)
 
 
@@ -89,7 +89,7 @@ def _parse_throttle(text: str) -> int:
 
 
 def _refuse_overlaps(ranges: tuple[range, ...]) -> None:
-    """Looks at single indexes only where ranges interleave, as `1-9:2,2-8:2` do."""
+    """Checks that no index repeats. Only interleaved ranges (`1-9:2,2-8:2`) are expanded."""
     ordered = sorted(ranges, key=lambda part: part.start)
     if all(earlier[-1] < later.start for earlier, later in itertools.pairwise(ordered)):
         return

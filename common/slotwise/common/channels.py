@@ -12,7 +12,7 @@ KEEPALIVE_MS = 5000
 STORAGE_HEALTH = "slotwise.Storage"
 """The name under which a server's health service says whether it can store work."""
 HEALTH_CAUSE_KEY = "slotwise-cause"
-"""The trailer that says why not."""
+"""The key of the trailer that says why a server cannot store work."""
 
 TRANSIENT_CODES = frozenset(
     {
@@ -30,7 +30,7 @@ SHARED_OPTIONS = [
     ("grpc.http2.lookahead_bytes", 2**22),
     ("grpc.enable_channelz", 0),
 ]
-"""For both ends of a connection."""
+"""The gRPC options that both ends of a connection use."""
 
 _OPTIONS = [
     *SHARED_OPTIONS,

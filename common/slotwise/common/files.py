@@ -11,15 +11,15 @@ from slotwise.common.errors import InputError, quoted
 
 CHUNK_BYTES = 2**20
 MAX_OUTPUT_BYTES = 2**30
-"""Of one attempt on one host."""
+"""The limit on the output of one attempt on one host."""
 MAX_FILE_BYTES = 2**30
 MAX_TASK_BYTES = 2 * 2**30
-"""For a task's inputs, and again for what it collects. So is `MAX_TASK_FILES`."""
+"""The limit on a task's inputs, and separately on what it collects, like `MAX_TASK_FILES`."""
 MAX_TASK_FILES = 10_000
 MAX_STAMPED_FILES = 16
 MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
-"""No bot could write a longer one, and each that tried would take the fault for its own."""
+"""The longest name that a file system takes. A longer one would fail on every bot."""
 
 
 def relative_path(text: str) -> str:

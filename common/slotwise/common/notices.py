@@ -6,5 +6,5 @@ TRUNCATED = "it wrote more than the limit, and the rest of its output was droppe
 
 
 def notices_of(attempt: Attempt) -> list[str]:
-    """Every command and page shows these same lines."""
+    """The attempt's notices, as every command and page shows them."""
     return [*attempt.notices, *([TRUNCATED] if attempt.output_truncated else [])]

@@ -23,7 +23,7 @@ SERVER_STOP_SECONDS = 4.0
 
 
 class _Logger:
-    """Drops a line that it cannot write, since a full disk must not end a role and its commands."""
+    """A logger that drops a line it cannot write, since a full disk must not end a role."""
 
     def info(self, line: str) -> None:
         with suppress(OSError):
@@ -53,7 +53,7 @@ def configure_logging(role: str) -> None:
 
 
 def raise_open_file_limit() -> None:
-    """The usual soft limit of 1,024 is too few for a server's bots, or a large bot's commands."""
+    """Raises the limit on open files. The usual 1,024 is too few for a server or a large bot."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 

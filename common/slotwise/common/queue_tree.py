@@ -30,7 +30,7 @@ class Totals(NamedTuple):
 
 
 def totals(usage: PoolUsage) -> Totals:
-    """A queue's figures take in those below it, unless they are hidden from the caller."""
+    """Sums over the queues. A queue's figures include those of the visible queues below it."""
     roots, covered_below = [], math.inf
     for depth, queue in in_tree_order(usage.queues):
         if depth <= covered_below:

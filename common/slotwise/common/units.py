@@ -6,7 +6,7 @@ import re
 from slotwise.common.errors import InputError, quoted
 
 MAX_AMOUNT = 2**40
-"""Small enough that an amount times a million slots fits in 64 bits."""
+"""The largest amount of a resource. Times a million slots, it still fits in 64 bits."""
 MAX_DURATION_SECONDS = 100 * 365 * 86400
 MEMORY_RESOURCES = frozenset({"mem", "tmp", "swp"})
 """The resources that are counted in MiB."""

@@ -41,7 +41,7 @@ class Document:
 
     @property
     def data(self) -> Any:
-        """Dicts, lists, strings and None."""
+        """The file's content, as dicts, lists, strings and None."""
         return self._root.value
 
     def error(self, cause: str, path: Path) -> InputError:

@@ -58,14 +58,14 @@ def insert_sql(table: Table, columns: Iterable[str] | None = None) -> str:
 
 
 def upsert_sql(table: Table) -> str:
-    """Replaces whole rows. Unlike an UPDATE with a join, it has no bad plan to fall into."""
+    """An INSERT that replaces whole rows. Unlike an UPDATE with a join, it has no slow plan."""
     key = ", ".join(f'"{column.name}"' for column in table.primary_key)
     rest = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
     return f"{insert_sql(table)} ON CONFLICT ({key}) DO UPDATE SET {rest}"
 
 
 def integers(values: Iterable[int]) -> str:
-    """The parameter for `%s::bigint[]`, several times faster than the driver's own list."""
+    """A value for a `bigint[]` parameter, several times faster than the driver's own list."""
     return f"{{{','.join(map(str, values))}}}"
 
 

@@ -63,7 +63,7 @@ def _engine(
 
 
 class SqlConnection:
-    """Runs SQL on the driver itself: on the hot path a layer above it costs more than the SQL."""
+    """A connection that runs SQL on the driver itself, as SQLAlchemy is slow for hot paths."""
 
     def __init__(self, connection: psycopg.AsyncConnection[Row]) -> None:
         self._cursor = connection.cursor(binary=True)
@@ -89,8 +89,8 @@ class SqlConnection:
 class Database:
     """Two pools of connections, so that no listing or report can hold up the flow of tasks.
 
-    `rows`, `run` and `transaction` are for statements that find their rows by an index, such as
-    `key = ANY(%s)`. `report` is for SQLAlchemy queries that the planner should think about.
+    `fetch`, `execute` and `transaction` are for statements that find their rows by an index, such
+    as `key = ANY(...)`. `report` is for SQLAlchemy queries that the planner should think about.
     """
 
     def __init__(self, url: str, connections: int = 6) -> None:

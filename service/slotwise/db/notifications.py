@@ -29,7 +29,7 @@ class Channel(StrEnum):
 
 
 class Listener:
-    """Subscribe first, then keep `run` going in a task."""
+    """A connection that listens for wake-ups. Subscribe first, then keep `run` going."""
 
     def __init__(self, url: str) -> None:
         self._connections = Connections(url)

@@ -180,7 +180,7 @@ class Consumer:
             self._backend_returned = True
 
     def _renew_leases(self, now: float) -> None:
-        """Leases are short, so that a dead worker's items soon move on, and a live one renews."""
+        """Extends the leases. They are short, so that a dead worker's items soon move on."""
         for batch in self._batches.values():
             if now - batch.leased_at > self._lease_seconds / 3:
                 batch.leased_at = now

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NotRequired, TypedDict
 
-from slotwise.db.bulk import Writes, insert_sql
+from slotwise.db.bulk import Writes
 from slotwise.db.notifications import Channel
-from slotwise.db.schema.pushqueue import push_queue
+from slotwise.pushqueue.store.leases import ADD_ITEMS
 
 
 class Kind(StrEnum):
@@ -41,16 +41,13 @@ class NewItem(TypedDict):
     reservation_id: NotRequired[str]
     body: NotRequired[bytes]
     user_name: NotRequired[str]
-    """Whose turn it uses. Items that have none share one."""
-
-
-_INSERT = insert_sql(push_queue, NewItem.__annotations__)
+    """The user whose share of a batch the item uses. Items with no user share one."""
 
 
 def enqueue_item(
     pool: str, task_key: int, reservation_id: str, priority: int, in_array: bool, body: bytes
 ) -> NewItem:
-    """`body` is the `Reservation` as far as the service knows it.
+    """An item that creates a reservation. `body` is the part of it that the service knows.
 
     The worker adds what depends on the time of sending: `queuing_timeout`, `expire_time`, and the
     length of `match_timeout`, which is present if the slice waits for capacity. It also adds a
@@ -70,7 +67,7 @@ def enqueue_item(
 def cancel_item(
     pool: str, task_key: int, reservation_id: str, running: bool, force: bool = False
 ) -> NewItem:
-    """Stopping a command comes before tidying away reservations, which may be a million."""
+    """An item that cancels a reservation. Running ones go first, as others may be millions."""
     item: NewItem = {
         "kind": Kind.CANCEL,
         "urgency": _CANCEL_URGENCY if running else _FOLLOW_UP_URGENCY + 1,
@@ -97,17 +94,17 @@ def dependency_item(kind: Kind, pool: str, task_key: int) -> NewItem:
 
 
 def expand_item(pool: str, task_key: int, priority: int) -> NewItem:
-    """It queues behind the elements made so far, so a huge array never floods the queue."""
+    """An item that makes more elements. It queues behind those made so far, to avoid a flood."""
     return {"kind": Kind.EXPAND, "urgency": priority * 2 + 1, "pool": pool, "task_key": task_key}
 
 
 def wind_up_item(task_key: int) -> NewItem:
-    """Expands an array that was cancelled or skipped. That needs no backend, so it has no pool."""
+    """An item that expands a cancelled or skipped array. It needs no backend, so has no pool."""
     return {"kind": Kind.EXPAND, "urgency": 0, "pool": "", "task_key": task_key}
 
 
 def align_item(after_key: int) -> NewItem:
-    """`after_key` is the array's, or that of the last element done. It needs no backend."""
+    """An item that aligns the elements after `after_key`, which is at first the array's key."""
     return {"kind": Kind.ALIGN, "urgency": 0, "pool": "", "task_key": after_key}
 
 
@@ -117,5 +114,5 @@ def remap_item(pool: str, after_key: int = 0) -> NewItem:
 
 def push(writes: Writes, items: Sequence[NewItem]) -> None:
     if items:
-        writes.add_rows(_INSERT, items)
+        writes.add_rows(ADD_ITEMS, items)
         writes.notify(Channel.PUSH_QUEUE)

@@ -18,7 +18,7 @@ class Item(NamedTuple):
     """How often the item has been taken, this time included."""
     age_seconds: float
     taken_at: float
-    """By the database's clock, in seconds since the epoch."""
+    """When the item was taken, in seconds since the epoch on the database's clock."""
     reapable: bool
     """For an enqueue: its task is still pending under this reservation."""
     expires_at: float | None

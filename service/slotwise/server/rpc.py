@@ -115,7 +115,7 @@ def _decoded(kind: type[Message], data: bytes) -> Message:
 
 
 def _turn_to_serve(data: bytes, call: Call) -> AbstractAsyncContextManager[None]:
-    """The calls of bots and workers are for many users at once, and bound their own size."""
+    """A turn for a large call. Bots and workers need none, as their calls serve many users."""
     is_heavy = len(data) > _LIGHT_BYTES and call.caller.role not in _MACHINES
     return turn(call.caller.name, heavy=is_heavy, size_bytes=len(data))
 
@@ -123,7 +123,7 @@ def _turn_to_serve(data: bytes, call: Call) -> AbstractAsyncContextManager[None]
 async def _each_in_turn(
     kind: type[Message], messages: AsyncIterator[bytes], call: Call
 ) -> AsyncGenerator[Message]:
-    """A large message keeps a turn until the next is asked for, so a slow sender keeps none."""
+    """Decodes a stream. A large message has a turn only while it is handled."""
     async for data in messages:
         async with turn(call.caller.name, heavy=len(data) > _LIGHT_BYTES):
             yield _decoded(kind, data)

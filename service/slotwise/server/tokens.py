@@ -76,7 +76,7 @@ def _token(row: store.TokenRow) -> admin_pb2.Token:
 async def create_token(
     database: Database, wanted: admin_pb2.Token, secret: str | None = None
 ) -> admin_pb2.Token:
-    """With a `secret` of the operator's choosing this is idempotent, and revives nothing."""
+    """Makes a token. Giving the same `secret` again returns the same one, even if revoked."""
     check_name("token.name", wanted.name)
     if wanted.role not in list(Role):
         raise invalid("token.role", f"must be one of {', '.join(Role)}")

@@ -22,7 +22,7 @@ from slotwise.server.errors import overloaded
 Item = TypeVar("Item")
 
 TURNS_PER_USER = 2
-"""One call can use the database while the next uses the CPU."""
+"""With two turns, one call can use the database while the next uses the CPU."""
 MAX_WAITING_BYTES = 256 * 2**20
 """The limit on the size of one user's requests that have a turn or wait for one."""
 

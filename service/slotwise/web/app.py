@@ -112,7 +112,7 @@ async def _answer(handler: OpenHandler, services: Services, request: Request) ->
 
 
 def _is_from_another_site(request: Request) -> bool:
-    """Only signing in needs this, since it carries no header that proves where it came from."""
+    """Whether another site sent it. Only signing in needs this, as it carries no key."""
     return request.headers.get("sec-fetch-site", "same-origin") != "same-origin"
 
 

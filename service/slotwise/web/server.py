@@ -31,7 +31,7 @@ _SHUTDOWN_GRACE_SECONDS = 1
 class _EmbeddedServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The API handles signals, and then stops this."""
+        """Leaves signals to the API, which then stops this server."""
         yield
 
 

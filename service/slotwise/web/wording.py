@@ -45,7 +45,7 @@ def duration(length: Duration | float) -> str:
 
 
 def until(start: Timestamp, end: Timestamp) -> str:
-    """With no end yet, until now."""
+    """The time from start to end, or until now if there is no end yet."""
     end_seconds = end.ToMilliseconds() / 1000 or time.time()
     return duration(end_seconds - start.ToMilliseconds() / 1000)
 
@@ -62,7 +62,7 @@ def run_time(run: Task | Attempt) -> str:
 
 
 def detail(task: Task) -> str:
-    """The one thing most worth knowing beyond its state."""
+    """The most useful detail to show beside the state."""
     if task.array_counts:
         counts = sorted(task.array_counts.items())
         return ", ".join(f"{count(n)} {words(name).lower()}" for name, n in counts if n)

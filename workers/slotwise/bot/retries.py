@@ -8,6 +8,7 @@ from typing import TypeVar
 import grpc
 import structlog
 
+from slotwise.common.backoff import doubling_delay
 from slotwise.common.channels import TRANSIENT_CODES
 
 log = structlog.get_logger()
@@ -28,19 +29,19 @@ class Backoff:
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._delay_seconds = 0.0
+        self._failures = 0
 
     def reset(self) -> None:
-        if self._delay_seconds:
+        if self._failures:
             log.info("in touch again", call=self._what)
-        self._delay_seconds = 0.0
+        self._failures = 0
 
     async def wait(self, cause: str | None) -> None:
-        if not self._delay_seconds:
+        if not self._failures:
             log.warning("a call failed; trying until it works", call=self._what, cause=cause)
-        doubled = max(2 * self._delay_seconds, _FIRST_DELAY_SECONDS)
-        self._delay_seconds = min(doubled, _MAX_DELAY_SECONDS)
-        await asyncio.sleep(self._delay_seconds * random.uniform(0.5, 1.5))
+        self._failures += 1
+        seconds = doubling_delay(self._failures, _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS)
+        await asyncio.sleep(seconds * random.uniform(0.5, 1.5))
 
 
 async def persist(what: str, call: Callable[[], Awaitable[Reply]]) -> Reply:

@@ -72,7 +72,7 @@ class BackendClient:
     async def _call_all(
         self, method: Any, request: Any, field: str, call_one: Callable[[Subject], Awaitable[Reply]]
     ) -> list[Reply]:
-        """`field` is the one that lists the request's items."""
+        """Sends a batch, in parts if it is too large. `field` is the one that lists its items."""
         subjects = list(getattr(request, field))
 
         async def call_part(part: list[Subject]) -> list[Reply]:

@@ -51,7 +51,7 @@ class CallError(Exception):
         self.reply = Reply(code, message)
 
     def verdict(self) -> Verdict:
-        """For each item that was sent to a backend."""
+        """The verdict for each item of the call that failed."""
         return self.reply.verdict(Outcome.TRANSIENT)._replace(backend_down=True)
 
 

@@ -8,7 +8,7 @@ from slotwise.pushqueue.outcomes import Item, Verdict
 
 
 async def cancel(backends: Backends, items: list[Item]) -> list[Verdict]:
-    """The items are of one pool."""
+    """Cancels the reservations of items that are all of one pool."""
     by_id: dict[tuple[str, bool], Reply] = {}
     for force in (True, False):
         if ids := [item.reservation_id for item in items if (item.body == FORCE) == force]:

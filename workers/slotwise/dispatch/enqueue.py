@@ -71,7 +71,7 @@ async def _fill_left_out(store: TaskStore, reservations: Iterable[Reservation]) 
 async def enqueue(
     store: TaskStore, backends: Backends, slices: Slices, items: list[Item]
 ) -> list[Verdict]:
-    """The items are of one pool. Those whose slice is no longer reapable are simply done."""
+    """Creates the reservations of one pool's items, except for slices no longer pending."""
     verdicts = [DONE] * len(items)
     request = BatchCreateReservationsRequest(parent=instance_name(items[0].pool))
     positions = []

@@ -21,7 +21,7 @@ async def align(store: TaskStore, items: list[Item]) -> list[Verdict]:
 
 
 async def remap(store: TaskStore, items: list[Item]) -> list[Verdict]:
-    """The items are of one pool."""
+    """Updates the queues of a page of tasks for each item. All items are of one pool."""
     return await _in_turn(lambda store, key: remap_page(store, items[0].pool, key), store, items)
 
 

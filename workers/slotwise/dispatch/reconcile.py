@@ -43,14 +43,14 @@ class Reconciler:
         self._warnings = warnings
 
     async def handle(self, items: list[Item]) -> list[Verdict]:
-        """The items are of one pool."""
+        """Fetches the reservations of one pool's items, and moves their tasks on."""
         pool, ids = items[0].pool, list({item.reservation_id: None for item in items})
         replies = dict(zip(ids, await self._backends.get(pool, ids), strict=True))
         verdicts = await self.reconcile(pool, replies)
         return [verdicts[item.reservation_id] for item in items]
 
     async def reconcile(self, pool: str, replies: Mapping[str, Reply]) -> dict[str, Verdict]:
-        """Acts on the answers to a get. They and the verdicts go by reservation id."""
+        """Acts on the answers to a get. Both they and the verdicts are keyed by reservation id."""
         verdicts, endings = {}, []
         for reservation_id, reply in replies.items():
             verdicts[reservation_id] = reply.verdict(classify(Kind.RECONCILE, reply.code).outcome)
@@ -112,7 +112,7 @@ def _ending(reservation_id: str, reservation: Reservation) -> _Ending | None:
 
 
 def _interrupt(change: Change, ending: _Ending) -> None:
-    """The row may have been claimed since it was read, so both transitions get their chance."""
+    """Requeues a task or ends its attempt. It may have been claimed since, so both are tried."""
     reservation_id, reservation, _, key = ending
     if reservation.HasField("eviction"):
         eviction = reservation.eviction

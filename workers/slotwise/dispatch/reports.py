@@ -23,7 +23,7 @@ _WARNING_INTERVAL_SECONDS = 10.0
 
 
 class Warnings:
-    """Logs a warning of each sort now and then, with the number that it stands for."""
+    """A log that writes each sort of warning now and then, with how often it occurred."""
 
     def __init__(self) -> None:
         self._quiet_until: dict[tuple[str, str, str], float] = {}
@@ -39,7 +39,7 @@ class Warnings:
 
 
 def report(items: list[Item], verdicts: Sequence[Verdict], warnings: Warnings) -> None:
-    """The items are of one kind."""
+    """Counts and logs the verdicts on items of one kind."""
     kind = items[0].kind
     for verdict, count in collections.Counter(verdicts).items():
         ITEMS.labels(kind, verdict.outcome, verdict.code).inc(count)

@@ -83,7 +83,7 @@ def has_ended(reservation: Reservation) -> bool:
 
 
 def bot_internal_error(reservation: Reservation) -> str:
-    """Empty if there is none. Other people's bots may return any result."""
+    """The bot's internal error, or an empty string. Other people's bots may return anything."""
     result = TaskResult()
     try:
         reservation.result.Unpack(result)

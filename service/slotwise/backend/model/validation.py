@@ -3,8 +3,6 @@
 import functools
 import re
 
-from google.protobuf.duration_pb2 import Duration
-
 from slotwise.common.errors import quoted
 from slotwise.common.ids import instance_name
 from slotwise.common.units import MAX_AMOUNT, MAX_DURATION_SECONDS
@@ -14,9 +12,9 @@ from slotwise.request.grammar import check_length
 from slotwise.request.model import Request
 from slotwise.request.resolve import slot_ranges
 from slotwise.scheduler.events import Shape
+from slotwise.server.checks import check_duration
 from slotwise.server.errors import invalid, reading
 
-MAX_BATCH = 10_000
 MAX_MESSAGE_KIB = 256
 """For a reservation, and for a bot's description of itself."""
 MAX_RESULT_BYTES = 1024 * 1024
@@ -45,19 +43,9 @@ def reservation_id(prefix: str, name: str, field: str = "name") -> str:
     )
 
 
-def check_batch(field: str, size: int) -> None:
-    if size > MAX_BATCH:
-        raise invalid(field, f"a batch may have at most {MAX_BATCH:,} items")
-
-
 def check_size(field: str, size_bytes: int) -> None:
     if size_bytes > MAX_MESSAGE_KIB * 1024:
         raise invalid(field, f"it is over the limit of {MAX_MESSAGE_KIB} KiB")
-
-
-def check_duration(field: str, duration: Duration) -> None:
-    if not (0 <= duration.seconds <= MAX_DURATION_SECONDS and 0 <= duration.nanos < 10**9):
-        raise invalid(field, "must be from zero to 100 years")
 
 
 def check_name(field: str, text: str) -> None:
@@ -69,7 +57,7 @@ def check_reservation(message: reservations_pb2.Reservation) -> None:
     """What is not part of its shape."""
     for name in ("queuing_timeout", "execution_timeout", "match_timeout"):
         if message.HasField(name):
-            check_duration(f"reservation.{name}", getattr(message, name))
+            check_duration(getattr(message, name), f"reservation.{name}")
     if message.HasField("expire_time") and not 0 <= message.expire_time.seconds <= _LAST_SECOND:
         raise invalid("reservation.expire_time", "must be from the year 1970 to 9999")
     demand = message.demand

@@ -27,6 +27,7 @@ from slotwise.farmfile.model import Farm
 from slotwise.recording import frames
 from slotwise.scheduler.events import Shape
 from slotwise.scheduler.plugins.load import check_plugins
+from slotwise.server.checks import check_batch, check_duration
 from slotwise.server.errors import denied, failed_precondition, invalid, not_found, reading
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Caller
@@ -100,7 +101,7 @@ class PoolsService:
 
     @allow()
     async def drain_bot(self, request: pools_pb2.DrainBotRequest, call: Call) -> pools_pb2.Bot:
-        validation.check_duration("deadline", request.deadline)
+        check_duration(request.deadline, "deadline")
         within_ms = wire.milliseconds(request.deadline) if request.HasField("deadline") else None
         return await self._leader(request.pool).change(
             lambda state: reports.describe_bot(drains.drain(state, request.bot, within_ms))
@@ -136,7 +137,7 @@ class PoolsService:
     async def list_pending_reasons(
         self, request: pools_pb2.ListPendingReasonsRequest, call: Call
     ) -> pools_pb2.ListPendingReasonsResponse:
-        validation.check_batch("reservation_ids", len(request.reservation_ids))
+        check_batch("reservation_ids", request.reservation_ids)
 
         def reasons(state: State) -> pools_pb2.ListPendingReasonsResponse:
             ids = (
@@ -195,7 +196,7 @@ class PoolsService:
     async def export_recording(
         self, request: pools_pb2.ExportRecordingRequest, call: Call
     ) -> AsyncIterator[pools_pb2.RecordingChunk]:
-        validation.check_duration("since", request.since)
+        check_duration(request.since, "since")
         now_ms = await self._leader(request.pool).ask(lambda state: state.now_ms)
         start_ms = now_ms - wire.milliseconds(request.since) if request.HasField("since") else 0
         position = await self._archive.segment_before(start_ms)

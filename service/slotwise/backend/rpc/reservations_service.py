@@ -13,6 +13,7 @@ from slotwise.backend.state.pool import State
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
 from slotwise.remoteworkers.reservations_pb2 import Reservation
+from slotwise.server.checks import check_batch
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
@@ -81,7 +82,7 @@ class ReservationsService:
     async def batch_create_reservations(
         self, request: batch_pb2.BatchCreateReservationsRequest, call: Call
     ) -> batch_pb2.BatchReservationsResponse:
-        validation.check_batch("reservations", len(request.reservations))
+        check_batch("reservations", request.reservations)
         return _response(await self._create(request.parent, request.reservations, patient=False))
 
     @allow(Role.WORKER)
@@ -107,7 +108,7 @@ class ReservationsService:
 
     def _ids(self, parent: str, names: Sequence[str]) -> list[str | RefusedError]:
         validation.check_parent(self._pool, parent)
-        validation.check_batch("names", len(names))
+        check_batch("names", names)
         ids: list[str | RefusedError] = []
         for name in names:
             try:

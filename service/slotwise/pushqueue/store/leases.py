@@ -1,16 +1,19 @@
-"""The one statement with which a worker settles what it has done and takes more."""
+"""The SQL that adds items, and with which a worker settles what it has done and takes more."""
 
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from slotwise.db.bulk import integers
+from slotwise.db.bulk import insert_sql, integers
 from slotwise.db.database import Database
+from slotwise.db.schema.pushqueue import push_queue
 from slotwise.db.statements import Query, Statement
 from slotwise.pushqueue.outcomes import Item
 
 ITEM_COLUMNS = "kind, urgency, pool, task_key, reservation_id, body"
 """The columns that an item and a dead letter have in common."""
+
+ADD_ITEMS = Statement(insert_sql(push_queue, [*ITEM_COLUMNS.split(", "), "user_name"]))
 
 _FEW_ITEMS = 20
 _BYTES_PER_USER = 2**20
