@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, assert_never
 
 from slotwise.scheduler import events
-from slotwise.scheduler.core import CycleResult
+from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Allocation, Event, Host, Job, JobAdded, JobEnded, Shape
 from slotwise.v1.recording_pb2 import Recording
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from slotwise.common.units import seconds
-from slotwise.scheduler.core import Core, CycleResult
+from slotwise.scheduler.core import Core
+from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Event, Job, JobAdded, JobEnded
 from slotwise.scheduler.model.decisions import Reason, Why
 

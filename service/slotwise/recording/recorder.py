@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from slotwise.recording.encode import SegmentEncoder
 from slotwise.recording.frames import FrameKind, pack
-from slotwise.scheduler.core import Core, CycleResult
+from slotwise.scheduler.core import Core
+from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Event
 
 SEGMENT_STEPS = 20_000

@@ -11,7 +11,8 @@ from slotwise.common.errors import InputError, quoted
 from slotwise.recording.decode import Batch, Checkpoint, Evicted, RecordedCycle, Started
 from slotwise.recording.narrator import Line, Narrator, name_of
 from slotwise.recording.reader import Recording
-from slotwise.scheduler.core import Core, CycleResult
+from slotwise.scheduler.core import Core
+from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Allocation, Event, JobAdded, Snapshot
 from slotwise.scheduler.model.trace import JobTrace
 

@@ -3,30 +3,24 @@
 import contextlib
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
 from slotwise.scheduler.actions.allocate import Allocator
 from slotwise.scheduler.actions.budget import Budget, Stopwatch
 from slotwise.scheduler.actions.costly import CostlyRound
-from slotwise.scheduler.actions.earmarks import EARMARK_PREFIX, recall
 from slotwise.scheduler.actions.eviction import CUT_PREFIX
-from slotwise.scheduler.cycle import Cycle
+from slotwise.scheduler.cycle import Cycle, CycleResult
 from slotwise.scheduler.events import Event, Job, RunningJob, Shape, Snapshot
 from slotwise.scheduler.explain import tables
 from slotwise.scheduler.explain.why import explain, why_now
 from slotwise.scheduler.model.decisions import (
     Cut,
-    Evict,
     GroupKey,
     Reason,
-    ReasonChange,
-    Start,
     Why,
 )
-from slotwise.scheduler.model.trace import JobTrace
 from slotwise.scheduler.model.views import (
     Explanation,
     HostView,
@@ -36,33 +30,16 @@ from slotwise.scheduler.model.views import (
     SharedView,
 )
 from slotwise.scheduler.placement.diagnosis import Diagnosis
-from slotwise.scheduler.placement.select import constraint_masks
 from slotwise.scheduler.plugins.load import load_plugins
 from slotwise.scheduler.plugins.plugin_set import PluginError
+from slotwise.scheduler.pool.earmarks import Earmark
 from slotwise.scheduler.pool.hosts import HostTable
 from slotwise.scheduler.pool.ledger import subset_cap_use, totals
 from slotwise.scheduler.pool.memory import Memory
-from slotwise.scheduler.pool.pool import Earmark, Pool
+from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.request.model import HostFilter
 
 _QUICK_GROUPS = 1000
-
-
-@dataclass(slots=True)
-class CycleResult:
-    starts: list[Start]
-    evictions: list[Evict]
-    reasons: list[ReasonChange]
-    cuts: list[Cut]
-    """Record these, and pass them to the same cycle of a replay."""
-    memory: dict[str, Any]
-    """The keys changed since the last cycle, to store with its decisions. None deletes a key."""
-    traces: list[JobTrace]
-    more: bool
-    """`max_starts` or a time budget left work undone: run another soon."""
-    errors: dict[str, Exception]
-    """By job id, what was raised while trying it. Log these: each is given only when it is new."""
 
 
 class Core:
@@ -82,9 +59,9 @@ class Core:
         farm = farm or Farm()
         self._stopwatch, self._cache = stopwatch, cache
         self._plugins = load_plugins(farm)
-        self._pool = Pool(farm, HostTable(), Memory({}), {})
+        self._pool = Pool(farm, HostTable(), Memory())
         self._backlog = Backlog(self._pool, self._plugins)
-        self._stopped: set[str] = set()
+        self._shared_counts: dict[str, int] = {}
         self._costly = CostlyRound()
 
     @classmethod
@@ -94,9 +71,9 @@ class Core:
         core = cls(snapshot.farm, stopwatch=stopwatch, cache=cache)
         pool = core._pool
         pool.memory.values.update(snapshot.memory)
-        core._stopped.update(snapshot.stopped_queues)
+        core._backlog.stopped.update(snapshot.stopped_queues)
         for resource, count in snapshot.shared_counts.items():
-            pool.set_shared_count(resource, count)
+            core._set_shared_count(resource, count)
         for host in snapshot.hosts:
             pool.put_host(host)
         for job in snapshot.pending:
@@ -108,13 +85,13 @@ class Core:
         pool, backlog = self._pool, self._backlog
         for each in running:
             pool.adopt(each)
-        for job_id, value in pool.memory.under(EARMARK_PREFIX).items():
+        for job_id, allocation in pool.earmarks.remembered().items():
             if job := backlog.jobs.get(job_id):
-                pool.earmark(Earmark(job, pool.account(job.shape), recall(value)))
+                pool.add_earmark(Earmark(job, pool.accounts.of(job.shape), allocation))
                 if job_id not in backlog.alone:
                     backlog.set_apart(job)
             else:
-                pool.memory.forget(EARMARK_PREFIX + job_id)
+                pool.earmarks.forget(job_id)
 
     def snapshot(self) -> Snapshot:
         pool = self._pool
@@ -123,8 +100,8 @@ class Core:
             hosts=tuple(pool.table.by_name.values()),
             pending=tuple(self._backlog.jobs.values()),
             running=tuple(run.describe() for run in pool.running.values()),
-            stopped_queues=tuple(sorted(self._stopped)),
-            shared_counts=dict(pool.shared_counts),
+            stopped_queues=tuple(sorted(self._backlog.stopped)),
+            shared_counts=dict(self._shared_counts),
             memory=dict(pool.memory.values),
         )
 
@@ -135,7 +112,7 @@ class Core:
     @property
     def shared_counts(self) -> Mapping[str, int]:
         """The counts from `SharedCountSet` that are still in force."""
-        return self._pool.shared_counts
+        return self._shared_counts
 
     def apply(self, event: Event, now_ms: int) -> None:
         """Takes in one event. A farm that names an unknown plugin or budget raises `InputError`
@@ -158,13 +135,13 @@ class Core:
                 self._set_host(event.host)
             case events.HostRemoved():
                 pool.table.remove(event.name)
-                pool.note_resize()
+                pool.changes.note_resize()
             case events.FarmApplied():
                 self._configure(event.farm, now_ms)
             case events.SharedCountSet():
-                pool.set_shared_count(event.resource, event.count)
+                self._set_shared_count(event.resource, event.count)
             case events.QueueStopped() | events.QueueResumed():
-                self._set_stopped(event.queue, isinstance(event, events.QueueStopped))
+                self._backlog.set_stopped(event.queue, isinstance(event, events.QueueStopped))
 
     def _add(self, job: Job, now_ms: int) -> None:
         pool = self._pool
@@ -185,22 +162,20 @@ class Core:
                     pool.drop_earmark(earmark.job.id)
                     self._backlog.bring_back(earmark.job)
 
-    def _set_stopped(self, name: str, stopped: bool) -> None:
-        (self._stopped.add if stopped else self._stopped.discard)(name)
-        for node in self._pool.tree[name].subtree() if name in self._pool.tree else ():
-            self._backlog.queues[node.name].activate_all()
+    def _set_shared_count(self, resource: str, count: int) -> None:
+        if resource in self._pool.shared:
+            self._shared_counts[resource] = count
+            self._pool.set_shared_count(resource, count)
 
     def _configure(self, farm: Farm, now_ms: int) -> None:
         """Counts all use afresh, so a limit that is removed and added back leaks nothing."""
         self._plugins, old = load_plugins(farm), self._pool
-        counts = {
-            name: count
-            for name, count in old.shared_counts.items()
-            if farm.is_shared(name)
-            and farm.resources[name].shared == old.farm.resources[name].shared
-        }
         old.table.invalidate()
-        pool = self._pool = Pool(farm, old.table, old.memory, counts)
+        pool = self._pool = Pool(farm, old.table, old.memory)
+        counts, self._shared_counts = self._shared_counts, {}
+        for name, count in counts.items():
+            if pool.shared.get(name) == old.farm.resources[name].shared:
+                self._set_shared_count(name, count)
         self._backlog.configure(pool, self._plugins)
         self._take_over(run.describe() for run in old.running.values())
         for user, slots in pool.history.slots.items():
@@ -225,38 +200,22 @@ class Core:
             for queue in backlog.queues.values():
                 queue.activate_all()
         traced = backlog.jobs if trace is True else trace or ()
-        allocator, budget = (
-            Allocator(self._pool, self._plugins, now_ms),
-            Budget(self._stopwatch, cuts),
-        )
+        allocator = Allocator(self._pool, self._plugins, now_ms)
+        budget = Budget(self._stopwatch, cuts)
         most = sys.maxsize if max_starts is None else max_starts
-        cycle = Cycle(allocator, backlog, self._stopped, budget, self._costly, most, traced)
         try:
-            cycle.run()
-            more = cycle.pacer.finish() or cycle.starts_left <= 0
-            traces = cycle.tracer.finish(cut_short=more) if cycle.tracer else []
+            return Cycle(allocator, backlog, budget, self._costly, most, traced).run()
         finally:
             allocator.bookings.close()
-        memory = self._pool.memory.take_changes()
-        return CycleResult(
-            cycle.starts,
-            cycle.evictions,
-            cycle.reasons,
-            budget.cuts,
-            memory,
-            traces,
-            more,
-            allocator.errors,
-        )
 
     def next_wake_ms(self) -> int | None:
         """When time alone could next change a decision."""
-        pool, times_ms = (
-            self._pool,
-            [self._backlog.next_backoff_end_ms(), self._costly.wake_ms],
-        )
-        if pool.evicts and any(q.evicts and q.gates for q in self._backlog.queues.values()):
-            times_ms += [*pool.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
+        pool = self._pool
+        times_ms = [self._backlog.next_backoff_end_ms(), self._costly.wake_ms]
+        if pool.victims.any_queue_evicts and any(
+            q.evicts and q.gates for q in self._backlog.queues.values()
+        ):
+            times_ms += [*pool.victims.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
         return min((time_ms for time_ms in times_ms if time_ms is not None), default=None)
 
     def jobs_in(self, group: GroupKey) -> list[Job]:
@@ -293,9 +252,7 @@ class Core:
         """A pending job's reason as `explain` gives it, which takes a search. None if it fits."""
         backlog, allocator = self._backlog, Allocator(self._pool, self._plugins, now_ms)
         with contextlib.closing(allocator.bookings):
-            return why_now(
-                allocator, backlog, self._stopped, backlog.group_of(backlog.jobs[job_id])
-            )
+            return why_now(allocator, backlog, backlog.group_of(backlog.jobs[job_id]))
 
     def explain(
         self, job_id: str, now_ms: int, holders_of: Reason | None = None
@@ -309,24 +266,16 @@ class Core:
             return None
         allocator = Allocator(self._pool, self._plugins, now_ms)
         with contextlib.closing(allocator.bookings):
-            return explain(allocator, self._backlog, self._stopped, job, holders_of)
+            return explain(allocator, self._backlog, job, holders_of)
 
     def check(self, shape: Shape) -> Why | None:
         """`NO_HOST_MATCHES` or `TOO_BIG`, if not even an idle farm could hold this shape."""
-        need, account = self._backlog.need(shape), self._pool.account(shape)
+        need, account = self._backlog.need(shape), self._pool.accounts.of(shape)
         try:
             never = Diagnosis(self._pool, self._plugins, shape, need, account).never()
             return never.why() if never else None
         except PluginError:
             return None  # Its first cycle reports the error.
-
-    def any_host_matches(self, shape: Shape) -> bool:
-        """Whether some host, accepting or not, meets the shape's `constraints` and `host`."""
-        table = self._pool.table
-        matching = table.everywhere
-        for _, mask in constraint_masks(HostFilter((), shape.constraints, shape.host), table):
-            matching = matching & mask
-        return bool(matching.any())
 
     def known_resources(self) -> frozenset[str]:
         """Every resource that the farm file or a present host declares."""
@@ -338,7 +287,7 @@ class Core:
 
     def queues(self, now_ms: int) -> list[QueueView]:
         """The tree, each parent before its children."""
-        return tables.queues(self._pool, self._backlog, self._stopped, now_ms)
+        return tables.queues(self._pool, self._backlog, now_ms)
 
     def limits(self) -> list[LimitView]:
         return tables.limits(self._pool)

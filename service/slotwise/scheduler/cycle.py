@@ -1,64 +1,84 @@
 """One pass over pending work."""
 
 import functools
-import heapq
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
 from slotwise.scheduler.actions import earmarks
-from slotwise.scheduler.actions.allocate import Allocator, behind, stopped_at
+from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.budget import Budget
 from slotwise.scheduler.actions.costly import CostlyPacer, CostlyRound
 from slotwise.scheduler.actions.eviction import CUT_PREFIX, EvictionPlan, Evictor
 from slotwise.scheduler.events import Allocation, Job
 from slotwise.scheduler.explain.tracer import Tracer
-from slotwise.scheduler.model.decisions import Evict, Reason, ReasonChange, Start, Why
+from slotwise.scheduler.model.decisions import Cut, Evict, Reason, ReasonChange, Start, Why
+from slotwise.scheduler.model.trace import JobTrace
 from slotwise.scheduler.placement.conditions import Always
 from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.plugins.plugin_set import PluginError
-from slotwise.scheduler.pool.pool import Earmark
+from slotwise.scheduler.pool.earmarks import Earmark
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.cursor import QueueCursor
-from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey
+from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey, Group
 from slotwise.scheduler.queues.shares import Shares
 
 
+@dataclass(slots=True)
+class CycleResult:
+    """All that one cycle decided."""
+
+    starts: list[Start]
+    evictions: list[Evict]
+    reasons: list[ReasonChange]
+    cuts: list[Cut]
+    """Record these, and pass them to the same cycle of a replay."""
+    memory: dict[str, Any]
+    """The keys changed since the last cycle, to store with its decisions. None deletes a key."""
+    traces: list[JobTrace]
+    more: bool
+    """`max_starts` or a time budget left work undone: run another soon."""
+    errors: dict[str, Exception]
+    """By job id, what was raised while trying it. Log these: each is given only when it is new."""
+
+
 class Cycle:
+    """One pass over the pending jobs. `run` has its steps."""
+
     def __init__(
         self,
         allocator: Allocator,
         backlog: Backlog,
-        stopped: set[str],
         budget: Budget,
         costly: CostlyRound,
         max_starts: int,
         traced: Collection[str],
     ) -> None:
         self._allocator, self._pool, self._now_ms = allocator, allocator.pool, allocator.now_ms
-        self._backlog, self._stopped, self._budget = backlog, stopped, budget
-        self.starts_left = max_starts
-        """A job that evicts uses one up too."""
-        self.tracer = Tracer(allocator, backlog, traced) if traced else None
-        self.pacer = CostlyPacer(allocator.pool, budget, costly, allocator.now_ms)
+        self._backlog, self._budget = backlog, budget
+        self._starts_left = max_starts
+        """How many more jobs may start. A job that evicts counts as one."""
+        self._tracer = Tracer(allocator, backlog, traced) if traced else None
+        self._pacer = CostlyPacer(allocator.pool, budget, costly, allocator.now_ms)
         self._evictor: Evictor | None = None
         self.starts: list[Start] = []
         self.evictions: list[Evict] = []
         self.reasons: list[ReasonChange] = []
 
-    def run(self) -> None:
-        # 1. Let time pass.
+    def run(self) -> CycleResult:
+        # 1. Let time pass: backoffs end, and running jobs grow old enough to evict.
         self._backlog.end_backoffs(self._now_ms)
-        if self._pool.evicts:
+        if self._pool.victims.any_queue_evicts:
             self._age_victims()
-        # 2. Jobs whose victims have gone come before all others.
+        # 2. Start the jobs whose victims have exited, before any other can take their room.
         if self._pool.earmarks:
             self._resolve_earmarks()
         # 3. Serve the queues, if any has a job whose wait may be over.
         queues = [queue for queue in self._backlog.queues.values() if queue.gates]
         queues = [queue for queue in queues if self._is_moving(queue)]
-        if self._pool.evicts and any(queue.evicts for queue in queues):
+        if self._pool.victims.any_queue_evicts and any(queue.evicts for queue in queues):
             self._evictor = Evictor(self._allocator, self._backlog.queues, self._budget)
         if any(self._is_open(queue, gate) for queue in queues for gate in queue.gates.values()):
             self._serve(queues)
@@ -68,12 +88,16 @@ class Cycle:
                 if group.size:
                     self._report(group, self._allocator.why_alone(group))
             self._backlog.newly_alone.clear()
+        # 5. Hand back the decisions, with what must be stored beside them.
+        more = self._pacer.finish() or self._starts_left <= 0
+        traces = self._tracer.finish(cut_short=more) if self._tracer else []
+        decisions = self.starts, self.evictions, self.reasons, self._budget.cuts
+        memory = self._pool.memory.take_changes()
+        return CycleResult(*decisions, memory, traces, more, self._allocator.errors)
 
     def _age_victims(self) -> None:
         pool = self._pool
-        while pool.comes_of_age_ms and pool.comes_of_age_ms[0] <= self._now_ms:
-            heapq.heappop(pool.comes_of_age_ms)
-            pool.changes += 1
+        pool.changes.total += pool.victims.age(self._now_ms)
         for job_id, until_ms in pool.memory.under(CUT_PREFIX).items():
             if until_ms <= self._now_ms:
                 pool.memory.forget(CUT_PREFIX + job_id)
@@ -81,15 +105,15 @@ class Cycle:
     def _resolve_earmarks(self) -> None:
         def is_stopped(earmark: Earmark) -> bool:
             queue = self._backlog.queues[earmark.account.queue]
-            return bool(earmark.account.refusal or stopped_at(queue, self._stopped))
+            return bool(earmark.account.refusal or self._backlog.why_stopped(queue))
 
         for earmark, allocation in earmarks.resolve(self._allocator, self._backlog, is_stopped):
-            if self.starts_left <= 0:
+            if self._starts_left <= 0:
                 break
             job, group = earmark.job, self._backlog.group_of(earmark.job)
             self._pool.drop_earmark(job.id)
             try:
-                allocation = allocation and self._allocator.bound(group, allocation)
+                allocation = allocation and self._allocator.bind(group, allocation)
             except PluginError:
                 allocation = None
             if allocation:
@@ -99,12 +123,9 @@ class Cycle:
                 self._backlog.bring_back(job)
 
     def _is_moving(self, queue: ClusterQueue) -> bool:
-        why = stopped_at(queue, self._stopped)
+        why = self._backlog.why_stopped(queue)
         if queue.config.strategy == "strict" and not why:
-            waits = any(
-                earmark.account.queue == queue.name for earmark in self._pool.earmarks.values()
-            )
-            why = behind(queue) if waits else None
+            why = behind(queue) if self._pool.earmarks.any_in(queue.name) else None
         if why:
             self._leave_untried(queue, why)
         return why is None
@@ -114,11 +135,8 @@ class Cycle:
         for key, gate in list(queue.gates.items()):
             if key == ACTIVE or key.hopeless_at not in (None, layout):
                 for group in list(gate.groups):
-                    given = (
-                        self._allocator.why_untried(group, why)
-                        if self.pacer.affords(group)
-                        else why
-                    )
+                    in_time = self._pacer.affords(group)
+                    given = self._allocator.why_untried(group, why) if in_time else why
                     self._report(group, given)
                     untried = GateKey((Always(),), hopeless_at=None if given is why else layout)
                     queue.park(group, untried)
@@ -137,7 +155,7 @@ class Cycle:
         ]
         going = cursors.copy()
         shares = Shares(self._pool) if len(cursors) > 1 else None
-        while going and self.starts_left > 0:
+        while going and self._starts_left > 0:
             cursor = going[0]
             if shares and len(going) > 1:
                 cursor = min(going, key=lambda each: shares.rank(each.queue.node))
@@ -150,11 +168,11 @@ class Cycle:
     def _advance(self, cursor: QueueCursor, *, alone: bool) -> bool:
         """Tries one group after another until one gets room. False if none is left."""
         while group := cursor.next():
-            if self.pacer.passes_over(group):
+            if self._pacer.passes_over(group):
                 cursor.pass_over(group)
                 continue
-            if self.tracer:
-                self.tracer.trying(group)
+            if self._tracer:
+                self._tracer.trying(group)
             try:
                 outcome = self._decide(group)
             except Exception as error:
@@ -176,18 +194,18 @@ class Cycle:
         """All that can raise happens here, before anything is changed."""
         outcome = self._allocator.attempt(group)
         if not isinstance(outcome, Obstacle):
-            return self._allocator.bound(group, outcome[0]), outcome[1]
+            return self._allocator.bind(group, outcome[0]), outcome[1]
         evictor = self._evictor
         if evictor and _curable(outcome) and evictor.may_evict(group.queue, group.key.priority):
             plan = evictor.find(group)
-            if self.tracer:
+            if self._tracer:
                 victims = plan.victims if plan else None
-                self.tracer.sought_victims(group, evictor, victims, self._budget.cuts)
+                self._tracer.sought_victims(group, evictor, victims, self._budget.cuts)
             if plan:
                 # Nobody goes for a job that can't be bound.
-                self._allocator.bound(group, plan.allocation)
+                self._allocator.bind(group, plan.allocation)
                 return plan
-        if self.tracer or group.why is None or group.why.reason != outcome.reason:
+        if self._tracer or group.why is None or group.why.reason != outcome.reason:
             return outcome._replace(describe=outcome.describe().__str__)
         return outcome
 
@@ -197,7 +215,7 @@ class Cycle:
         """The oldest job, and those after it that one by one would get the very same allocation."""
         if group.size == 1 or room is None or not self._repeats(group, first, room):
             return self._backlog.take(group, 1)
-        most = min(room.copies(first), self.starts_left)
+        most = min(room.copies(first), self._starts_left)
         if group.key.throttle:
             most = min(most, group.key.throttle - self._pool.in_array[group.key.array])
         rival = cursor.runner_up(group)
@@ -216,7 +234,7 @@ class Cycle:
             or erratic
             or group.account.exclusive
             or allocation.hosts[0].devices
-            or self.tracer
+            or self._tracer
             or self._allocator.plugins.places_its_own_way
             or self._pool.farm.scheduler.placement != "pack"
         )
@@ -224,9 +242,9 @@ class Cycle:
     def _start(self, group: Group, jobs: list[Job], allocation: Allocation) -> None:
         self._pool.start(jobs, group.account, allocation, self._now_ms)
         self.starts += [Start(job, allocation) for job in jobs]
-        self.starts_left -= len(jobs)
-        if self.tracer:
-            self.tracer.started(jobs[0], group, allocation)
+        self._starts_left -= len(jobs)
+        if self._tracer:
+            self._tracer.started(jobs[0], group, allocation)
 
     def _evict(self, cursor: QueueCursor, group: Group, plan: EvictionPlan) -> None:
         job = group.head()
@@ -234,11 +252,10 @@ class Cycle:
             self._pool.evict(run, job)
             action = "preempt" if run.account.queue == group.queue.name else "reclaim"
             self.evictions.append(Evict(run.job, job, action))
-        earmark = Earmark(job, group.account, plan.allocation)
-        self._pool.earmark(earmark)
-        earmarks.remember(self._pool, earmark)
+        self._pool.add_earmark(Earmark(job, group.account, plan.allocation))
+        self._pool.earmarks.remember(job.id, plan.allocation)
         self._backlog.set_apart(job)
-        self.starts_left -= 1
+        self._starts_left -= 1
         if cursor.queue.config.strategy == "strict":
             self._block(cursor)
 
@@ -260,8 +277,8 @@ class Cycle:
             self._allocator.bookings.book(group)
         elif strict and key.may_lead:
             self._block(cursor)
-        if self.tracer:
-            self.tracer.failed(group, obstacle.why(), books=books)
+        if self._tracer:
+            self._tracer.failed(group, obstacle.why(), books=books)
 
     def _block(self, cursor: QueueCursor) -> None:
         cursor.stop()

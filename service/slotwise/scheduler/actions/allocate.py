@@ -11,8 +11,7 @@ from slotwise.scheduler.plugins.api import Hosts
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.queue import ClusterQueue
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 _MAX_ERROR_LENGTH = 500
 
@@ -43,7 +42,7 @@ class Allocator:
                 return self._reserved(group, due)
         return allocation, room
 
-    def bound(self, group: Group, allocation: Allocation) -> Allocation:
+    def bind(self, group: Group, allocation: Allocation) -> Allocation:
         """With its device numbers and annotations."""
         if not self.pool.devices.names.isdisjoint(group.need.resources):
             allocation = self.pool.devices.numbered(allocation)
@@ -55,7 +54,7 @@ class Allocator:
             outcome = self.attempt(group)
             if isinstance(outcome, Obstacle):
                 return outcome.why()
-            self.bound(group, outcome[0])
+            self.bind(group, outcome[0])
             return None
         except Exception as error:
             return self.failure(group, error).why()
@@ -97,7 +96,7 @@ class Allocator:
     def _reserved(self, group: Group, due: list[Booking]) -> Obstacle:
         limit_ms, account = group.key.shape.time_limit_ms, group.account
         fate = None
-        if not self.pool.evicts and self.diagnosis(group).is_monotone():
+        if not self.pool.victims.any_queue_evicts and self.diagnosis(group).is_monotone():
             own_rules = account.caps or account.by_host or account.exclusive
             fate = group.need, limit_ms, account if own_rules else None
 
@@ -131,19 +130,12 @@ class Allocator:
     def why_alone(self, group: Group) -> Why:
         job = group.head()
         if job.id in self.pool.earmarks:
-            victims = sum(run.evicted_for == job.id for run in self.pool.exiting.values())
+            victims = sum(run.evicted_for == job.id for run in self.pool.victims.exiting.values())
             message = f"its room is held while {victims or 'other'} evicted task(s) exit"
             return Why(Reason.AWAITING_EVICTION, message)
         left = format_duration(max(0, job.not_before_ms - self.now_ms) / 1000)
         message = f"its gang was not ready in time; backoff {job.backoffs} ends in {left}"
         return self.why_untried(group, Why(Reason.BACKOFF, message))
-
-
-def stopped_at(queue: ClusterQueue, stopped: set[str]) -> Why | None:
-    for node in queue.node.path if stopped and queue.node else ():
-        if node.name in stopped:
-            return Why(Reason.QUEUE_STOPPED, f"queue {node.name} is stopped")
-    return None
 
 
 def behind(queue: ClusterQueue) -> Why:

@@ -14,7 +14,7 @@ from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.running import NEVER
-from slotwise.scheduler.queues.group import Group
+from slotwise.scheduler.queues.queue import Group
 
 UNKNOWN = NEVER - 1
 """The time of a reservation that waits for jobs with no time limit."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from slotwise.scheduler.actions.budget import Budget
 from slotwise.scheduler.model.decisions import Cut
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.queues.group import Group
+from slotwise.scheduler.queues.queue import Group
 
 _COSTLY_SECONDS = 0.05
 """A cycle's time for costly groups. The try that uses it up is finished."""
@@ -62,11 +62,11 @@ class CostlyPacer:
         if not group.is_costly:
             return False
         if not self._budget.applies(Cut(group.head().id, "turn", "", 0), live=waits):
-            self._tried[group] = self._pool.changes
+            self._tried[group] = self._pool.changes.total
             return False
         if group not in self._earlier:
             self._round_goes_on = True
-        elif self._earlier[group] != self._pool.changes:
+        elif self._earlier[group] != self._pool.changes.total:
             self._news_was_missed = True
         return True
 

@@ -1,34 +1,15 @@
 """Room that is held for a job between the eviction of its victims and its start."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from slotwise.scheduler.actions.allocate import Allocator
-from slotwise.scheduler.events import Allocation, HostShare, Record, Shape
+from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginError
+from slotwise.scheduler.pool.earmarks import Earmark
 from slotwise.scheduler.pool.ledger import TentativeCharges
-from slotwise.scheduler.pool.pool import Earmark, Pool
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.group import age
-
-EARMARK_PREFIX = "hold/"
-
-
-def remember(pool: Pool, earmark: Earmark) -> None:
-    """Lists keep their order in any store of JSON, which objects do not."""
-    hosts = [[share.host, list(map(list, share.records))] for share in earmark.allocation.hosts]
-    pool.memory.put(
-        EARMARK_PREFIX + earmark.job.id, [hosts, list(map(list, earmark.allocation.shared))]
-    )
-
-
-def recall(value: Any) -> Allocation:
-    hosts, shared = value
-    return Allocation(
-        tuple(HostShare(host, tuple(map(Record._make, records))) for host, records in hosts),
-        tuple(map(Record._make, shared)),
-    )
+from slotwise.scheduler.queues.job_list import age
 
 
 def resolve(
@@ -40,7 +21,7 @@ def resolve(
     order, so a job takes its room as soon as that is really free, whoever freed it.
     """
     pool = allocator.pool
-    awaited = {run.evicted_for for run in pool.exiting.values()}
+    awaited = {run.evicted_for for run in pool.victims.exiting.values()}
     earmarks = sorted(
         pool.earmarks.values(), key=lambda h: (h.job.id in awaited, h.job.priority, age(h.job))
     )
@@ -48,7 +29,7 @@ def resolve(
     for earmark in earmarks:
         as_it_is.charge(earmark.account, earmark.allocation, -1)
         settled.charge(earmark.account, earmark.allocation, -1)
-    for run in pool.exiting.values():
+    for run in pool.victims.exiting.values():
         settled.charge(run.account, run.held, -1)
     waiting = []
     for earmark in earmarks:

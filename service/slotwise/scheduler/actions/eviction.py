@@ -18,8 +18,7 @@ from slotwise.scheduler.plugins.api import Action, Ask, Hosts, Plugin, Shortage,
 from slotwise.scheduler.plugins.plugin_set import Blame, close
 from slotwise.scheduler.pool.ledger import TentativeCharges, totals
 from slotwise.scheduler.pool.running import Run
-from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.queue import ClusterQueue
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 CUT_PREFIX = "cut/"
 _PAUSE_AFTER_CUT_MS = 1000
@@ -40,11 +39,13 @@ class Evictor:
     ) -> None:
         self._allocator, self._queues, self._budget = allocator, queues, budget
         pool = self._pool = allocator.pool
-        self._changes_at_start = pool.changes
-        self._least_urgent = {name: max(runs) for name, runs in pool.evictable.items() if runs}
+        self._changes_at_start = pool.changes.total
+        self._least_urgent = {
+            name: max(runs) for name, runs in pool.victims.evictable.items() if runs
+        }
         self._borrowers = [
             node
-            for node in pool.tree.values()
+            for node in pool.accounts.tree.values()
             if node.name in self._least_urgent
             and any(node.borrowed(pool.ledger.counts, name) > 0 for name in node.limited)
         ]
@@ -65,20 +66,20 @@ class Evictor:
     def find(self, group: Group) -> EvictionPlan | None:
         pool, job = self._pool, group.head()
         repeatable = (
-            pool.changes == self._changes_at_start
+            pool.changes.total == self._changes_at_start
             and not self._allocator.bookings.any_booked
             and not any(queue.order_varies for queue in self._queues.values())
         )
         if CUT_PREFIX + job.id in pool.memory.values:
             return None
-        if repeatable and group.no_victims_at == pool.changes:
+        if repeatable and group.no_victims_at == pool.changes.total:
             return None
         cuts = len(self._budget.cuts)
         plan = self._search(group)
         if plan is None and len(self._budget.cuts) > cuts:
             pool.memory.put(CUT_PREFIX + job.id, self._allocator.now_ms + _PAUSE_AFTER_CUT_MS)
         elif plan is None and repeatable:
-            group.no_victims_at = pool.changes
+            group.no_victims_at = pool.changes.total
         return plan
 
     def considered(self, group: Group) -> Iterator[tuple[Run, Action]]:
@@ -95,7 +96,7 @@ class Evictor:
         self._allocator.bookings.settle()
         rounds: list[tuple[Action, list[Run], bool]] = []
         with TentativeCharges() as tentative:
-            for run in self._pool.exiting.values():
+            for run in self._pool.victims.exiting.values():
                 tentative.charge([ledger], run.account, run.held, -1)
             if self._lent_to(group.queue) and self._asks_within_quota(group):
                 rounds.append(("reclaim", borrowed, True))
@@ -129,7 +130,7 @@ class Evictor:
             runs = [
                 run
                 for name in ([queue.name] if action == "preempt" else self._lent_to(queue))
-                for level, of_level in self._pool.evictable[name].items()
+                for level, of_level in self._pool.victims.evictable[name].items()
                 if action == "reclaim" or level > priority
                 for run in of_level.values()
             ]
@@ -147,7 +148,7 @@ class Evictor:
     def _round(
         self, group: Group, trial: VictimTrial, action: Action, runs: list[Run]
     ) -> EvictionPlan | None:
-        if self._pool.exiting and (allocation := trial.fit()):
+        if self._pool.victims.exiting and (allocation := trial.fit()):
             return self._unless_it_delays(group, trial, EvictionPlan([], allocation))
         if not runs:
             return None

@@ -9,7 +9,7 @@ from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges, totals
 from slotwise.scheduler.pool.quota import Counts, QueueNode
 from slotwise.scheduler.pool.running import Run
-from slotwise.scheduler.queues.group import Group
+from slotwise.scheduler.queues.queue import Group
 
 
 def within_quota(node: QueueNode, counts: Counts, amounts: Mapping[str, int]) -> bool:
@@ -25,7 +25,7 @@ class VictimTrial:
 
     def __init__(self, allocator: Allocator, group: Group, *, reclaims: bool) -> None:
         self._ledger = allocator.pool.ledger
-        self._held = allocator.pool.held.counts
+        self._held = allocator.pool.earmarks.ledger.counts
         self._group = group
         self._reclaims = reclaims
         self._allocator = allocator

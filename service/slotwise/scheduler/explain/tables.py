@@ -3,7 +3,6 @@
 from collections import Counter
 
 from slotwise.farmfile.model import TASKS
-from slotwise.scheduler.actions.allocate import stopped_at
 from slotwise.scheduler.model.views import HostView, LimitView, QueueView, SharedView
 from slotwise.scheduler.pool.accounts import UNLIMITED
 from slotwise.scheduler.pool.ledger import Ledger, shared_key
@@ -34,14 +33,14 @@ def hosts(pool: Pool) -> list[HostView]:
     ]
 
 
-def queues(pool: Pool, backlog: Backlog, stopped: set[str], now_ms: int) -> list[QueueView]:
-    use: dict[str, dict[str, int]] = {name: {} for name in pool.tree}
+def queues(pool: Pool, backlog: Backlog, now_ms: int) -> list[QueueView]:
+    use: dict[str, dict[str, int]] = {name: {} for name in pool.accounts.tree}
     for (kind, *where), amount in sorted(_in_use(pool).counts.items()):
         if kind == "queue" and amount:
             use[where[0]][where[1]] = amount
     pending: Counter[str] = Counter()
-    oldest_ms = dict.fromkeys(pool.tree, now_ms)
-    for name, node in pool.tree.items():
+    oldest_ms = dict.fromkeys(pool.accounts.tree, now_ms)
+    for name, node in pool.accounts.tree.items():
         groups = backlog.queues[name].groups
         size = sum(group.size for group in groups)
         since_ms = min((group.head().queued_at_ms for group in groups), default=now_ms)
@@ -56,7 +55,7 @@ def queues(pool: Pool, backlog: Backlog, stopped: set[str], now_ms: int) -> list
             strategy=node.config.strategy,
             order=node.config.order,
             weight=node.config.weight,
-            stopped=stopped_at(backlog.queues[name], stopped) is not None,
+            stopped=backlog.why_stopped(backlog.queues[name]) is not None,
             quota={resource: amount for resource, amount in node.quota.items() if amount},
             used={r: n for r, n in use[name].items() if r != TASKS or r in node.limited},
             borrowed={
@@ -66,7 +65,7 @@ def queues(pool: Pool, backlog: Backlog, stopped: set[str], now_ms: int) -> list
             running=use[name].get(TASKS, 0),
             oldest_wait_ms=now_ms - oldest_ms[name],
         )
-        for name, node in pool.tree.items()
+        for name, node in pool.accounts.tree.items()
     ]
 
 
@@ -80,7 +79,7 @@ def limits(pool: Pool) -> list[LimitView]:
             cap = pool.farm.limits[name].max[resource]
             assert isinstance(cap, int)
             rows.setdefault((name, resource), []).append((subject, used, cap))
-    for row in pool.host_caps:
+    for row in pool.accounts.host_caps:
         caps, left = row.total(pool.table).tolist(), ledger.free(row).tolist()
         rows[row.limit, row.resource] = [
             (host, cap - free, cap)

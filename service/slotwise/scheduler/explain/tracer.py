@@ -15,7 +15,7 @@ from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.pool.ledger import TentativeCharges
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.group import Group
+from slotwise.scheduler.queues.queue import Group
 from slotwise.scheduler.request.model import Option, Part
 
 _MAX_PLANS = 20

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Iterator
 
 from slotwise.farmfile.model import SLOTS, TASKS
-from slotwise.scheduler.actions.allocate import Allocator, behind, stopped_at
+from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.backfill import UNKNOWN
 from slotwise.scheduler.events import Job
 from slotwise.scheduler.explain.tracer import trace_members
@@ -16,8 +16,8 @@ from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.pool.ledger import totals
 from slotwise.scheduler.queues.backlog import Backlog
-from slotwise.scheduler.queues.group import Group, age
-from slotwise.scheduler.queues.queue import ClusterQueue
+from slotwise.scheduler.queues.job_list import age
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
 from slotwise.scheduler.queues.shares import Shares
 
 _MAX_HOLDERS = 10
@@ -28,14 +28,10 @@ _CHECK_OF_REASON = {Reason.LIMIT: "limit", Reason.QUOTA: "quota", Reason.SHARED_
 
 
 def explain(
-    allocator: Allocator,
-    backlog: Backlog,
-    stopped: set[str],
-    job: Job,
-    holders_of: Reason | None = None,
+    allocator: Allocator, backlog: Backlog, job: Job, holders_of: Reason | None = None
 ) -> Explanation:
     group = backlog.group_of(job)
-    why = why_now(allocator, backlog, stopped, group)
+    why = why_now(allocator, backlog, group)
     members = trace_members(allocator, group)
     failed = next((member for member in members if member.outcome == "failed"), None)
     shown = failed or next(iter(members), None)
@@ -56,16 +52,16 @@ def explain(
     )
 
 
-def why_now(allocator: Allocator, backlog: Backlog, stopped: set[str], group: Group) -> Why | None:
+def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
     """None if it fits."""
     job, queue = group.head(), group.queue
     backs_off = job.backoffs > 0 and job.not_before_ms > allocator.now_ms
     if backs_off or job.id in allocator.pool.earmarks:
         return allocator.why_alone(group)
-    if why := stopped_at(queue, stopped):
+    if why := backlog.why_stopped(queue):
         return allocator.why_untried(group, why)
     shares = Shares(allocator.pool)
-    queues = [q for q in backlog.queues.values() if q.gates and not stopped_at(q, stopped)]
+    queues = [q for q in backlog.queues.values() if q.gates and not backlog.why_stopped(q)]
     for earlier in sorted(queues, key=lambda each: shares.rank(each.node)):
         if earlier is queue:
             break
@@ -73,10 +69,7 @@ def why_now(allocator: Allocator, backlog: Backlog, stopped: set[str], group: Gr
             allocator.bookings.book(first)
     first = _first(allocator, queue, group)
     if queue.config.strategy == "strict":
-        evicting = any(
-            earmark.account.queue == queue.name for earmark in allocator.pool.earmarks.values()
-        )
-        if evicting or first not in (None, group):
+        if allocator.pool.earmarks.any_in(queue.name) or first not in (None, group):
             return allocator.why_untried(group, behind(queue))
         return allocator.current_why(group)
     if first and first is not group:
@@ -125,7 +118,7 @@ def _holders(
     pool = allocator.pool
     holders: Iterator[Holder] = iter(())
     if reason == Reason.AWAITING_EVICTION:
-        victims = (r for r in pool.exiting.values() if r.evicted_for == group.key.job_id)
+        victims = (r for r in pool.victims.exiting.values() if r.evicted_for == group.key.job_id)
         holders = (Holder(run.job, SLOTS, totals(run.held).get(SLOTS, 0)) for run in victims)
     elif reason == Reason.ARRAY_THROTTLE:
         elements = (run for run in pool.running.values() if run.job.array == group.key.array)

@@ -36,7 +36,7 @@ class Changed:
     since: int
 
     def met(self, pool: Pool) -> bool:
-        return bool(getattr(pool, self.counter) != self.since)
+        return bool(getattr(pool.changes, self.counter) != self.since)
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,7 +125,7 @@ class Diagnosis:
         return Obstacle(reason, describe, Prospect.HOPELESS, (hosts_changed,))
 
     def _until_resized(self, reason: Reason, describe: Callable[[], str]) -> Obstacle:
-        resized = until.Changed("resizes", self._pool.resizes)
+        resized = until.Changed("resizes", self._pool.changes.resizes)
         return Obstacle(reason, describe, Prospect.HOPELESS, (resized,))
 
     def _checks(self, option: Option) -> Iterator[Check]:
@@ -226,7 +226,7 @@ class Diagnosis:
                 if not condition.met(self._pool):
                     return condition
         if self._is_monotone(option):
-            return until.Changed("releases", self._pool.releases)
+            return until.Changed("releases", self._pool.changes.releases)
         return until.Always()
 
     def _host_conditions(self, part: Part) -> Iterator[until.HostHasRoom]:

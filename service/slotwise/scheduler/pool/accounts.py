@@ -10,9 +10,10 @@ from slotwise.farmfile.model import Farm, Limit
 from slotwise.scheduler.events import Shape
 from slotwise.scheduler.model.decisions import Reason, Why
 from slotwise.scheduler.pool.hosts import Amounts, HostTable
-from slotwise.scheduler.pool.quota import CounterKey, QueueNode
+from slotwise.scheduler.pool.quota import CounterKey, build_tree
 
 UNLIMITED = 2**62
+_MAX_ACCOUNTS_CACHED = 65_536
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,29 +46,20 @@ class HostCap:
         return np.where(covered, caps, UNLIMITED)
 
 
-def host_caps(farm: Farm) -> list[HostCap]:
-    return [
-        HostCap(name, resource, limit)
-        for name, limit in farm.limits.items()
-        if limit.per == "host"
-        for resource in sorted(limit.max)
-    ]
-
-
 class Account:
-    def __init__(
-        self, shape: Shape, farm: Farm, tree: dict[str, QueueNode], per_host: list[HostCap]
-    ) -> None:
+    """The queue, limits and counters that one user's jobs in one queue and namespace come under."""
+
+    def __init__(self, shape: Shape, farm: Farm, accounts: "Accounts") -> None:
         self.user, self.namespace = shape.user, shape.namespace
         self.exclusive = shape.exclusive
         self.queue = farm.cluster_queue(shape.namespace, shape.queue) or ""
-        self.node = tree.get(self.queue)
+        self.node = accounts.tree.get(self.queue)
         self.refusal = _refusal(shape, farm)
         """Set if no queue admits its jobs."""
         self.caps: dict[str, list[Cap]] = {}
         self.subset_caps: list[Cap] = []
         """Caps on a sum over some of the hosts."""
-        self.host_caps = [cap for cap in per_host if self._covers(cap.config)]
+        self.host_caps = [cap for cap in accounts.host_caps if self._covers(cap.config)]
         for name, limit in farm.limits.items():
             if limit.per != "host" and self._covers(limit):
                 self._bind(name, limit)
@@ -92,6 +84,29 @@ class Account:
             key = ("limit", name, subjects.get(limit.per, ""), resource)
             cap = Cap(name, resource, amount, key, frozenset(limit.hosts))
             (self.subset_caps if limit.hosts else self.caps.setdefault(resource, [])).append(cap)
+
+
+class Accounts:
+    """A farm file's quota tree and caps on hosts, and the accounts that are made from them."""
+
+    def __init__(self, farm: Farm) -> None:
+        self._farm = farm
+        self.tree = build_tree(farm)
+        self.host_caps = [
+            HostCap(name, resource, limit)
+            for name, limit in farm.limits.items()
+            if limit.per == "host"
+            for resource in sorted(limit.max)
+        ]
+        self._cached: dict[tuple[str, str, str, bool], Account] = {}
+
+    def of(self, shape: Shape) -> Account:
+        key = (shape.user, shape.namespace, shape.queue, shape.exclusive)
+        if key not in self._cached:
+            if len(self._cached) >= _MAX_ACCOUNTS_CACHED:
+                self._cached.clear()
+            self._cached[key] = Account(shape, self._farm, self)
+        return self._cached[key]
 
 
 class _Counters(dict[str, tuple[CounterKey, ...]]):

@@ -1,9 +1,9 @@
 """What the core remembers that can't be read off its hosts and jobs."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
+from slotwise.farmfile.model import Farm
 from slotwise.scheduler.events import Shape
 
 SHORTEST_RUN_MS = 10_000
@@ -15,8 +15,8 @@ _ANY_KIND = "any"
 class Memory:
     """JSON values by key, which know what has changed since it was last asked."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = dict(values)
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
         self._changes: dict[str, Any] = {}
 
     def put(self, key: str, value: Any) -> None:
@@ -37,9 +37,11 @@ class Memory:
 class History:
     """Each user's recent use and run times, kept while some queue's order reads them."""
 
-    def __init__(self, memory: Memory, half_life_ms: float) -> None:
+    def __init__(self, memory: Memory, farm: Farm) -> None:
         self._memory = memory
-        self._half_life_ms = half_life_ms
+        self._half_life_ms = farm.scheduler.fair_half_life * 1000
+        orders = {queue.order for queue in farm.queues.values()}
+        self.keeps_usage, self.keeps_run_times = "fair" in orders, "adaptive" in orders
         self.slots: dict[str, int] = {}
         """What each user has running."""
 

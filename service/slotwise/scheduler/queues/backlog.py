@@ -3,11 +3,10 @@
 import heapq
 
 from slotwise.scheduler.events import Job, Shape
-from slotwise.scheduler.model.decisions import GroupKey
+from slotwise.scheduler.model.decisions import GroupKey, Reason, Why
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue
+from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Group
 from slotwise.scheduler.request.model import Need
 
 _MAX_NEEDS_CACHED = 4096
@@ -22,6 +21,8 @@ class Backlog:
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
         """Those whose reason has not been reported."""
+        self.stopped: set[str] = set()
+        """The queues that an operator has stopped."""
         self._backoff_ends: list[tuple[int, str]] = []
         self.configure(pool, plugins)
 
@@ -30,11 +31,26 @@ class Backlog:
         self._pool = pool
         self._needs: dict[tuple[object, ...], Need] = {}
         self.queues = {"": ClusterQueue(None, pool, plugins)}
-        self.queues |= {name: ClusterQueue(n, pool, plugins) for name, n in pool.tree.items()}
+        self.queues |= {
+            name: ClusterQueue(n, pool, plugins) for name, n in pool.accounts.tree.items()
+        }
         for group in self.groups.values():
             group.gate = group.entry = None
             group.no_victims_at = -1
             self._enqueue(group)
+
+    def set_stopped(self, name: str, stopped: bool) -> None:
+        (self.stopped.add if stopped else self.stopped.discard)(name)
+        for node in (
+            self._pool.accounts.tree[name].subtree() if name in self._pool.accounts.tree else ()
+        ):
+            self.queues[node.name].activate_all()
+
+    def why_stopped(self, queue: ClusterQueue) -> Why | None:
+        for node in queue.node.path if self.stopped and queue.node else ():
+            if node.name in self.stopped:
+                return Why(Reason.QUEUE_STOPPED, f"queue {node.name} is stopped")
+        return None
 
     def need(self, shape: Shape) -> Need:
         key = (shape.request, shape.min_slots, shape.max_slots, shape.constraints, shape.host)
@@ -46,7 +62,7 @@ class Backlog:
 
     def _enqueue(self, group: Group) -> None:
         group.forget_need()
-        group.account = self._pool.account(group.key.shape)
+        group.account = self._pool.accounts.of(group.key.shape)
         group.queue = self.queues[group.account.queue]
         group.queue.groups[group] = None
         if not group.key.job_id:

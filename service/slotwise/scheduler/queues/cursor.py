@@ -3,8 +3,7 @@
 import heapq
 from collections.abc import Callable
 
-from slotwise.scheduler.queues.group import Group
-from slotwise.scheduler.queues.queue import ClusterQueue, Gate, GateKey, Place
+from slotwise.scheduler.queues.queue import ClusterQueue, Gate, GateKey, Group, Place
 
 
 class QueueCursor:

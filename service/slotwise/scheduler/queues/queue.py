@@ -3,21 +3,62 @@
 import heapq
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from slotwise.farmfile.model import Queue
-from slotwise.scheduler.events import Job
+from slotwise.scheduler.events import Job, Shape
+from slotwise.scheduler.model.decisions import GroupKey, Why
 from slotwise.scheduler.placement.conditions import Always, Condition
 from slotwise.scheduler.plugins.api import Rank
 from slotwise.scheduler.plugins.orders import Priority
 from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
+from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.quota import QueueNode
-from slotwise.scheduler.queues.group import Group, age
+from slotwise.scheduler.queues.job_list import JobList, age
+from slotwise.scheduler.request.model import Need, is_costly
 
 Place = tuple[list[Rank], tuple[int, int, str]]
 """A job's place in its queue: what the plugins say, and then its age."""
-Entry = tuple[Place, int, Group]
+Entry = tuple[Place, int, "Group"]
+
+
+class Group(JobList):
+    """Pending jobs that differ only in age. They wait together, and only the oldest is tried."""
+
+    __slots__ = (
+        "_need", "_need_of", "account", "entry", "error", "gate", "is_costly", "key",
+        "no_victims_at", "queue", "why",
+    )  # fmt: skip
+
+    account: Account
+    queue: "ClusterQueue"
+
+    def __init__(self, key: GroupKey, need_of: Callable[[Shape], Need]) -> None:
+        super().__init__()
+        self.key = key
+        self.is_costly = is_costly(key.shape)
+        self._need_of = need_of
+        self._need: Need | None = None
+        self.why: Why | None = None
+        """As last reported."""
+        self.gate: Gate | None = None
+        self.entry: Entry | None = None
+        """Its place in the gate's heap. Any other entry for it there is stale."""
+        self.error: Exception | None = None
+        """Set while a plugin fails to put it in order."""
+        self.no_victims_at = -1
+        """The pool's count of changes when a search for victims last found none."""
+
+    @property
+    def need(self) -> Need:
+        """Worked out at its first try, so that queueing a job costs the same for any request."""
+        need = self._need = self._need or self._need_of(self.key.shape)
+        return need
+
+    def forget_need(self) -> None:
+        self._need = None
 
 
 class GateKey(NamedTuple):
@@ -49,11 +90,11 @@ class Gate:
         """The last cycle that sorted it, in a queue whose order varies."""
 
     def is_open(self, pool: Pool) -> bool:
-        if self.closed_at != pool.releases:
+        if self.closed_at != pool.changes.releases:
             for condition in self.key.conditions:
                 if condition.met(pool):
                     return True
-            self.closed_at = pool.releases
+            self.closed_at = pool.changes.releases
         return False
 
 

@@ -1,17 +1,9 @@
-"""Pending jobs that differ in nothing but their place in line."""
+"""A list of pending jobs, oldest first."""
 
 import bisect
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from slotwise.scheduler.events import Job, Shape
-from slotwise.scheduler.model.decisions import GroupKey, Why
-from slotwise.scheduler.pool.accounts import Account
-from slotwise.scheduler.request.model import Need, is_costly
-
-if TYPE_CHECKING:
-    from slotwise.scheduler.queues.queue import ClusterQueue, Entry, Gate
+from slotwise.scheduler.events import Job
 
 age = operator.attrgetter("queued_at_ms", "sequence", "id")
 """The key that puts the oldest job first."""
@@ -19,45 +11,17 @@ age = operator.attrgetter("queued_at_ms", "sequence", "id")
 _MAX_INSERTS = 64
 
 
-class Group:
-    """A sorted list that is cheap to add to anywhere, and to remove from anywhere."""
+class JobList:
+    """Jobs in order of age. Adding and removing are cheap anywhere, as sorting is put off."""
 
-    __slots__ = (
-        "_first", "_gone", "_jobs", "_need", "_need_of", "_newcomers", "account", "entry", "error",
-        "gate", "is_costly", "key", "no_victims_at", "queue", "size", "why",
-    )  # fmt: skip
+    __slots__ = ("_first", "_gone", "_jobs", "_newcomers", "size")
 
-    account: Account
-    queue: "ClusterQueue"
-
-    def __init__(self, key: GroupKey, need_of: Callable[[Shape], Need]) -> None:
-        self.key = key
-        self.is_costly = is_costly(key.shape)
-        self._need_of = need_of
-        self._need: Need | None = None
+    def __init__(self) -> None:
         self.size = 0
-        self.why: Why | None = None
-        """As last reported."""
-        self.gate: Gate | None = None
-        self.entry: Entry | None = None
-        """Its place in the gate's heap. Any other entry for it there is stale."""
-        self.error: Exception | None = None
-        """Set while a plugin fails to put it in order."""
-        self.no_victims_at = -1
-        """The pool's count of changes when a search for victims last found none."""
         self._jobs: list[Job] = []
         self._first = 0
         self._newcomers: list[Job] = []  # not yet in order
         self._gone: set[int] = set()  # the identities of removed jobs that are still in a list
-
-    @property
-    def need(self) -> Need:
-        """Worked out at its first try, so that queueing a job costs the same for any request."""
-        need = self._need = self._need or self._need_of(self.key.shape)
-        return need
-
-    def forget_need(self) -> None:
-        self._need = None
 
     def add(self, job: Job) -> None:
         self.size += 1
