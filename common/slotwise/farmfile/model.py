@@ -57,10 +57,10 @@ class Resource(Section):
 
 
 class Limit(Section):
-    """An empty filter covers everything."""
+    """A cap on what running tasks use. An empty filter covers everything."""
 
     max: Caps
-    """By resource, or `TASKS`. A `Percent` appears only when `per` is `host`."""
+    """The cap for each resource, or `TASKS`. A `Percent` appears only when `per` is `host`."""
     per: Annotated[Literal["pool", "host", "user", "queue", "namespace"], Keyword] = "pool"
     hosts: Names = ()
     users: Names = ()
@@ -142,9 +142,9 @@ class Scheduler(Section):
     topology: Names = ()
     """Host labels, widest first."""
     plugins: Names | None = None
-    """In order. None for the built-in ones."""
+    """The plugins to use, in order. None means the built-in ones."""
     budgets: dict[Name, PositiveSeconds] = Field(default_factory=dict)
-    """By victim scenario generator, or `default`; ask `budget`."""
+    """The seconds for each generator of victims, or for `default`. Read it through `budget`."""
     ready_timeout: PositiveSeconds = 60.0
     backoff_base: PositiveSeconds = 10.0
     backoff_cap: PositiveSeconds = 600.0
@@ -170,7 +170,7 @@ class Scheduler(Section):
 
 
 class Farm(Section):
-    """The namespace and the queue `default` are always there; a file may configure both."""
+    """A whole farm file. The namespace and the queue `default` are always there."""
 
     resources: dict[ResourceName, Resource] = Field(default_factory=dict)
     limits: dict[Name, Limit] = Field(default_factory=dict)

@@ -19,7 +19,7 @@ LOWER_IS_BETTER = frozenset({"r15s", "r1m", "r15m", "ut", "pg", "io", "ls"})
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A size such as `2G` is already in MiB."""
+    """A number. A size such as `2G` is already in MiB."""
 
     value: float
 
@@ -50,7 +50,7 @@ class Not:
 
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
-    """`-x` is `0 - x`."""
+    """An operation on two numbers. `-x` is parsed as `0 - x`."""
 
     operator: Literal["+", "-", "*", "/"]
     left: "Expression"
@@ -59,7 +59,7 @@ class Arithmetic:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """`=` is already `==`, and `type==any` is already `Number(1)`."""
+    """A comparison. `=` is parsed as `==`, and `type==any` as `Number(1)`."""
 
     operator: Literal["==", "!=", "<", "<=", ">", ">="]
     left: "Expression"
@@ -126,10 +126,12 @@ class ComputeUnits:
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """One part of a request, whose slots are placed under the same rules."""
+
     slots: int = 0
     """The N of `N*{...}`. 0 takes what is left of the task's slots; only the last member may."""
     select: tuple[Clause, ...] = ()
-    """All must hold."""
+    """The conditions that a host must all meet."""
     rusage: tuple[tuple[Usage, ...], ...] = ((),)
     """At least one alternative, to try in order. Each names a resource once."""
     span: Span | None = None

@@ -50,7 +50,7 @@ class Checkpoint:
     time_ms: int
     snapshot: events.Snapshot
     restart: bool
-    """The core was built from this, rather than carrying on through it."""
+    """Whether the core was built from this snapshot, rather than carrying on through it."""
 
 
 class SegmentDecoder:

@@ -26,7 +26,7 @@ _JOB_COLUMNS = operator.attrgetter(
 
 
 class SegmentEncoder:
-    """Works a column at a time, since protobuf's cost in Python is mostly per call."""
+    """Encodes one segment, a column at a time, since protobuf's cost is mostly per call."""
 
     def __init__(self) -> None:
         self._shapes: dict[Shape, int] = {}
@@ -137,7 +137,7 @@ class SegmentEncoder:
 
 
 def _shape(shape: Shape) -> Recording.Shape:
-    """Without its request and constraints."""
+    """A shape's message, without its request and constraints."""
     return Recording.Shape(
         min_slots=shape.min_slots,
         max_slots=shape.max_slots,

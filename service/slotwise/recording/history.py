@@ -34,7 +34,7 @@ class WaitSpan:
     end_ms: int
     reason: Reason
     message: str
-    """With the numbers as they were at its start."""
+    """The reason's message, with the numbers as they were at the span's start."""
     holders: list[str] = field(default_factory=list)
     """Some of the tasks that held what it needed, among those the caller may see."""
 

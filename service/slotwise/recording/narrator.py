@@ -22,7 +22,7 @@ class Narrator:
         self._tell = tell
         self._jobs: dict[str, Job] = {}
         self._reasons: dict[str, Reason | None] = {}
-        """Of the pending jobs, as last told."""
+        """The reason that was last told for each pending job."""
         self._evicted: set[str] = set()
         self._new: list[Job] = []
 

@@ -48,7 +48,7 @@ class Recording:
         self.segments: list[Segment] = []
         self.cycle_times_ms = array("q")
         self.cut_off = True
-        """It has no end mark, and is read up to its last whole cycle."""
+        """Whether the end mark is missing. If so, it is read up to its last whole cycle."""
         self._end = 0
         frames = unpack(data, len(MAGIC))
         first = next(frames, None)

@@ -22,12 +22,12 @@ _STEPS_PER_SNAPSHOT_ITEM = 4
 class Chunk(NamedTuple):
     data: bytes
     time_ms: int
-    """Of the last thing in it."""
+    """The time of the last event or cycle in the chunk."""
     starts_segment: bool
 
 
 class Recorder:
-    """Send every `apply` and `cycle` through this; read from `core` directly.
+    """A wrapper that records a core. Call `apply` and `cycle` on it, and read from `core`.
 
     Give it a core fresh from `Core()` or `Core.restore`. If what `take` returned could not be
     stored, start again with a new core and a new recorder.

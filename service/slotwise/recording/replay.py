@@ -33,7 +33,7 @@ class Replay:
     def __init__(self, recording: Recording, segment: int = 0) -> None:
         self.recording = recording
         self.difference: Difference | None = None
-        """The first that has been met."""
+        """The first difference from the recording that has been met."""
         self.decisions = 0
         self._narrator: Narrator | None = None
         self._open(segment)
@@ -177,7 +177,7 @@ class Replay:
 
 @contextlib.contextmanager
 def _refusing_nonsense(time_ms: int) -> Iterator[None]:
-    """The core trusts its callers, and a file can hold what no backend would have sent."""
+    """Turns the core's errors into `InputError`, as a file can hold what no backend would send."""
     try:
         yield
     except (ValueError, OverflowError, LookupError, TypeError) as error:

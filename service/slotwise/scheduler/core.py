@@ -43,7 +43,7 @@ _QUICK_GROUPS = 1000
 
 
 class Core:
-    """Decides what runs where. Not thread-safe. `now_ms` must never go back."""
+    """The scheduler of one pool. It is not thread-safe, and `now_ms` must never go back."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class Core:
         old = pool.table.by_name.get(host.name)
         pool.put_host(host)
         if old is None or old.labels != host.labels:
-            # Room held there may be on a host that the job's request now rules out.
+            # An earmark there may be on a host that the job's request now rules out.
             for earmark in list(pool.earmarks.values()):
                 if any(share.host == host.name for share in earmark.allocation.hosts):
                     pool.drop_earmark(earmark.job.id)
@@ -168,7 +168,7 @@ class Core:
             self._pool.set_shared_count(resource, count)
 
     def _configure(self, farm: Farm, now_ms: int) -> None:
-        """Counts all use afresh, so a limit that is removed and added back leaks nothing."""
+        """Builds a new pool and counts all use afresh, so that a changed limit leaks nothing."""
         self._plugins, old = load_plugins(farm), self._pool
         old.table.invalidate()
         pool = self._pool = Pool(farm, old.table, old.memory)
@@ -224,7 +224,7 @@ class Core:
         return found.in_order().copy() if found else []
 
     def group_of(self, job_id: str) -> GroupKey | None:
-        """None unless the job is pending."""
+        """The group that a job waits in, or None unless it is pending."""
         job = self._backlog.jobs.get(job_id)
         return self._backlog.group_of(job).key if job else None
 
@@ -282,7 +282,7 @@ class Core:
         return self._pool.table.resources | self.farm.resources.keys()
 
     def hosts(self) -> list[HostView]:
-        """Sorted by name."""
+        """Every host with its use, sorted by name."""
         return tables.hosts(self._pool)
 
     def queues(self, now_ms: int) -> list[QueueView]:

@@ -34,12 +34,12 @@ class CycleResult:
     evictions: list[Evict]
     reasons: list[ReasonChange]
     cuts: list[Cut]
-    """Record these, and pass them to the same cycle of a replay."""
+    """Where time budgets ended searches. A replay must be given these."""
     memory: dict[str, Any]
     """The keys changed since the last cycle, to store with its decisions. None deletes a key."""
     traces: list[JobTrace]
     more: bool
-    """`max_starts` or a time budget left work undone: run another soon."""
+    """Whether `max_starts` or a time budget left work undone, so another cycle is due."""
     errors: dict[str, Exception]
     """By job id, what was raised while trying it. Log these: each is given only when it is new."""
 
@@ -123,6 +123,7 @@ class Cycle:
                 self._backlog.bring_back(job)
 
     def _is_moving(self, queue: ClusterQueue) -> bool:
+        """Whether the queue may start jobs. If not, its groups are told why."""
         why = self._backlog.why_stopped(queue)
         if queue.config.strategy == "strict" and not why:
             why = behind(queue) if self._pool.earmarks.any_in(queue.name) else None
@@ -131,6 +132,7 @@ class Cycle:
         return why is None
 
     def _leave_untried(self, queue: ClusterQueue, why: Why) -> None:
+        """Gives the queue's groups a reason to wait, without looking for room for them."""
         layout = self._pool.table.layout
         for key, gate in list(queue.gates.items()):
             if key == ACTIVE or key.hopeless_at not in (None, layout):
@@ -150,6 +152,7 @@ class Cycle:
         )
 
     def _serve(self, queues: list[ClusterQueue]) -> None:
+        """Takes one decision at a time, each from the queue that is furthest below its share."""
         cursors = [
             QueueCursor(q, functools.partial(self._is_open, q), self._now_ms) for q in queues
         ]
@@ -191,7 +194,7 @@ class Cycle:
         return False
 
     def _decide(self, group: Group) -> tuple[Allocation, Room] | EvictionPlan | Obstacle:
-        """All that can raise happens here, before anything is changed."""
+        """Finds room, victims or an obstacle. It changes nothing, so it may safely raise."""
         outcome = self._allocator.attempt(group)
         if not isinstance(outcome, Obstacle):
             return self._allocator.bind(group, outcome[0]), outcome[1]
@@ -202,7 +205,7 @@ class Cycle:
                 victims = plan.victims if plan else None
                 self._tracer.sought_victims(group, evictor, victims, self._budget.cuts)
             if plan:
-                # Nobody goes for a job that can't be bound.
+                # If binding fails, it must do so before anyone is evicted.
                 self._allocator.bind(group, plan.allocation)
                 return plan
         if self._tracer or group.why is None or group.why.reason != outcome.reason:
@@ -212,7 +215,7 @@ class Cycle:
     def _take(
         self, cursor: QueueCursor, group: Group, first: Allocation, room: Room | None
     ) -> list[Job]:
-        """The oldest job, and those after it that one by one would get the very same allocation."""
+        """Removes the oldest job, and those after it that would each get the same allocation."""
         if group.size == 1 or room is None or not self._repeats(group, first, room):
             return self._backlog.take(group, 1)
         most = min(room.copies(first), self._starts_left)
@@ -224,7 +227,10 @@ class Cycle:
         return self._backlog.take(group, most if group.queue.is_fifo else 1, rival[1])
 
     def _repeats(self, group: Group, allocation: Allocation, room: Room) -> bool:
-        """With `pack`, the best host stays the best as it fills, unless the request reads load."""
+        """Whether the group's next jobs would get the same allocation, while it has room.
+
+        With `pack`, the best host stays the best as it fills, unless the request reads load.
+        """
         part, *others = group.need.parts
         if others or len(part.sizes) > 1 or len(allocation.hosts) > 1 or part.member.order:
             return False
@@ -260,6 +266,7 @@ class Cycle:
             self._block(cursor)
 
     def _fail(self, cursor: QueueCursor, group: Group, obstacle: Obstacle) -> None:
+        """Parks a group behind its obstacle. The first to fail may book, or block its queue."""
         queue, prospect = cursor.queue, obstacle.prospect
         if group.why is None or group.why.reason != obstacle.reason:
             self._report(group, obstacle.why())
@@ -291,5 +298,5 @@ class Cycle:
 
 
 def _curable(obstacle: Obstacle) -> bool:
-    """Whether an eviction might help. One that fits but for a reservation needs none."""
+    """Whether an eviction might help. A job that only a booking stops needs none."""
     return obstacle.prospect >= Prospect.CAPPED and obstacle.reason != Reason.RESERVED

@@ -1,7 +1,7 @@
-"""What goes into the core and what comes out of it.
+"""The core's inputs: hosts, jobs, allocations, the events that change them, and snapshots.
 
 Times are integer milliseconds on the caller's clock. Amounts are integers; `mem`, `tmp` and `swp`
-are in MiB. Nothing here may be changed once the core has seen it.
+are in MiB. Nothing here may be changed once the core has seen it. Plugins import from this module.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from slotwise.farmfile.model import SLOTS, Farm
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """A machine. Its totals, not what is free: the core keeps that account itself."""
+    """A machine, with its total resources. The core works out what is free."""
 
     name: str
     resources: Mapping[str, int]
@@ -24,7 +24,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """All that placement depends on. Share one instance between like jobs."""
+    """All that a job's placement depends on. Like jobs should share one instance."""
 
     request: str = ""
     min_slots: int = 0
@@ -44,7 +44,7 @@ class Shape:
     time_limit_ms: int = 0
     """0 for none."""
     exclusive: bool = False
-    """It shares no host with another job."""
+    """Whether the job must have its hosts to itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Job:
     queued_at_ms: int = 0
     """When the task was created or last evicted."""
     sequence: int = 0
-    """Keeps the order of jobs queued in the same millisecond."""
+    """A number that orders the jobs which were queued in the same millisecond."""
     array: str = ""
     throttle: int = 0
     """How many jobs of `array` may run at once; 0 for any number."""
@@ -69,6 +69,8 @@ class Job:
 
 
 class Record(NamedTuple):
+    """An amount of one resource."""
+
     resource: str
     amount: int
 

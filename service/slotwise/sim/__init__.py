@@ -1,1 +1,1 @@
-"""Simulation and replay on a virtual clock."""
+"""Simulations and what-ifs, which run the scheduler on a virtual clock."""

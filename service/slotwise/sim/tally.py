@@ -15,6 +15,8 @@ SLOWDOWN_BOUND_MS = 10_000
 
 @dataclass(slots=True)
 class TaskTally:
+    """The waits and runs of one task."""
+
     queue: str
     since_ms: int
     counted: bool = True
@@ -26,7 +28,7 @@ class TaskTally:
     waited_ms: int = 0
     """All the time it spent pending before a start, after evictions too."""
     ran_ms: int = 0
-    """Its latest run."""
+    """The length of the task's latest run."""
     slot_ms: int = 0
     evictions: int = 0
 
@@ -46,7 +48,7 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    """Waits are in seconds, over the tasks that started."""
+    """The summary of a run. Waits are in seconds, over the tasks that started."""
 
     tasks: int
     started: int
@@ -54,12 +56,12 @@ class Figures:
     max_wait: float
     mean_bounded_slowdown: float
     utilization: float
-    """Of the whole farm's slots, from the first arrival until the last task's end."""
+    """The share of all slots in use, from the first arrival until the last task's end."""
     evictions: int
 
 
 class Tally:
-    """Telling it of a state that a task is already in changes nothing."""
+    """What happened to each task in a run. Telling it the same state twice changes nothing."""
 
     def __init__(self) -> None:
         self.tasks: dict[Task, TaskTally] = {}
@@ -97,7 +99,7 @@ class Tally:
         self._move(self.tasks[task], "over", now_ms)
 
     def levels(self) -> list[Level]:
-        """From the first arrival until the last task's end."""
+        """The farm's load over time, from the first arrival until the last task's end."""
         first_ms = self._first_ms or 0
         return [level for level in self._levels if first_ms <= level.time_ms <= self._last_ms]
 

@@ -16,10 +16,10 @@ class Task:
     job: Job
     at_ms: int
     runs_ms: int
-    """Counted from each start."""
+    """How long the task runs, counted afresh from each start."""
     grace_ms: int = 0
     withdrawn_at_ms: int | None = None
-    """It is cancelled then, if it is waiting."""
+    """When the task is cancelled, if it is waiting then."""
     finishes: bool = True
     """False if its run ends by being cancelled or lost."""
 
@@ -33,9 +33,9 @@ class Workload:
     present: Mapping[str, Task] = field(default_factory=dict)
     """The task behind each job of `start`, by job id."""
     changes: Sequence[tuple[int, Event]] = ()
-    """To hosts and configuration, in order of time."""
+    """The changes to hosts and configuration, in order of time."""
     cycles_ms: Sequence[int] | None = None
-    """None for one after each instant in which something happened."""
+    """The times of the cycles. None runs one after each instant in which something happened."""
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many entries of a log were left out, by cause."""
 

@@ -1,4 +1,4 @@
-"""Whether a group's oldest job may start now. Judging changes nothing."""
+"""Whether and where a group's oldest job may start now."""
 
 from slotwise.common.units import format_duration
 from slotwise.scheduler.actions.backfill import UNKNOWN, Booking, Bookings
@@ -17,11 +17,13 @@ _MAX_ERROR_LENGTH = 500
 
 
 class Allocator:
+    """Tries jobs against the pool and one cycle's bookings. It starts nothing itself."""
+
     def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int) -> None:
         self.pool, self.plugins, self.now_ms = pool, plugins, now_ms
         self.bookings = Bookings(pool, plugins, now_ms)
         self.errors: dict[str, Exception] = {}
-        """By job id, for the jobs that did not already wait on such an error."""
+        """What tries have raised, by job id, unless the job already waited on such an error."""
 
     def diagnosis(self, group: Group) -> Diagnosis:
         return Diagnosis(self.pool, self.plugins, group.key.shape, group.need, group.account)
@@ -43,13 +45,13 @@ class Allocator:
         return allocation, room
 
     def bind(self, group: Group, allocation: Allocation) -> Allocation:
-        """With its device numbers and annotations."""
+        """The allocation with its device numbers and the plugins' annotations."""
         if not self.pool.devices.names.isdisjoint(group.need.resources):
             allocation = self.pool.devices.numbered(allocation)
         return self.plugins.bind(group.key.shape, allocation)
 
     def current_why(self, group: Group) -> Why | None:
-        """None if it fits."""
+        """The group's reason to wait, from a fresh search. None if it fits."""
         try:
             outcome = self.attempt(group)
             if isinstance(outcome, Obstacle):
@@ -81,7 +83,7 @@ class Allocator:
         return None
 
     def failure(self, group: Group, error: Exception) -> Obstacle:
-        """An error fails one job's try, and the job is tried again in the next cycle."""
+        """Turns an error into an obstacle, so that only this job fails, and only this cycle."""
         reason, text = Reason.PLUGIN, str(error)
         if not self.plugins.is_foreign(error):
             reason = Reason.INTERNAL
@@ -120,7 +122,7 @@ class Allocator:
         return f"of {slots} slot{'s' if slots > 1 else ''} on {where}, {when}"
 
     def why_untried(self, group: Group, why: Why) -> Why:
-        """For a job whose turn does not come. What waiting can't cure is worth more to know."""
+        """The reason of a job whose turn does not come: `why`, unless it could never start."""
         try:
             never = self.diagnosis(group).never()
             return group.account.refusal or (never.why() if never else why)
@@ -128,6 +130,7 @@ class Allocator:
             return self.failure(group, error).why()
 
     def why_alone(self, group: Group) -> Why:
+        """The reason of a job that waits for its victims or for its backoff to end."""
         job = group.head()
         if job.id in self.pool.earmarks:
             victims = sum(run.evicted_for == job.id for run in self.pool.victims.exiting.values())

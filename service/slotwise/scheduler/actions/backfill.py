@@ -1,7 +1,8 @@
-"""Reservations for the first job of each backfilling queue.
+"""Bookings: the promise of a future start to the first job of each backfilling queue.
 
-A reservation lasts one cycle, and is worked out only once a later job could start. A job that
-would outlast it must also fit in its projection: the pool at that time, the reserved job included.
+A booking lasts one cycle, and is worked out only once a later job could start. A job that
+would outlast it must also fit in its projection: the pool at that time, the booked job included.
+Users know a booking as a reservation.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from slotwise.scheduler.pool.running import NEVER
 from slotwise.scheduler.queues.queue import Group
 
 UNKNOWN = NEVER - 1
-"""The time of a reservation that waits for jobs with no time limit."""
+"""The time of a booking that waits for jobs with no time limit."""
 
 
 class Booking(NamedTuple):
@@ -41,7 +42,7 @@ class Bookings:
         self._unsettled.append(group)
 
     def settle(self) -> list[Booking]:
-        """Works out those claimed so far. Call it before anything starts or is evicted."""
+        """Works out the bookings asked for so far. Call it before any start or eviction."""
         while self._unsettled:
             group = self._unsettled.pop(0)
             try:
@@ -93,7 +94,7 @@ class Bookings:
         return Booking(group.head(), group, allocation, at_ms, projection.ledger)
 
     def _nearest_to_free(self, group: Group, ledger: Ledger) -> Allocation | None:
-        """The chosen hosts can only drain, so the choice changes only for the better."""
+        """Picks the hosts nearest to having room. They can only drain, so the pick is stable."""
         room = self._pool.room(group.account, self._pool.idle)
         search = Search(group.key.shape, room, self._plugins)
         search.least, search.idle, search.nearest_to = True, True, ledger

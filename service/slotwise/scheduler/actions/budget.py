@@ -21,7 +21,7 @@ class Budget:
             self._deadline = self.stopwatch() + seconds
 
     def ends_at(self, cut: Cut) -> bool:
-        """Asked after each step that found nothing, so every search gets at least one."""
+        """Whether the search must stop. Ask after a failed step, so that each search gets one."""
         return self.applies(cut, live=bool(self.stopwatch and self.stopwatch() >= self._deadline))
 
     def applies(self, cut: Cut, *, live: bool) -> bool:

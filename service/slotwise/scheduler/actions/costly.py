@@ -25,9 +25,9 @@ class CostlyRound:
 
 
 class CostlyPacer:
-    """One cycle's part in a round, which lasts until each costly group has had a try.
+    """Limits one cycle's time on costly groups. Those left over are tried in later cycles.
 
-    Unless time runs out, a round is one cycle and changes nothing.
+    A round lasts until each has had a try. Unless time runs out, that is one cycle.
     """
 
     def __init__(self, pool: Pool, budget: Budget, round_: CostlyRound, now_ms: int) -> None:

@@ -1,4 +1,4 @@
-"""Room that is held for a job between the eviction of its victims and its start."""
+"""Deciding which earmarked jobs can start, and which have lost their room."""
 
 from collections.abc import Callable, Iterator
 

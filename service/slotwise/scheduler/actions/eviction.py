@@ -26,13 +26,16 @@ _PAUSE_AFTER_CUT_MS = 1000
 
 class EvictionPlan(NamedTuple):
     victims: list[Run]
-    """None at all, if jobs that are exiting already leave enough."""
+    """The jobs to evict. It is empty if jobs that are already exiting leave enough room."""
     allocation: Allocation
 
 
 class Evictor:
-    """Who borrows and who is less urgent is read once, as the cycle begins. A gate that is
-    closed for want of victims thus stays closed until the next one."""
+    """One cycle's searches for victims.
+
+    It reads who borrows and who is less urgent once, as the cycle begins. A gate that is closed
+    for want of victims thus stays closed until the next cycle.
+    """
 
     def __init__(
         self, allocator: Allocator, queues: dict[str, ClusterQueue], budget: Budget
@@ -121,7 +124,7 @@ class Evictor:
         )
 
     def _running(self, group: Group, action: Action) -> list[Run]:
-        """First victims first."""
+        """The jobs that the action may evict for the group, in the order in which they go."""
         queue, priority = group.queue, group.key.priority
         if action == "preempt" and not self._may_preempt(queue, priority):
             return []
@@ -169,7 +172,7 @@ class Evictor:
     def _unless_it_delays(
         self, group: Group, trial: VictimTrial, plan: EvictionPlan
     ) -> EvictionPlan | None:
-        """A job may not evict its way past its own queue's reservation, but may go around it."""
+        """The plan, moved if need be so that it delays no booking of its own queue, or None."""
         outlasted = self._allocator.bookings.outlasted_by(group.key.shape.time_limit_ms)
         own = [due for due in outlasted if due.group.queue is group.queue]
         with TentativeCharges() as tentative:

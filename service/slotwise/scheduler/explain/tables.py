@@ -11,7 +11,7 @@ from slotwise.scheduler.queues.backlog import Backlog
 
 
 def _in_use(pool: Pool) -> Ledger:
-    """Without the room held for jobs that have not started."""
+    """The pool's ledger without its earmarks."""
     if not pool.earmarks:
         return pool.ledger
     ledger = pool.ledger.copy()

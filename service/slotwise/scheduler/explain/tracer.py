@@ -73,7 +73,7 @@ def _trace_option(search: _NotingSearch, option: Option, members: list[MemberTra
 
 
 def _trace_second_choice(noting: Search, option: Option, members: list[MemberTrace]) -> bool:
-    """For a compound that fits only once its earlier members have chosen again."""
+    """Traces a compound that fits only once its earlier members have chosen again."""
     room = noting.room
     search = Search(noting.shape, room, noting.plugins)
     allocations = search.place_members(option.parts) if len(members) > 1 else None
@@ -90,6 +90,8 @@ def _trace_second_choice(noting: Search, option: Option, members: list[MemberTra
 
 
 class Tracer:
+    """Collects the traces of the wanted jobs, as one cycle tells it what it does."""
+
     def __init__(self, allocator: Allocator, backlog: Backlog, wanted: Collection[str]) -> None:
         self._allocator, self._backlog = allocator, backlog
         self._wanted = {job_id: backlog.jobs[job_id] for job_id in wanted if job_id in backlog.jobs}
@@ -147,7 +149,7 @@ class Tracer:
         ]
 
     def finish(self, *, cut_short: bool) -> list[JobTrace]:
-        """Those that were tried come first, in that order."""
+        """Returns the traces. The jobs that were tried come first, in that order."""
         traces = [trace for job_id, trace in self._traces.items() if job_id in self._wanted]
         for trace in traces:
             if not (trace.allocation or trace.why):

@@ -53,7 +53,7 @@ def explain(
 
 
 def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
-    """None if it fits."""
+    """A group's reason to wait, given the bookings of those ahead of it. None if it fits."""
     job, queue = group.head(), group.queue
     backs_off = job.backoffs > 0 and job.not_before_ms > allocator.now_ms
     if backs_off or job.id in allocator.pool.earmarks:
@@ -81,7 +81,7 @@ def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
 
 
 def _first(allocator: Allocator, queue: ClusterQueue, last: Group | None) -> Group | None:
-    """The group that reserves or blocks, looking no further than `last`."""
+    """The group that books room or blocks its queue, looking no further than `last`."""
     if queue.config.strategy == "best_effort":
         return None
     least = Prospect.HOPELESS if queue.config.strategy == "strict" else Prospect.LACKS_ROOM
@@ -133,7 +133,7 @@ def _holders(
 
 
 def _pool_holders(allocator: Allocator, group: Group, check: Check) -> Iterator[Holder]:
-    """Those that use up the limit, quota or shared resource that stops it."""
+    """The jobs that use up the limit, quota or shared resource which stops the group."""
     account, resource = group.account, check.resource
     key = None
     if check.kind == "limit":
@@ -149,7 +149,7 @@ def _pool_holders(allocator: Allocator, group: Group, check: Check) -> Iterator[
 
 
 def _host_holders(allocator: Allocator, group: Group) -> Iterator[Holder]:
-    """Those that hold, on the hosts it may use, the resource that most of these hosts lack."""
+    """The jobs on the group's hosts that use the resource which most of those hosts lack."""
     room = allocator.pool.room(group.account)
     names = room.table.names
     lacking = [

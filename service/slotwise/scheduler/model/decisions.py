@@ -34,7 +34,7 @@ class Why(NamedTuple):
 
 
 class GroupKey(NamedTuple):
-    """Pending jobs that wait for the same reason. `Core.jobs_in` lists them."""
+    """What the jobs of one group have in common. `Core.jobs_in` lists them."""
 
     shape: Shape
     priority: int
@@ -53,7 +53,7 @@ class Start:
 
 @dataclass(frozen=True, slots=True)
 class Evict:
-    """Stop `victim`. It keeps its room until `JobEnded`; queue it again as a new job."""
+    """A decision to stop `victim`. It keeps its room until `JobEnded`, and returns as a new job."""
 
     victim: Job
     for_job: Job

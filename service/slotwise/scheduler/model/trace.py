@@ -58,6 +58,8 @@ class PlanTrace:
 
 @dataclass(slots=True)
 class MemberTrace:
+    """How one member of a request fared in the search."""
+
     alternative: int
     """Counts from 1, as `member` does."""
     member: int
@@ -89,11 +91,11 @@ class JobTrace:
     members: list[MemberTrace] = field(default_factory=list)
     victims: list[VictimTrace] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Reservations and cut searches, in words."""
+    """Bookings and searches that were cut short, in words."""
     allocation: Allocation | None = None
-    """Set if it started."""
+    """Where the job started, if it did."""
     why: Why | None = None
-    """Set if it did not."""
+    """Why the job did not start, if it did not."""
 
 
 def render(trace: JobTrace, when: str = "") -> str:

@@ -19,6 +19,8 @@ class Holder:
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
+    """The answer to `slotwise why` for one pending job."""
+
     job: Job
     reason: Reason | None
     """None if it fits now, and only waits for its turn in the next cycle."""
@@ -26,17 +28,17 @@ class Explanation:
     queue: str
     """The cluster queue."""
     position: int
-    """1 for the first of that queue."""
+    """The job's place in that queue, counting from 1."""
     pending: int
     """How many wait in that queue."""
     hosts: int
     """How many hosts the pool has."""
     ruled_out: tuple[RuledOut, ...] = ()
     holders: tuple[Holder, ...] = ()
-    """The largest few. Show a user only those that they may see."""
+    """The few jobs that use most of what it needs. Show a user only those that they may see."""
     reserved_hosts: tuple[str, ...] = ()
     reserved_start_ms: int | None = None
-    """None without a reservation, or when it waits for jobs that have no time limit."""
+    """When its booking is due. None without one, or if it waits for jobs with no time limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,4 +93,4 @@ class JobView:
     running: RunningJob | None
     """None while it is pending."""
     why: Why | None
-    """As of the last cycle that tried its group."""
+    """Its reason to wait, as of the last cycle that tried its group."""

@@ -54,7 +54,7 @@ def _amounts(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
 
 
 def no_match(search: Search, part: Part) -> str:
-    """For a part that no host is eligible for."""
+    """Says why no host is eligible for a part."""
     hosts = len(search.room.table.names)
     if not hosts:
         return "the pool has no hosts"
@@ -63,7 +63,7 @@ def no_match(search: Search, part: Part) -> str:
 
 
 def shortage(search: Search, option: Option) -> str:
-    """For an option that the hosts have no room for."""
+    """Says what the hosts lack for an option that does not fit."""
     for number, part in enumerate(option.parts, 1):
         if len(option.parts) == 1:
             return _shortage(search, part)

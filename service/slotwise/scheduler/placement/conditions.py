@@ -21,10 +21,10 @@ class Condition(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Always:
-    """For a failure that can't be pinned on anything: search again in every cycle."""
+    """The condition of a failure with no known cause, so the job is tried in every cycle."""
 
     fate: object = None
-    """If set, all jobs with the same fate fail in any cycle in which one does."""
+    """A key that is shared by jobs which all fail in any cycle in which one of them does."""
 
     def met(self, pool: Pool) -> bool:
         return True
@@ -32,6 +32,8 @@ class Always:
 
 @dataclass(frozen=True, slots=True)
 class Changed:
+    """The pool has had a change of this kind since the job failed."""
+
     counter: Literal["releases", "resizes"]
     since: int
 
@@ -41,6 +43,8 @@ class Changed:
 
 @dataclass(frozen=True, slots=True)
 class HostsChanged:
+    """A host has joined or left, or changed its resources or labels."""
+
     since: int
 
     def met(self, pool: Pool) -> bool:
@@ -49,6 +53,8 @@ class HostsChanged:
 
 @dataclass(frozen=True, slots=True)
 class UseAtMost:
+    """The use under one limit or quota has fallen to this amount."""
+
     key: CounterKey
     amount: int
 
@@ -95,6 +101,8 @@ class SlotsFree:
 
 @dataclass(frozen=True, slots=True)
 class HostHasRoom:
+    """Some host that the job may use has these amounts free."""
+
     filter: HostFilter
     amounts: tuple[tuple[str, int], ...]
     part: Part = field(compare=False)

@@ -20,24 +20,26 @@ _REASON_OF_CHECK = {"limit": Reason.LIMIT, "quota": Reason.QUOTA, "shared": Reas
 
 
 class Prospect(IntEnum):
-    """What a job that failed means to those behind it."""
+    """How near a job that failed is to starting, which decides what it may do to others."""
 
     SIDELINED = 0
-    """Not in the running: even a strict queue goes past it."""
+    """The job is out of the line for now, so even a strict queue goes past it."""
     HOPELESS = 1
-    """No eviction could help it, and it reserves nothing."""
+    """No eviction could help the job, and it gets no booking."""
     CAPPED = 2
-    """A limit or quota holds it back, so it reserves nothing."""
+    """A limit or quota stops the job, so it gets no booking."""
     UNSURE = 3
-    """It reserves nothing now, but may after other jobs start."""
+    """The job gets no booking now, but may after other jobs start."""
     LACKS_ROOM = 4
-    """It lacks only room, and may reserve it."""
+    """The job lacks only room, and may book it."""
 
 
 class Obstacle(NamedTuple):
+    """What keeps a job from starting, and what must change before it can."""
+
     reason: Reason
     describe: Callable[[], str]
-    """Words cost time, so they are made on demand. Call it before anything changes."""
+    """Makes the message, on demand since that is slow. Call it before the pool changes."""
     prospect: Prospect
     conditions: tuple[until.Condition, ...] = ()
     """The job can't fit until one of them is met."""
@@ -47,7 +49,7 @@ class Obstacle(NamedTuple):
 
 
 class Diagnosis:
-    """Asks what would fit with one obstacle after another taken away."""
+    """Finds a job's obstacle, by asking what would fit with each possible cause taken away."""
 
     def __init__(
         self, pool: Pool, plugins: PluginSet, shape: Shape, need: Need, account: Account
@@ -57,7 +59,7 @@ class Diagnosis:
         self._room = pool.room(account)
 
     def obstacle(self) -> Obstacle:
-        """For a job that does not fit now. Of several options, the most hopeful speaks."""
+        """The obstacle of a job that does not fit now: that of its most hopeful option."""
         return self._combined([self._never(o) or self._for_now(o) for o in self._need.options])
 
     def never(self) -> Obstacle | None:
@@ -159,7 +161,10 @@ class Diagnosis:
         return Obstacle(reason, describe, prospect, (self._until_room(option),))
 
     def _capped(self, check: Check) -> Obstacle | None:
-        """Own quota that others have borrowed is a shortage, or they could keep it for ever."""
+        """The obstacle if the check is a cap, and None if it is only a lack of room.
+
+        Own quota that others have borrowed is a lack of room, or they could keep it for ever.
+        """
         if check.kind == "shared":
             return None
         conditions: tuple[until.Condition, ...] = (self._until_passes(check),)
@@ -181,7 +186,7 @@ class Diagnosis:
         return until.UseAtMost(cap.key, check.cap - check.needs)
 
     def _not_even_when_idle(self, option: Option) -> Obstacle | None:
-        """Draining hosts, limits on hosts and plugins can all keep a job off an idle farm."""
+        """The obstacle if draining hosts, limits on hosts or plugins keep it off an idle farm."""
         if not (self._pool.table.closed or self._account.by_host or self._plugins.vetoes):
             return None
         if self._search(idle=True).place_option(option):
@@ -209,7 +214,7 @@ class Diagnosis:
         return Reason.HOST_RESOURCES, lambda: causes.shortage(search, option), Prospect.LACKS_ROOM
 
     def _prospect_under(self, check: Check, allocation: Allocation) -> Prospect:
-        """A cap that each host puts on everyone only makes the hosts smaller."""
+        """The prospect under a failed check. A host's cap on everyone is only a lack of room."""
         for cap in self._account.host_caps:
             limit = cap.config
             if any(check.name == f"{cap.limit} on {share.host}" for share in allocation.hosts):
@@ -238,7 +243,7 @@ class Diagnosis:
 
 
 def _rounded_down(amount: int) -> int:
-    """To its three leading bits."""
+    """The amount, rounded down to its three leading bits."""
     dropped = max(0, amount.bit_length() - 3)
     return amount >> dropped << dropped
 

@@ -1,4 +1,4 @@
-"""The runner: puts a job's buckets on hosts. It leaves every ledger as it found it."""
+"""The search for hosts for one job. It leaves every ledger as it found it."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ _MAX_SETS_COMPARED = 64
 
 
 class Search:
-    """The class attributes are switches, for asking what would fit if things were otherwise."""
+    """One job's search in one room. The class attributes are switches for what-if questions."""
 
     least = False
     """Take the fewest slots that the job accepts, not the most that fit."""
@@ -53,7 +53,7 @@ class Search:
         return merge(members) if members else None
 
     def place_members(self, parts: Sequence[Part]) -> list[Allocation] | None:
-        """In order. If one fails that would fit alone, those before it choose again around it."""
+        """Places members in order. If one that fits alone fails, earlier ones choose again."""
         members = self._place_in_turn(parts, [])
         failed = len(members)
         if 0 < failed < len(parts):
@@ -64,7 +64,7 @@ class Search:
         return members if len(members) == len(parts) else None
 
     def _place_in_turn(self, parts: Sequence[Part], beside: list[Allocation]) -> list[Allocation]:
-        """Up to the first that fails."""
+        """Places members one after another, up to the first that fails."""
         members: list[Allocation] = []
         with TentativeCharges() as tentative:
             for member in beside:
@@ -144,7 +144,7 @@ class Search:
                 yield found
 
     def tried(self, part: Part, plan: Sequence[int], at: list[int] | None) -> Allocation | None:
-        """Every plan's outcome passes through here."""
+        """Turns a plan and its hosts into an allocation. The tracer overrides it to see each."""
         if at is None:
             return None
         names = self.room.table.names

@@ -63,7 +63,7 @@ def _split(part: Part, room: Room) -> Selection:
 
 
 class LoadClauses:
-    """A costly part's clauses on free amounts. One try asks many times with the same amounts."""
+    """A costly part's clauses on free amounts, with a cache of their latest answers."""
 
     def __init__(self, clauses: tuple[lsf.Clause, ...]) -> None:
         self._clauses = clauses
@@ -104,7 +104,7 @@ def _as_number(text: str) -> float:
 
 
 class Evaluator:
-    """A missing or non-numeric label is NaN as a number, so comparisons with it are false."""
+    """Evaluates expressions for all hosts. A label that is no number compares as NaN."""
 
     def __init__(self, room: Room) -> None:
         self._room = room

@@ -81,15 +81,15 @@ class Shortage:
     """A job that does not fit, and the running jobs that it may evict."""
 
     ask: Ask
-    """Its first member, with the capacity that each host has when idle."""
+    """The job's first member, with the capacity that each host has when idle."""
     missing_slots: Mapping[str, int]
     """By host that could hold a bucket, a guess at how many slots must be freed for one."""
     candidates: Sequence[Run]
-    """First victims first."""
+    """The jobs that may be evicted, in the order in which they should go."""
 
 
 class Plugin:
-    """Override the hooks you need. One instance is made each time a farm file is applied."""
+    """A scheduling policy. Override the hooks you need. Each farm file gets a new instance."""
 
     order_varies = False
     """True if `task_order` reads the time or the history, and so must be asked every cycle."""
@@ -102,11 +102,11 @@ class Plugin:
         return True
 
     def task_order(self, job: Job, history: History, now_ms: int) -> Rank:
-        """Lower goes first. Jobs of one shape and priority always go oldest first."""
+        """A pending job's rank: lower goes first. Like jobs always go oldest first."""
         raise NotImplementedError
 
     def victim_order(self, run: Run) -> Rank:
-        """Lower is evicted first."""
+        """A running job's rank: lower is evicted first."""
         raise NotImplementedError
 
     def precheck(self, shape: Shape, hosts: Hosts) -> str | None:
@@ -118,10 +118,11 @@ class Plugin:
         raise NotImplementedError
 
     def host_filter(self, shape: Shape, member: Member, hosts: Hosts) -> Mask:
+        """The hosts that the member may use."""
         raise NotImplementedError
 
     def host_score(self, shape: Shape, member: Member, hosts: Hosts) -> Scores:
-        """Higher is better. `pack` and `spread` give scores that differ by at most 1."""
+        """A score for each host: higher is better. `pack` and `spread` span a range of 1."""
         raise NotImplementedError
 
     def plans(self, ask: Ask, capacity: Amounts) -> Iterable[Sequence[int]] | None:

@@ -49,6 +49,8 @@ class Blame:
 
 
 class PluginSet:
+    """The plugins in force, with a method for each hook that combines their answers."""
+
     def __init__(self, plugins: Mapping[str, Plugin], built_in: Collection[str] = ()) -> None:
         def having(hook: str) -> Hooks:
             base = getattr(Plugin, hook)
@@ -70,7 +72,7 @@ class PluginSet:
 
     @functools.cached_property
     def plans_only(self) -> "PluginSet":
-        """Without what other people's plugins say about hosts, to ask what the hosts could hold."""
+        """A copy without outside plugins' say on hosts, for asking what the hosts could hold."""
         plain = copy.copy(self)
         plain._subsets, plain._filters, plain._scores = (
             [(name, plugin) for name, plugin in hooks if name in self._built_in]
@@ -99,7 +101,7 @@ class PluginSet:
         return ranks
 
     def victim_rank(self, run: Run) -> list[Rank]:
-        """Empty unless a plugin has an order of its own for victims."""
+        """The plugins' ranks for a victim. It is empty unless one has a `victim_order`."""
         ranks = []
         for name, plugin in self._victim_orders:
             with Blame(name):

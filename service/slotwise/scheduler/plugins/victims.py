@@ -35,7 +35,7 @@ class MultiNodeGang(Plugin):
 
 
 def _cheapest_hosts_first(shortage: Shortage) -> dict[str, list[Run]]:
-    """By the most urgent job that would have to go, then by how many would."""
+    """Each host's candidates. Hosts are ordered by their most urgent victim, then by how many."""
     runs_on: dict[str, list[Run]] = {}
     freed: dict[str, int] = {}
     cost: dict[str, tuple[int, int]] = {}

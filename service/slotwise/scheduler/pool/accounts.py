@@ -55,7 +55,7 @@ class Account:
         self.queue = farm.cluster_queue(shape.namespace, shape.queue) or ""
         self.node = accounts.tree.get(self.queue)
         self.refusal = _refusal(shape, farm)
-        """Set if no queue admits its jobs."""
+        """Why no queue admits the account's jobs, if none does."""
         self.caps: dict[str, list[Cap]] = {}
         self.subset_caps: list[Cap] = []
         """Caps on a sum over some of the hosts."""

@@ -9,7 +9,7 @@ from slotwise.scheduler.pool.hosts import HostTable
 
 
 class Devices:
-    """A host with more than `MAX_DEVICE_UNITS` of one has it counted, but not numbered."""
+    """The device units in use. On a host with over `MAX_DEVICE_UNITS`, they get no numbers."""
 
     def __init__(self, farm: Farm, table: HostTable) -> None:
         self._table = table

@@ -21,13 +21,16 @@ class Projection:
 
 
 class Forecast:
-    """Projections follow every start and end, and move by only the jobs between two horizons."""
+    """The running jobs in order of their latest end, and the projections made from them.
+
+    A projection follows every start and end, so moving it costs only the jobs in between.
+    """
 
     def __init__(self, running: Mapping[str, Run]) -> None:
         self._running = running
         self.ends = sorted((run.end_ms, id_) for id_, run in running.items() if run.end_ms < NEVER)
         self.projections: dict[str, Projection] = {}
-        """By the queue whose reservations it serves."""
+        """One projection for each queue that makes bookings."""
         self.ends_since_use = 0
 
     def add(self, run: Run) -> None:

@@ -20,7 +20,7 @@ _NO_LABEL = "\0"
 
 
 class Label(NamedTuple):
-    """Host `h` has the values `values[codes[h]]`, which are empty if it lacks the label."""
+    """One label across all hosts. Host `h` has `values[codes[h]]`, which may be empty."""
 
     codes: Columns
     values: list[tuple[str, ...]]
@@ -32,12 +32,12 @@ class Label(NamedTuple):
 
 
 class HostTable:
-    """Arrays are built on first use, so a crowd of hosts that join together costs one build."""
+    """A pool's hosts. Its arrays are built on first use, so many joins cost one build."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Host] = {}
         self.layout = 0
-        """Changes with anything but whether a host is accepting."""
+        """A version number, which goes up at any change but that of whether a host accepts work."""
         self.closed: set[str] = set()
         """The hosts that are not accepting."""
         self._derived: dict[Hashable, Any] = {}

@@ -1,4 +1,4 @@
-"""The account of what is in use, and statements that change it for a while."""
+"""The sums of what is in use, and tentative charges that change them for a while."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,10 +24,10 @@ def shared_key(resource: str) -> CounterKey:
 
 
 class Ledger:
-    """Plain sums, so the order of charges never matters.
+    """What is in use on each host, and under each limit, quota and shared resource.
 
-    A charge touches only dictionaries. The arrays catch up when a search next reads them, and only
-    for the hosts that changed.
+    These are plain sums, so the order of charges never matters. A charge touches only
+    dictionaries. The arrays catch up when a search next reads them, for the hosts that changed.
     """
 
     def __init__(self, table: HostTable) -> None:
@@ -49,7 +49,10 @@ class Ledger:
     def charge(
         self, account: Account, allocation: Allocation, times: int, *, as_task: bool = True
     ) -> None:
-        """Negative `times` gives it back. Part of a job is not charged `as_task`."""
+        """Adds an allocation `times` over, or gives it back if that is negative.
+
+        `as_task` is False for a part of a job, which must not count as one more task.
+        """
         counts, counters = self.counts, account.counters
         for share in allocation.hosts:
             used = self.on_host[share.host]
@@ -75,7 +78,7 @@ class Ledger:
                 counts[key] += amount * times
 
     def free(self, row: Row) -> Amounts:
-        """For each host. Below zero where a total was lowered, or room is held for an eviction."""
+        """What each host has free. A lowered total or an earmark can take that below zero."""
         if self._changed or self._layout != self.table.layout:
             self._catch_up()
         return (self._rows.get(row) or self._build(row))[1]
@@ -86,7 +89,7 @@ class Ledger:
         return self._fullness
 
     def free_slots(self) -> int:
-        """Over all hosts, accepting or not."""
+        """The free slots of all hosts, accepting or not."""
         self.free(SLOTS)
         return self._free_slots
 
@@ -163,7 +166,7 @@ def subset_cap_use(
 
 
 def totals(allocation: Allocation) -> dict[str, int]:
-    """All that it holds, by resource, with one of `TASKS`."""
+    """The sum of each resource in an allocation, with `TASKS` as 1."""
     amounts = {TASKS: 1}
     for records in (*(share.records for share in allocation.hosts), allocation.shared):
         for resource, amount in records:
@@ -172,7 +175,7 @@ def totals(allocation: Allocation) -> dict[str, int]:
 
 
 class TentativeCharges:
-    """Tentative charges. Leaving the `with` block, by any road, takes them all back.
+    """Charges that are all taken back when the `with` block ends, even by an error.
 
     A search never commits piecemeal: its caller charges the finished allocation in one step.
     """

@@ -13,7 +13,7 @@ _ANY_KIND = "any"
 
 
 class Memory:
-    """JSON values by key, which know what has changed since it was last asked."""
+    """JSON values by key, which survive a restart. It tracks the changes to store."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
@@ -73,5 +73,5 @@ class History:
 
 
 def _kind(shape: Shape) -> str:
-    """To within a factor of two, which also bounds how many kinds one user can have."""
+    """A job's width and time limit to within a factor of two, so that a user has few kinds."""
     return f"{max(1, shape.min_slots).bit_length()}/{shape.time_limit_ms.bit_length()}"

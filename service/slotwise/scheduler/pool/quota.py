@@ -17,11 +17,11 @@ class QueueNode:
         self.parent = parent
         self.children: list[QueueNode] = []
         self.path: tuple[QueueNode, ...] = (*parent.path, self) if parent else (self,)
-        """From the root down to this queue."""
+        """The queues from the root down to this one."""
         self.limited: frozenset[str] = frozenset()
         """The resources that some quota in the tree names."""
         self.quota: dict[str, int] = {}
-        """Its own, and all below it."""
+        """The queue's own quota, plus that of all the queues below it."""
         self._pooled: dict[str, int] = {}  # its own quota, and what its children lend
         self._kept: dict[str, int] = {}  # the part of that which it never lends
         self._keepers: list[QueueNode] = []  # children at or above a queue that limits lending
@@ -33,7 +33,7 @@ class QueueNode:
         return counts.get(("queue", self.name, resource), 0)
 
     def borrowed(self, counts: Counts, resource: str) -> int:
-        """Negative for quota that it leaves idle."""
+        """How far the queue is over its quota. It is negative while quota lies idle."""
         return self.used(counts, resource) - self.quota[resource]
 
     def headroom(self, counts: Counts, resource: str) -> int:
@@ -57,7 +57,7 @@ class QueueNode:
         return drawn
 
     def subtree(self) -> list["QueueNode"]:
-        """Each parent before its children."""
+        """This queue and all below it, each parent before its children."""
         return [self, *(node for child in self.children for node in child.subtree())]
 
     def _add_up(self, limited: frozenset[str]) -> None:

@@ -1,4 +1,4 @@
-"""What is free to one account: now, or both now and when reservations fall due."""
+"""What is free to one account: now, or both now and when bookings fall due."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,7 +22,7 @@ from slotwise.scheduler.pool.quota import CounterKey
 
 
 class Room:
-    """A job must fit in every one of the ledgers. The first is the one that ranks hosts."""
+    """What one account may still take in all of some ledgers. The first one ranks hosts."""
 
     __slots__ = ("account", "ledgers", "limited", "shared", "table")
 
@@ -44,7 +44,7 @@ class Room:
         return free
 
     def free_slots(self) -> int:
-        """At least as many as any job could get."""
+        """An upper bound on the slots that a job could get."""
         return min(map(Ledger.free_slots, self.ledgers))
 
     def used(self, key: CounterKey) -> int:

@@ -11,6 +11,8 @@ NEVER = 2**62
 
 
 class Run:
+    """A job that has started, with the room that it uses."""
+
     __slots__ = ("account", "allocation", "evicted_for", "held", "job", "started_at_ms")
 
     def __init__(self, job: Job, account: Account, allocation: Allocation, at_ms: int) -> None:
@@ -32,7 +34,7 @@ class Run:
 
     @property
     def safe_until_ms(self) -> int:
-        """Even with no `min_runtime`, the cycle that starts a job never evicts it."""
+        """When the job may first be evicted, which is never in the cycle that started it."""
         node = self.account.node
         return self.started_at_ms + max(1, round(node.config.min_runtime * 1000) if node else 0)
 

@@ -1,1 +1,1 @@
-"""Pending work: its order, its parking, backfill and eviction."""
+"""Pending jobs: their groups, their order, and the gates that they wait behind."""

@@ -13,14 +13,14 @@ _MAX_NEEDS_CACHED = 4096
 
 
 class Backlog:
-    """A job waits in the group of its like, or alone while it backs off or its victims exit."""
+    """All pending jobs. Each is in a group, or alone while it backs off or has an earmark."""
 
     def __init__(self, pool: Pool, plugins: PluginSet) -> None:
         self.jobs: dict[str, Job] = {}
         self.groups: dict[tuple[object, ...], Group] = {}
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
-        """Those whose reason has not been reported."""
+        """The groups of one job whose reason has not been reported yet."""
         self.stopped: set[str] = set()
         """The queues that an operator has stopped."""
         self._backoff_ends: list[tuple[int, str]] = []

@@ -7,12 +7,12 @@ from slotwise.scheduler.queues.queue import ClusterQueue, Gate, GateKey, Group, 
 
 
 class QueueCursor:
-    """Merges the queue's gates into one order, leaving out those that could decide nothing."""
+    """Yields a queue's groups in order, skipping those behind gates that are closed."""
 
     def __init__(self, queue: ClusterQueue, is_open: Callable[[Gate], bool], now_ms: int) -> None:
         self.queue = queue
         self.seeking = queue.config.strategy != "best_effort"
-        """Still looking for the first job that does not fit."""
+        """Whether the cycle is still looking for the queue's first job that does not fit."""
         self._is_open = is_open
         self._failed: list[tuple[Group, GateKey]] = []
         self._heap: list[tuple[Place, int, Gate]] = []
@@ -48,7 +48,7 @@ class QueueCursor:
         return min(places, default=None)
 
     def resume(self, group: Group) -> None:
-        """The group's oldest jobs have left it."""
+        """Puts a group back in line after its oldest jobs have left it."""
         if group.size:
             self.queue.reorder(group)
 

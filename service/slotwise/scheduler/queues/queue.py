@@ -42,18 +42,18 @@ class Group(JobList):
         self._need_of = need_of
         self._need: Need | None = None
         self.why: Why | None = None
-        """As last reported."""
+        """The group's reason to wait, as last reported."""
         self.gate: Gate | None = None
         self.entry: Entry | None = None
-        """Its place in the gate's heap. Any other entry for it there is stale."""
+        """The group's entry in its gate's heap. Any other entry for it there is stale."""
         self.error: Exception | None = None
-        """Set while a plugin fails to put it in order."""
+        """The error of a plugin that failed to rank the group, for as long as it fails."""
         self.no_victims_at = -1
         """The pool's count of changes when a search for victims last found none."""
 
     @property
     def need(self) -> Need:
-        """Worked out at its first try, so that queueing a job costs the same for any request."""
+        """The parsed request. It is made at the first try, so that queueing is always cheap."""
         need = self._need = self._need or self._need_of(self.key.shape)
         return need
 
@@ -62,17 +62,20 @@ class Group(JobList):
 
 
 class GateKey(NamedTuple):
+    """What the groups behind one gate wait for. Any one of the conditions opens the gate."""
+
     conditions: tuple[Condition, ...]
     may_lead: bool = False
-    """Its groups can be the queue's first, which reserves or blocks, even while it is closed."""
+    """Whether a group here could be the first in its queue that does not fit. That group books
+    room or blocks the queue, so a cycle must look at it even while the gate is closed."""
     evicts_at: int | None = None
     """The priority of its groups, if eviction could make room for them."""
     hopeless_at: int | None = None
-    """For groups that were held back untried: the layout of hosts that could not hold them."""
+    """For untried groups that no idle farm could hold: the hosts' layout when that was found."""
 
 
 ACTIVE = GateKey((Always(), Always()))
-"""Groups that no cycle has tried yet."""
+"""The key of an open gate, for groups that no cycle has tried yet."""
 
 
 class Gate:
@@ -99,6 +102,8 @@ class Gate:
 
 
 class ClusterQueue:
+    """The pending groups of one queue of the farm file, in order behind their gates."""
+
     def __init__(self, node: QueueNode | None, pool: Pool, plugins: PluginSet) -> None:
         """Jobs whose queue or namespace does not exist wait in one with no node."""
         self.node = node
@@ -145,7 +150,7 @@ class ClusterQueue:
                 del self.gates[gate.key]
 
     def touch(self, group: Group) -> None:
-        """Its oldest job may have changed."""
+        """Notes that the group's oldest job, and so its place in line, may have changed."""
         if group.gate:
             self._unplaced[group] = None
 

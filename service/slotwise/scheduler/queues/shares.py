@@ -7,8 +7,8 @@ Share = tuple[bool, float, str]
 
 
 class Shares:
-    """From the root of the tree down: a queue with quota to spare before one that would borrow,
-    and then the lowest dominant share over weight."""
+    """Ranks queues from the root of the tree down. One with quota to spare goes before one that
+    would borrow, and then the one with the lowest dominant share over its weight."""
 
     def __init__(self, pool: Pool) -> None:
         self._counts = pool.ledger.counts
@@ -20,7 +20,7 @@ class Shares:
         self._shares: dict[QueueNode, Share] = {}
 
     def rank(self, node: QueueNode | None) -> list[Share]:
-        """Lower is served first."""
+        """The queue's sort key. The lowest is served first."""
         if node is None:
             return []
         rank = [self._shares.get(step) or self._share(step) for step in node.path]
@@ -28,7 +28,7 @@ class Shares:
         return [*rank, self._own_share(node)] if node.children else rank
 
     def forget(self, node: QueueNode | None) -> None:
-        """Its use has changed."""
+        """Drops the cached rank of a queue whose use has changed."""
         for step in node.path if node else ():
             self._shares.pop(step, None)
 

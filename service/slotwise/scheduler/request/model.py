@@ -60,11 +60,11 @@ class Part:
         self.block = span.get("block", 1)
         self.one_host = "hosts" in span
         self.sizes = range(math.ceil(slots.start / self.block) * self.block, slots.stop, self.block)
-        """The slot counts it accepts."""
+        """The slot counts that the part accepts."""
         if not self.sizes:
             raise InputError(f"{slots.start} slots are no multiple of span[block={self.block}]")
         self.slots = self.sizes[0]
-        """The fewest."""
+        """The fewest slots that the part accepts."""
         terms = sorted([Term(SLOTS, per_slot=1), *(_term(u, farm) for u in usages if u.amount)])
         self.on_host = [term for term in terms if not farm.is_shared(term.resource)]
         self.shared = [term for term in terms if farm.is_shared(term.resource)]
@@ -78,7 +78,7 @@ class Part:
 
     @property
     def largest_bucket(self) -> int:
-        """So many slots must go on one host, however it is split."""
+        """The most slots that must go on one host, however the part is split."""
         if self.one_host:
             return self.slots
         return min(self.ptile, self.slots) if self.ptile else self.block
@@ -92,7 +92,7 @@ class Part:
         return Allocation(tuple(shares), tuple(shared))
 
     def records(self, slots: int, *, is_first: bool) -> tuple[Record, ...]:
-        """What is reserved once for the job goes on its first host."""
+        """What the part takes on one host. An amount that is per job goes on the first host."""
         records = []
         for resource, per_slot, per_host, per_job in self.on_host:
             if amount := per_slot * slots + per_host + per_job * is_first:
@@ -116,7 +116,7 @@ class Need:
     def __init__(self, shape: Shape, farm: Farm) -> None:
         self.options: list[Option] = []
         self.error = ""
-        """Why it has no options."""
+        """Why the request has no options, if it has none."""
         try:
             alternatives = parse_request(shape.request).alternatives
             if sum(math.prod(len(m.rusage) for m in c.members) for c in alternatives) > MAX_OPTIONS:
