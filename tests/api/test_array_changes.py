@@ -9,6 +9,7 @@ import pytest
 from slotwise.tasks.transitions import control
 from slotwise.v1.tasks_pb2 import BatchCancelTasksRequest, ReleaseTaskRequest
 from tests.api.support import requests, task
+from tests.support import sql
 from tests.support.waiting import eventually
 
 ELEMENTS = "SELECT DISTINCT state, held, priority FROM task_to_run WHERE array_counts IS NULL"
@@ -28,7 +29,7 @@ async def test_a_release_that_runs_out_of_time_releases_every_element(service):
 
     # The lock on an element in the middle keeps the call from finishing.
     async with database.transaction() as session:
-        await session.run("SELECT FROM task_to_run WHERE key = (1 << 25) + 2500 FOR UPDATE")
+        await sql.run(session, "SELECT FROM task_to_run WHERE key = (1 << 25) + 2500 FOR UPDATE")
         with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
             await service.pipeline.tasks.ReleaseTask(
                 ReleaseTaskRequest(id="1"), metadata=service.metadata, timeout=0.1
@@ -108,7 +109,7 @@ async def test_a_cancel_of_many_tasks_goes_on_when_its_caller_has_gone(service):
         return (await database.rows(f"SELECT count(*) FROM {sql}"))[0][0]
 
     async with database.transaction() as session:
-        await session.run("SELECT FROM task_to_run WHERE key = 1 << 25 FOR UPDATE")
+        await sql.run(session, "SELECT FROM task_to_run WHERE key = 1 << 25 FOR UPDATE")
         call = service.pipeline.tasks.BatchCancelTasks(
             BatchCancelTasksRequest(filter={}), metadata=service.metadata
         )

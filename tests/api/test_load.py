@@ -12,9 +12,9 @@ from psycopg.conninfo import make_conninfo
 
 from slotwise.client.errors import from_rpc_error
 from slotwise.common.channels import open_async_channel
-from slotwise.db.database import Database
 from tests.api.support import Api, Service, chunk, connected, refused, requests, state, task
 from tests.support.pipeline import ScriptedBackend, open_pipeline
+from tests.support.sql import AdHocDatabase
 from tests.support.waiting import eventually
 
 MIB = 2**20
@@ -180,7 +180,7 @@ class Meter:
     @asynccontextmanager
     async def service(self, name):
         """What it read is counted once it has closed."""
-        database = Database(make_conninfo(self._url, application_name=name))
+        database = AdHocDatabase(make_conninfo(self._url, application_name=name))
         async with ScriptedBackend().serving() as backend, open_pipeline(database, backend) as line:
             yield Service(line, line.admin_secret)
         await database.close()

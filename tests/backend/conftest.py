@@ -5,10 +5,10 @@ import pytest
 from structlog.testing import capture_logs
 
 from slotwise.backend.invariants import check
-from slotwise.db.database import Database
 from slotwise.server.tokens import create_token
 from slotwise.v1.admin_pb2 import Token
 from tests.backend.harness import TOKENS, Running, secret
+from tests.support.sql import AdHocDatabase
 
 TABLES = """
 reservation ended_reservation requirement bot scheduler_state recording_chunk push_queue leader pool
@@ -18,7 +18,7 @@ reservation ended_reservation requirement bot scheduler_state recording_chunk pu
 @pytest.fixture(scope="package")
 def shared_url(new_database):
     async def add_tokens(url):
-        database = Database(url)
+        database = AdHocDatabase(url)
         for name, (role, namespaces) in TOKENS.items():
             token = Token(name=name, role=role, namespaces=namespaces)
             await create_token(database, token, secret(name))

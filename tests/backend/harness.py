@@ -12,7 +12,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotwise.backend.main import Backend
 from slotwise.backend.settings import BackendSettings
 from slotwise.common.channels import bearer, open_async_channel
-from slotwise.db.database import Database
 from slotwise.remoteworkers import bots_pb2, bots_pb2_grpc, reservations_pb2, reservations_pb2_grpc
 from slotwise.v1 import (
     batch_reservations_pb2,
@@ -20,6 +19,7 @@ from slotwise.v1 import (
     pools_pb2,
     pools_pb2_grpc,
 )
+from tests.support.sql import AdHocDatabase
 from tests.support.waiting import eventually
 
 PARENT = "pools/default"
@@ -245,11 +245,11 @@ class Running(Client):
         self.settings = BackendSettings(
             database_url=database_url, listen=self.address, **(defaults | settings)
         )
-        self.database = Database(database_url)
+        self.database = AdHocDatabase(database_url)
 
     async def start(self, *, leading=True):
         self._stop = asyncio.Event()
-        self._own_database = Database(self.settings.database_url)
+        self._own_database = AdHocDatabase(self.settings.database_url)
         self.backend = Backend(self.settings, self._own_database)
         self._task = asyncio.create_task(self.backend.run(self._stop))
         await asyncio.sleep(0)

@@ -14,11 +14,11 @@ from psycopg.conninfo import conninfo_to_dict
 
 from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.db.bulk import Writes
-from slotwise.db.database import Database
 from slotwise.db.notifications import Listener
 from slotwise.remoteworkers import bots_pb2
 from slotwise.server.roll_call import Presence
 from tests.backend.harness import Client, Running, code_of, free_address, reservation, seconds
+from tests.support.sql import AdHocDatabase
 from tests.support.waiting import eventually
 
 FOR_EVER = seconds(10**8)
@@ -134,7 +134,7 @@ async def test_a_leader_whose_database_goes_silent_turns_its_callers_away(launch
 
 
 async def test_a_takeover_waits_for_a_commit_that_has_passed_its_check(empty_url):
-    database = Database(empty_url)
+    database = AdHocDatabase(empty_url)
     term = await Candidate(database, "default", "a", 600).try_to_lead()
 
     async def blocked(count):
@@ -162,7 +162,7 @@ async def test_a_takeover_waits_for_a_commit_that_has_passed_its_check(empty_url
 
 
 async def test_a_standby_notices_a_dead_leader_though_the_databases_clock_stepped_back(empty_url):
-    database = Database(empty_url)
+    database = AdHocDatabase(empty_url)
     await Candidate(database, "default", "dead", 600).try_to_lead()
     standby = Candidate(database, "default", "standby", 0.2)
     assert await standby.try_to_lead() is None

@@ -10,9 +10,9 @@ from slotwise.backend.leader import upkeep
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.store import archive, changes
 from slotwise.db.bulk import row_parameters
-from slotwise.db.database import Database
 from tests.backend.harness import Running, reservation
 from tests.support.queueing import rows_read
+from tests.support.sql import AdHocDatabase
 
 FARM = """
 resources: {license: {shared: 1}}
@@ -59,7 +59,7 @@ async def test_check_names_what_is_damaged(empty_url, damage, expected):
     await backend.join(gpu=1)
     await backend.create_many([reservation("r", demand={"request": "rusage[gpu=1:license=1]"})])
     await backend.close()
-    database = Database(empty_url)
+    database = AdHocDatabase(empty_url)
     await database.run(NO_MARK)
     assert not any((await check(database)).values())
     await database.run(damage)

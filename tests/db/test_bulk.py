@@ -1,5 +1,6 @@
 from slotwise.db.bulk import Writes, insert_sql
 from slotwise.db.schema.pushqueue import dead_letter
+from slotwise.db.statements import Statement
 
 
 async def test_any_bytes_and_text_arrive_as_they_were(database):
@@ -10,7 +11,7 @@ async def test_any_bytes_and_text_arrive_as_they_were(database):
         for n, (body, error) in enumerate(zip(bodies, errors, strict=True))
     ]
     writes = Writes()
-    writes.add_rows(insert_sql(dead_letter, rows[0]), rows)
+    writes.add_rows(Statement(insert_sql(dead_letter, rows[0])), rows)
     await writes.run(database)
     stored = await database.rows("SELECT body, error FROM dead_letter ORDER BY urgency")
     assert stored == list(zip(bodies, errors, strict=True))

@@ -13,6 +13,7 @@ from slotwise.common.ids import task_key
 from slotwise.db.bulk import Writes, upsert_sql
 from slotwise.db.notifications import Listener
 from slotwise.db.schema.tasks import task_to_run
+from slotwise.db.statements import Statement
 from slotwise.dispatch.retention import forget_leftovers
 from slotwise.server.rpc import RpcServer
 from slotwise.server.settings import ListenSettings
@@ -84,7 +85,7 @@ class Files:
         claims = Claims(members=[Claims.Member(attempt_token=token)], size=1)
         row = ToRun(task_key(1), "RUNNING", "ann", "p", "q", 100, attempts=number, claims=claims)
         writes = Writes()
-        writes.add_rows(upsert_sql(task_to_run), [row.to_row()])
+        writes.add_rows(Statement(upsert_sql(task_to_run)), [row.to_row()])
         await writes.run(self.database)
 
 

@@ -13,6 +13,7 @@ from slotwise.pushqueue.items import (
 )
 from slotwise.pushqueue.store import dead_letters
 from slotwise.pushqueue.store.leases import Settlement, end_backoffs, exchange
+from tests.support import sql
 from tests.support.queueing import push_items, queued
 from tests.support.waiting import eventually
 
@@ -75,7 +76,7 @@ async def test_racing_workers_never_share_an_item(database):
 async def test_a_locked_item_is_passed_over_without_waiting(database):
     await push_items(database, [enqueue("locked"), enqueue("free")])
     async with database.transaction() as session:
-        await session.run("SELECT FROM push_queue WHERE reservation_id = 'locked' FOR UPDATE")
+        await sql.run(session, "SELECT FROM push_queue WHERE reservation_id = 'locked' FOR UPDATE")
         assert names(await take(database)) == ["free"]
 
 

@@ -9,7 +9,6 @@ from slotwise.backend.bots import sessions
 from slotwise.backend.main import Backend
 from slotwise.backend.settings import BackendSettings
 from slotwise.common.channels import open_async_channel
-from slotwise.db.database import Database
 from slotwise.pushqueue.outcomes import Outcome
 from slotwise.pushqueue.store.leases import Settlement, exchange
 from slotwise.remoteworkers.bots_pb2_grpc import BotsStub
@@ -19,6 +18,7 @@ from tests.stateful.bots import SLOTS, Bot
 from tests.stateful.network import Network, unless_refused
 from tests.stateful.promises import Promises
 from tests.support.pipeline import open_pipeline
+from tests.support.sql import AdHocDatabase
 from tests.support.waiting import eventually
 
 FARM = """
@@ -223,7 +223,7 @@ class World:
 @asynccontextmanager
 async def open_world(database_url, random, log):
     async with AsyncExitStack() as stack:
-        database = Database(database_url)
+        database = AdHocDatabase(database_url)
         stack.push_async_callback(database.close)
         world = World(await stack.enter_async_context(open_pipeline(database)), random, log)
         stack.push_async_callback(world.stop_backend)

@@ -12,9 +12,9 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import PGconn, Ping
 
-from slotwise.db.database import Database
 from slotwise.db.migrate import migrate
 from slotwise.local.postgres import EmbeddedPostgres
+from tests.support.sql import AdHocDatabase
 from tests.support.waiting import wait_until
 
 
@@ -75,6 +75,6 @@ def database_url(new_database):
 
 @pytest.fixture
 async def database(database_url):
-    database = Database(database_url)
+    database = AdHocDatabase(database_url)
     yield database
     await database.close()

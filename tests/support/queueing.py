@@ -2,6 +2,7 @@
 
 from slotwise.db.bulk import Writes
 from slotwise.pushqueue.items import push
+from tests.support import sql
 
 
 async def push_items(database, items):
@@ -15,7 +16,7 @@ async def queued(database):
     return await database.rows("SELECT kind, reservation_id FROM push_queue ORDER BY id")
 
 
-async def rows_read(database, sql, *parameters):
+async def rows_read(database, statement, *parameters):
     """How many rows and index entries the statement goes through, under its prepared plan.
 
     Its changes are rolled back.
@@ -25,9 +26,9 @@ async def rows_read(database, sql, *parameters):
         WHERE relnamespace = 'public'::regnamespace
     """
     async with database.transaction() as session:
-        ((before,),) = await session.rows(counters)
-        await session.run("SAVEPOINT measured")
-        await session.run(sql, *parameters)
-        await session.run("ROLLBACK TO measured")
-        ((after,),) = await session.rows(counters)
+        ((before,),) = await sql.rows(session, counters)
+        await sql.run(session, "SAVEPOINT measured")
+        await sql.run(session, statement, *parameters)
+        await sql.run(session, "ROLLBACK TO measured")
+        ((after,),) = await sql.rows(session, counters)
     return after - before

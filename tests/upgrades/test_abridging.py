@@ -5,13 +5,13 @@ from pathlib import Path
 import psycopg
 
 from slotwise.common.ids import task_key
-from slotwise.db.database import Database
 from slotwise.db.migrate import migrate
 from slotwise.tasks.queries.views import in_detail, read_views
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
 from tests.support.databases import scratch_database
+from tests.support.sql import AdHocDatabase
 
 
 async def test_a_large_task_is_abridged_by_the_migration_and_stays_whole(postgres_url):
@@ -27,7 +27,7 @@ async def test_a_large_task_is_abridged_by_the_migration_and_stays_whole(postgre
             )
         migrate(url)
 
-        store, key = TaskStore(Database(url)), task_key(number)
+        store, key = TaskStore(AdHocDatabase(url)), task_key(number)
         listed = (await read_views(store, [key]))[key]
         whole = await in_detail(store, listed, Detail.WHOLE)
         await store.database.close()
