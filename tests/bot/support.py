@@ -13,7 +13,7 @@ import pytest
 
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.output import OutputBudget, OutputQueue
-from slotwise.bot.running.runner import open_runner
+from slotwise.bot.running.startup import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.local.config import user_name

@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from slotwise.v1.scheduling_pb2 import Eviction
 from slotwise.v1.task_pb2 import Attempt, Task
 from tests.bot.bench import Bench
 from tests.bot.support import is_running, needs_root, numbers_in, python, sh, until_exists
+from tests.support import farm as farm_support
 from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
 
@@ -22,6 +24,13 @@ SLEEPERS = (
     "[ $SLOTWISE_ATTEMPT = 1 ] || exit 0; echo $PPID > keeper; "
     "(setsid env -i sh -c 'echo $$ >> pids; exec sleep 600' &); echo $$ >> pids; exec sleep 600"
 )
+SHORT_RESTS = """
+import runpy
+from unittest.mock import patch
+from slotwise.bot.protocol import health
+patch.multiple(health, _FIRST_REST_SECONDS=0.5, _CHECK_SECONDS=0.2).start()
+runpy.run_module("slotwise.cli", run_name="__main__")
+"""
 SHIFTED_CLOCK = """
 #include <sys/syscall.h>
 #include <time.h>
@@ -245,6 +254,12 @@ def test_of_two_bots_with_one_name_one_gives_up(bench):
 
 
 @pytest.fixture
+def short_rests(monkeypatch):
+    """An unhealthy bot returns to service sooner than usual."""
+    monkeypatch.setattr(farm_support, "SLOTWISE", [sys.executable, "-Pc", SHORT_RESTS])
+
+
+@pytest.fixture
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -255,7 +270,9 @@ def small_disk(tmp_path):
 
 
 @needs_root
-def test_a_full_disk_takes_a_bot_out_of_service_until_there_is_room(bench, small_disk, monkeypatch):
+def test_a_full_disk_takes_a_bot_out_of_service_until_there_is_room(
+    bench, short_rests, small_disk, monkeypatch
+):
     monkeypatch.chdir(bench.folder)
     bot = bench.add_bot("--work-dir", small_disk)
     (bench.folder / "input").write_bytes(bytes(100_000))
@@ -268,7 +285,7 @@ def test_a_full_disk_takes_a_bot_out_of_service_until_there_is_room(bench, small
     assert states(bench.wait(task_id)) == [Attempt.SETUP_FAILED] * 3 + [Attempt.SUCCEEDED]
 
 
-def test_a_bot_with_no_descriptors_keeps_its_tasks_and_recovers(bench):
+def test_a_bot_with_no_descriptors_keeps_its_tasks_and_recovers(bench, short_rests):
     bot = bench.add_bot()
     running = bench.submit(sh(f"echo $$ > pids; {until_exists('go')}; echo done"))
     bench.pids()

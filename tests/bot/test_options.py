@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from slotwise.bot.host import detect_worker
-from slotwise.bot.running.runner import open_runner
+from slotwise.bot.running.startup import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.cli.main import main
 from slotwise.common.errors import InputError

@@ -1,6 +1,7 @@
 """A result reaches the farm whatever happens to the bot that holds it."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import pytest
 from slotwise.client.errors import SlotwiseError
 from slotwise.v1.task_pb2 import Attempt, Task
 from tests.bot.bench import Bench
-from tests.bot.support import is_running, numbers_in, sh, until_exists
+from tests.bot.support import is_running, needs_root, numbers_in, sh, until_exists
 from tests.support.waiting import wait_until
 
 SCRIPT = f"echo first; echo $$ $PPID > pids; {until_exists('go')}; seq $LINES; echo made > made"
@@ -121,6 +122,60 @@ def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):
     assert (task.state, task.attempts[0].state) == (Task.BOT_DIED, Attempt.BOT_DIED)
     assert (task.end_time, task.HasField("exit_code")) == (ended.end_time, False)
     wait_until(lambda: not outbox(bench, bot))
+
+
+def test_each_member_of_a_gang_adds_its_own_late_result(bench):
+    bots = [bench.add_bot(slots=1, wait=False), bench.add_bot(slots=1)]
+    script = (
+        f"echo $$ >> pids; {until_exists('go')}; echo $SLOTWISE_RANK; exit $((SLOTWISE_RANK * 3))"
+    )
+    task_id = bench.submit(sh(script), slots=2, launch="all")
+    pids = bench.pids(2)
+    for bot in bots:
+        bot.freeze()
+    (bench.folder / "go").touch()
+    wait_until(lambda: not any(map(is_running, pids)))
+    for bot in bots:
+        bot.kill()
+    assert bench.wait(task_id).state == Task.BOT_DIED
+    for bot in bots:
+        bot.start()
+    wait_until(lambda: bench.client.get(task_id).attempts[0].message.count("came later") == 2)
+    task = bench.client.get(task_id)
+    (attempt,) = task.attempts
+    assert "the result of rank 0 came later: SUCCEEDED" in attempt.message
+    assert "the result of rank 1 came later: FAILED" in attempt.message
+    assert (task.state, attempt.state, attempt.exit_code) == (Task.BOT_DIED, Attempt.BOT_DIED, 3)
+    assert sorted(bench.client.read_output(task_id)[0].split()) == [b"0", b"1"]
+
+
+@needs_root
+@pytest.mark.parametrize("may_read", [True, False])
+def test_a_restarted_bot_delivers_with_only_the_users_rights(
+    bench, open_folder, monkeypatch, may_read
+):
+    bench.folder = open_folder / "task"
+    bench.folder.mkdir()
+    shutil.chown(bench.folder, "nobody")
+    monkeypatch.chdir(bench.folder)
+    bot = bench.add_bot("--user", "nobody", "--work-dir", open_folder / "work")
+    task_id = start(bench)
+    bot.freeze()
+    let_it_end(bench)
+    bot.kill()
+    wait_until(lambda: list(open_folder.glob("work/*/outbox/*.json")))
+    made = bench.folder / "made"
+    assert made.owner() == "nobody"
+    if not may_read:
+        made.chmod(0)
+    bot.start()
+    task = bench.wait(task_id)
+    if may_read:
+        assert task.state == Task.SUCCEEDED
+        assert_whole(bench, task_id)
+    else:
+        assert (task.state, task.attempts[0].collected) == (Task.FAILED, [])
+        assert "cannot read 'made': Permission denied" in task.attempts[0].message
 
 
 def test_a_command_that_dies_with_its_bot_keeps_its_output(bench):

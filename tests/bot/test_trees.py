@@ -5,6 +5,7 @@ import os
 import pytest
 
 from slotwise.bot.attempt import StopRequest
+from slotwise.bot.keeper_control import supply
 from slotwise.bot.running import runner
 from slotwise.v1.task_pb2 import Attempt
 from tests.bot.support import (
@@ -173,12 +174,18 @@ async def test_a_stop_does_not_wait_for_what_the_command_left(host, tmp_path, mo
     assert "'sleep'" in result.notices[0]
 
 
-async def test_a_command_that_suspends_its_keeper_still_times_out(host):
+@pytest.fixture
+def watchful(monkeypatch):
+    """The bot looks for suspended keepers more often than usual."""
+    monkeypatch.setattr(supply, "_CHECK_SECONDS", 0.1)
+
+
+async def test_a_command_that_suspends_its_keeper_still_times_out(watchful, host):
     ran = await host.run(sh("kill -STOP $PPID; sleep 600"), time_limit=seconds(0.2))
     assert ran.result.state == Attempt.TIMED_OUT
 
 
-async def test_a_command_that_suspends_its_keeper_can_be_cancelled(host, tmp_path):
+async def test_a_command_that_suspends_its_keeper_can_be_cancelled(watchful, host, tmp_path):
     attempt, done = host.start(sh(f"kill -STOP $PPID; {SLEEPER}"), cwd=str(tmp_path))
     (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
     attempt.request_stop(CANCEL)
@@ -193,7 +200,9 @@ async def test_a_command_that_suspends_its_keeper_can_be_cancelled(host, tmp_pat
         ("kill -KILL $PPID", "was killed"),
     ],
 )
-async def test_a_command_does_not_escape_by_disabling_its_keeper(host, tmp_path, script, cause):
+async def test_a_command_does_not_escape_by_disabling_its_keeper(
+    watchful, host, tmp_path, script, cause
+):
     ran = await host.run(sh(f"echo $$ > pids; {script}; sleep 600"), cwd=str(tmp_path))
     assert ran.result.state == Attempt.BOT_DIED
     assert cause in ran.result.message

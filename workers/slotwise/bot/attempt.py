@@ -1,4 +1,4 @@
-"""Where the bot's two halves meet: the protocol hands a `ClaimedAttempt` to a `AttemptRunner`."""
+"""What `protocol` and `running` share: a claimed attempt, and the interface that runs it."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from slotwise.v1.task_pb2 import Attempt, Task
 
 @dataclass(frozen=True, slots=True)
 class StopRequest:
-    """Why a command must end early, and how its attempt is then reported."""
+    """A request to end a command early, with the state that its attempt is then reported in."""
 
     state: Attempt.State.ValueType
     message: str = ""
     eviction: Eviction | None = None
     max_grace_seconds: float = float("inf")
     ends_gang: bool = False
-    """The reason is this bot's own, so the other members have yet to hear of it."""
+    """The stop began on this bot, so the rest of the gang must be told."""
 
     def result(self) -> Attempt:
         return Attempt(state=self.state, message=self.message, eviction=self.eviction)
@@ -31,7 +31,7 @@ class ClaimedAttempt:
     """One claimed attempt, or this host's part of it."""
 
     task: Task
-    """Shared by the elements of an array, so its `id` is not this attempt's."""
+    """An array's elements share this message, so use `task_id` and not its `id`."""
     task_id: str
     token: str
     number: int
@@ -39,19 +39,19 @@ class ClaimedAttempt:
     output: OutputQueue
     stop: StopRequest | None = None
     on_stop: Callable[[StopRequest], object] | None = None
-    """The runner's, to set while it has something to interrupt."""
+    """The runner sets this while it has something that a stop must interrupt."""
     session: str = ""
     lease_id: str = ""
     record: dict[str, Any] | None = None
-    """From the outbox, if the command ran under an earlier bot."""
+    """The attempt's record from the outbox, if its command ran under an earlier bot."""
     is_position_unsent: Callable[[], bool] = lambda: False
-    """Whether the last word on the output's position has yet to leave this process."""
+    """Says whether the output's latest position has yet to be sent to the keeper."""
     on_close: list[Callable[[], object]] = field(default_factory=list)
     command_ended: bool = False
     is_given_up: bool = False
     """The service refused its output while the command ran."""
     delivered_bytes: int = 0
-    """Rises for as long as its output and files are getting through."""
+    """The bytes of output and files sent so far. A leaving bot waits while this rises."""
 
     def ref(self) -> AttemptRef:
         return AttemptRef(
@@ -61,13 +61,13 @@ class ClaimedAttempt:
         )
 
     def close(self) -> None:
-        """The farm has the result, or has refused it for good."""
+        """Frees what the attempt holds, once the farm has taken its result or refused it."""
         while self.on_close:
             self.on_close.pop()()
         self.output.close()
 
     def request_stop(self, stop: StopRequest) -> None:
-        """The first reason is the one reported. A later one can only shorten the grace period."""
+        """Stops the command. The first request is reported; a later one only shortens the grace."""
         self.stop = self.stop or stop
         if self.on_stop:
             self.on_stop(stop)
@@ -82,7 +82,7 @@ class ClaimedAttempt:
 
 class AttemptRunner(Protocol):
     async def run(self, attempt: ClaimedAttempt) -> Attempt:
-        """Returns how it went, once nothing of the command is left and its files are stored."""
+        """Runs the command, and returns the result once it is gone and its files are stored."""
 
     async def trouble(self) -> str | None:
-        """What would keep it from setting up a task now, if anything."""
+        """Returns what would keep the runner from setting up a task now, if anything."""

@@ -18,7 +18,7 @@ def _own_cgroup() -> Path | None:
 
 
 def own_limits() -> tuple[float, float]:
-    """The cores and the bytes of memory that a container or a service manager allows."""
+    """Returns the cores and the bytes of memory that a container or a service manager allows."""
     cores = memory_bytes = float("inf")
     own = _own_cgroup()
     for folder in (own, *own.parents) if own else ():
@@ -32,7 +32,7 @@ def own_limits() -> tuple[float, float]:
 
 
 def claim_cgroup() -> str | None:
-    """A cgroup to make capped ones under, if the bot has one to itself that it may write."""
+    """Returns a parent for commands' cgroups, if the bot is alone in one that it may write."""
     own = _own_cgroup()
     try:
         if not own or "memory" not in (own / "cgroup.controllers").read_text().split():

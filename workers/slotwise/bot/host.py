@@ -47,7 +47,7 @@ def detect_worker(settings: BotSettings) -> Worker:
 
 
 def visible_gpus() -> list[str] | None:
-    """The GPUs that the bot itself was confined to, if it was. CUDA stops reading at a `-1`."""
+    """Returns the GPUs in the bot's own CUDA_VISIBLE_DEVICES, up to any `-1`, as CUDA does."""
     text = os.environ.get("CUDA_VISIBLE_DEVICES")
     if text is None:
         return None

@@ -8,13 +8,13 @@ from slotwise.bot.host import detect_worker
 from slotwise.bot.keeper.tree import PR_SET_DUMPABLE, prctl
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.session import Bot
-from slotwise.bot.running.runner import open_runner
+from slotwise.bot.running.startup import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 
 
 async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
-    """`stop` drains the bot. A SIGTERM after that, or any SIGINT, evicts what it runs."""
+    """Runs a bot. `stop` drains it; a SIGTERM after that, or any SIGINT, evicts its tasks."""
     # Otherwise a command of the same user could read the token in /proc.
     prctl(PR_SET_DUMPABLE, 0)
     worker = detect_worker(settings)

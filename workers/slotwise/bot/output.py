@@ -10,7 +10,7 @@ from slotwise.common.files import MAX_OUTPUT_BYTES
 from slotwise.v1.task_pb2 import OutputChunk
 
 MAX_PIECE_BYTES = 2**16
-"""The most that one `write` may carry."""
+"""The most bytes that one `write` may carry."""
 
 # The command's keeper holds a copy of what is only in memory, and should stay small.
 _MAX_MEMORY_BYTES = 2 * 2**20
@@ -31,41 +31,18 @@ class OutputPosition(NamedTuple):
     """How far a queue has got. With its file and its later writes, this rebuilds it."""
 
     safe_writes: int = 0
-    """How many of the first writes are stored, in the file, or dropped."""
+    """The number of writes, from the first, that the keeper need no longer keep a copy of."""
     room_bytes: int = MAX_OUTPUT_BYTES
     truncated: bool = False
     file_start: int = 0
     file_end: int = 0
     sequence: int = 0
     offered_bytes: int = 0
-    """What may be on its way to the service, and so must be cut into the same chunks again."""
+    """The bytes that may have reached the service. They must be resent in the same chunks."""
 
 
 class OutputQueue:
     """A queue of writes. Its older part may be in a file; its newer part is in memory."""
-
-    __slots__ = (
-        "_budget",
-        "_file",
-        "_file_end",
-        "_file_start",
-        "_memory",
-        "_memory_writes",
-        "_offered_bytes",
-        "_offered_chunks",
-        "_on_news",
-        "_rank",
-        "_room_bytes",
-        "_safe_writes",
-        "_sequence",
-        "_writes",
-        "has_file",
-        "on_position",
-        "on_room",
-        "path",
-        "scratch_dir",
-        "truncated",
-    )
 
     def __init__(self, budget: OutputBudget, rank: int, on_news: Callable[[], None]) -> None:
         self._budget = budget
@@ -81,7 +58,7 @@ class OutputQueue:
         self.truncated = False
         self.scratch_dir = ""
         self.path = ""
-        """Of the file, which is made when it is first needed."""
+        """The path of the queue's file, which is made when it is first needed."""
         self.on_room: Callable[[], None] | None = None
         """Called once, when a writer that was asked to pause may go on."""
         self.on_position: Callable[[OutputPosition], None] | None = None
@@ -127,7 +104,7 @@ class OutputQueue:
         return len(self._memory) < limit_bytes or self.spill()
 
     def offer(self) -> list[OutputChunk]:
-        """The oldest output, as much as suits one call. It stays the same until `confirm`."""
+        """Returns the oldest output, as much as suits one call, and the same until `confirm`."""
         size = self._offered_bytes or _OFFER_BYTES
         records = b""
         if self._file is not None:
@@ -149,7 +126,7 @@ class OutputQueue:
         ]
 
     def confirm(self) -> None:
-        """The service has stored what was offered."""
+        """Drops what was offered, now that the service has stored it."""
         from_file = min(self._offered_bytes, self._file_end - self._file_start)
         self._file_start += from_file
         from_memory = self._offered_bytes - from_file
@@ -215,7 +192,7 @@ class OutputQueue:
 def _whole_writes(
     records: bytes | bytearray,
 ) -> Iterator[tuple[OutputChunk.Stream.ValueType, int, int]]:
-    """The stream of each, and where its data starts and ends."""
+    """Yields each complete write's stream, and where its data starts and ends."""
     end = 0
     while (start := end + _HEADER.size) <= len(records):
         stream, size = _HEADER.unpack_from(records, end)

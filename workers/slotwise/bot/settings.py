@@ -6,7 +6,7 @@ from pathlib import Path
 from slotwise.common.ids import DEFAULT
 
 SUBMITTER = "submitter"
-"""In place of a user's name: run each task as whoever submitted it."""
+"""The value of `--user` that runs each task as whoever submitted it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class BotSettings:
     backend: str | None = None
     """A first guess at where the backend listens."""
     resources: dict[str, int] = field(default_factory=dict)
-    """These, and `labels`, replace what the bot detects under the same names."""
+    """Resources and labels replace what the bot detects under the same names."""
     labels: dict[str, list[str]] = field(default_factory=dict)
     user: str | None = None
     work_dir: Path | None = None

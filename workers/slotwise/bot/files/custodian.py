@@ -5,7 +5,8 @@ import asyncio
 from slotwise.bot.attempt import ClaimedAttempt, StopRequest
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files import custody
-from slotwise.bot.keeper_control.supply import KeeperHandle, KeeperSupply
+from slotwise.bot.keeper_control.handle import KeeperHandle
+from slotwise.bot.keeper_control.supply import KeeperSupply
 from slotwise.bot.output import OutputPosition
 
 _WRITE_DOWN_SECONDS = 1.0
@@ -31,8 +32,7 @@ class Custodian:
 
     def stop_command(self, stop: StopRequest) -> None:
         reason = (self._attempt.stop or stop).result()
-        self._keeper.tell(wire.STOP_REASON, reason.SerializeToString())
-        self._keeper.tell(wire.STOP, stop.max_grace_seconds)
+        self._keeper.tell(wire.StopCommand(stop.max_grace_seconds, reason.SerializeToString()))
 
     def write_down_soon(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_WRITE_DOWN_SECONDS, self._write_down)
@@ -42,17 +42,17 @@ class Custodian:
         await self._keepers.retire(self._keeper)
 
     def _tell_position(self, position: OutputPosition) -> None:
-        self._keeper.tell(wire.POSITION, position._asdict())
+        self._keeper.tell(wire.OutputMoved(position._asdict()))
 
     def _write_down(self) -> None:
         self._may_have_files = True
-        self._keeper.tell(wire.WRITE_DOWN)
+        self._keeper.tell(wire.WriteRecord())
 
     def _release(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._attempt.output.on_position = None
-        self._keeper.tell(wire.FORGET)
+        self._keeper.tell(wire.ForgetRecord())
         if self._may_have_files or self._attempt.output.has_file:
             custody.remove_entry(self._path)
         if not self._is_retired:

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.01
 
 
 def ticket_of(attempt: ClaimedAttempt) -> dict[str, Any]:
-    """What a later bot needs to know of the attempt to deliver its result."""
+    """Returns what a later bot must know of the attempt to deliver its result."""
     return {
         "task": attempt.task.SerializeToString(),
         "task_id": attempt.task_id,
@@ -43,21 +43,21 @@ class Outbox:
         self.path = path
 
     def entry_path(self, attempt: ClaimedAttempt) -> str:
-        """Without the ending that each of the entry's files has."""
+        """Returns the path of the attempt's files here, without their suffixes."""
         return (
             f"{self.path}/{attempt.task_id.replace('/', '')}.{attempt.number}.{attempt.token[:8]}"
         )
 
     def written_ids(self) -> set[str]:
-        """The tasks whose results are on the disk."""
+        """Returns the tasks whose results are on the disk."""
         return self._ids(custody.RECORD)
 
     def unwritten_ids(self) -> set[str]:
-        """The tasks whose results a keeper is trying to write."""
+        """Returns the tasks whose results a keeper is trying to write."""
         return self._ids(custody.UNFINISHED_RECORD) - self.written_ids()
 
     async def wait_for_keepers(self, seconds: float) -> bool:
-        """Whether all that have had a result in custody are gone by then."""
+        """Waits for every keeper that has run a command to exit. Returns False on a timeout."""
         deadline = time.monotonic() + seconds
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -97,7 +97,7 @@ def _recovered_attempt(path: Path, budget: OutputBudget) -> ClaimedAttempt:
     placement = Placement.FromString(bytes.fromhex(ticket["placement"]))
     output = OutputQueue(budget, placement.rank, lambda: None)
     output.path = str(path.with_suffix(custody.OUTPUT))
-    writes = [(stream, bytes.fromhex(data)) for stream, data in record.pop("writes")]
+    writes = [(one["stream"], bytes.fromhex(one["data"])) for one in record.pop("writes")]
     try:
         output.restore(OutputPosition(**record.get("position", {})), writes)
     except OSError as error:

@@ -10,14 +10,15 @@ from pathlib import Path
 import grpc
 
 from slotwise.bot.attempt import ClaimedAttempt
-from slotwise.bot.keeper_control.supply import KeeperDiedError, KeeperHandle
+from slotwise.bot.keeper import wire
+from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.retries import persist
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import CHUNK_BYTES, write_under
 from slotwise.v1.files_pb2 import DownloadFileRequest, UploadFileRequest
 from slotwise.v1.files_pb2_grpc import FilesStub
-from slotwise.v1.task_pb2 import File
+from slotwise.v1.task_pb2 import Attempt, File
 
 _PARALLEL_FILES = 4
 
@@ -27,15 +28,23 @@ class TransferError(Exception):
 
 
 class FileTransfers:
-    """Both directions wait out any outage, and raise `TransferError` for what won't pass."""
+    """Downloads and uploads wait out any outage. A lasting failure is a `TransferError`."""
 
     def __init__(self, channel: grpc.aio.Channel, token: str, downloads: asyncio.Semaphore) -> None:
         self._downloads = downloads
         self._stub = FilesStub(channel)
         self._metadata = bearer(token)
 
-    async def download_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
-        """Makes the folder, which no task's user can enter until a keeper hands it over."""
+    async def fetch_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
+        """Downloads the inputs into a new folder, and gives up if the attempt is stopped."""
+        download = asyncio.create_task(self._download_inputs(attempt, folder))
+        attempt.on_stop = lambda _: download.cancel()
+        await asyncio.wait([download])
+        if not download.cancelled():
+            download.result()
+
+    async def _download_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
+        # No task's user can enter the folder until a keeper hands it over.
         os.mkdir(folder, 0o700)
         waiting = iter(attempt.task.inputs)
 
@@ -55,10 +64,34 @@ class FileTransfers:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def upload(
-        self, attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, index: int
+    async def store_collected(
+        self,
+        attempt: ClaimedAttempt,
+        keeper: KeeperHandle,
+        user: str | None,
+        ended: wire.CommandEnded,
+        result: Attempt,
     ) -> None:
-        call = partial(self._upload, attempt, file, keeper, index, attempt.delivered_bytes)
+        """Uploads the collected files and lists them in the result, which fails if one is lost."""
+        stored = set()
+        for fields in ended.collected:
+            file = File(**fields)
+            source = wire.ReadFile(user, file.path, ended.real_paths[file.path], 0, 0)
+            try:
+                if file.sha256 not in stored:
+                    await self._store(attempt, file, keeper, source)
+            except TransferError as error:
+                result.message = "; ".join(filter(None, (result.message, str(error))))
+                if result.state == Attempt.SUCCEEDED:
+                    result.state = Attempt.FAILED
+                return
+            stored.add(file.sha256)
+            result.collected.append(file)
+
+    async def _store(
+        self, attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, source: wire.ReadFile
+    ) -> None:
+        call = partial(self._upload, attempt, file, keeper, source, attempt.delivered_bytes)
         try:
             await persist("UploadFile", call)
         except grpc.aio.AioRpcError as error:
@@ -88,12 +121,12 @@ class FileTransfers:
         attempt: ClaimedAttempt,
         file: File,
         keeper: KeeperHandle,
-        index: int,
+        source: wire.ReadFile,
         delivered_bytes: int,
     ) -> None:
         call = self._stub.UploadFile(metadata=self._metadata)
         try:
-            async for request in _upload_requests(attempt, file, keeper, index):
+            async for request in _upload_requests(attempt, file, keeper, source):
                 await call.write(request)
                 # A try that gets no further than the one before it is no progress.
                 delivered_bytes += len(request.data) or 1
@@ -108,16 +141,19 @@ class FileTransfers:
 
 
 async def _upload_requests(
-    attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, index: int
+    attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, source: wire.ReadFile
 ) -> AsyncIterator[UploadFileRequest]:
     request = UploadFileRequest(
         sha256=file.sha256, size_bytes=file.size_bytes, attempt=attempt.ref()
     )
     for offset in range(0, max(file.size_bytes, 1), CHUNK_BYTES):
-        data = await keeper.read(index, offset, min(CHUNK_BYTES, file.size_bytes - offset))
-        if isinstance(data, str):
-            raise TransferError(data)
-        request.data = data
+        size_bytes = min(CHUNK_BYTES, file.size_bytes - offset)
+        piece: wire.FileData = await keeper.ask(
+            source._replace(offset=offset, size_bytes=size_bytes)
+        )
+        if piece.error:
+            raise TransferError(piece.error)
+        request.data = piece.data
         yield request
         request = UploadFileRequest()
 

@@ -58,7 +58,7 @@ class WorkDir:
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     def check_only_root_can_move(self) -> None:
-        """Root changes owners and deletes in here, so a task must not be able to swap it."""
+        """Refuses a folder that a task could swap for another, as root chowns and deletes in it."""
         for folder in (*self.path.parents, *self.path.resolve().parents):
             status = folder.stat()
             is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -66,7 +66,7 @@ class WorkDir:
                 raise InputError(f"others can change {folder}; choose a --work-dir outside it")
 
     async def lock(self) -> range:
-        """Returns the marks of this folder's keepers, which are the same after a restart."""
+        """Locks the folder, and returns its keepers' marks, which are the same after a restart."""
         # A bot that was killed a moment ago may not have let go yet.
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while not self._try_lock():
@@ -93,11 +93,11 @@ class WorkDir:
         return f"{self._scratch}/{name}-{attempt}-{os.urandom(4).hex()}"
 
     def keep(self, scratch_dir: str) -> None:
-        """The attempt is over, and its directory may go when its time or the disk runs out."""
+        """Keeps an ended attempt's directory until its time is up or the disk runs short."""
         self._kept.append((time.monotonic() + KEEP_SCRATCH_SECONDS, scratch_dir))
 
     def spare(self, scratch_dirs: Container[str]) -> None:
-        """These hold files that are yet to be delivered, so they stay until `keep` is called."""
+        """Protects directories with undelivered files from sweeps, until `keep` is called."""
         self._kept = deque(one for one in self._kept if one[1] not in scratch_dirs)
 
     async def sweep_forever(self) -> None:
@@ -134,7 +134,7 @@ def remove_tree(path: str) -> None:
 
 
 def _make_writable(path: str) -> None:
-    """Build tools leave read-only folders, which only root could empty as they are."""
+    """Opens up the read-only folders that build tools leave, so that they can be emptied."""
     with suppress(OSError):
         if stat.S_ISDIR(os.lstat(path).st_mode):
             os.chmod(path, 0o700)

@@ -4,10 +4,10 @@ import os
 import select
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
+from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.custody import Custody
-from slotwise.bot.keeper.wire import OUTPUT, SOCKET_FD, frame, unframe
+from slotwise.bot.keeper.wire import SOCKET_FD
 
 
 class BotGoneError(Exception):
@@ -15,7 +15,7 @@ class BotGoneError(Exception):
 
 
 class BotSocket:
-    """Never blocks while a command runs: a frozen bot must not suspend a time limit."""
+    """The socket never blocks while a command runs, so a frozen bot can't delay a time limit."""
 
     def __init__(self, custody: Custody) -> None:
         self._custody = custody
@@ -24,10 +24,9 @@ class BotSocket:
         self._received = bytearray()
         self.unsent = bytearray()
 
-    def queue(self, *message: Any) -> None:
-        if message[0] == OUTPUT:
-            self._custody.keep_output(*message[1:])
-        self.unsent += frame(*message)
+    def queue(self, message: wire.FromKeeper) -> None:
+        self._custody.note(message)
+        self.unsent += wire.frame(message)
 
     def send_some(self) -> None:
         try:
@@ -46,24 +45,26 @@ class BotSocket:
             raise BotGoneError
         self._received += data
 
-    def messages(self) -> Iterator[tuple[Any, ...]]:
-        """All but those about custody, which are obeyed here."""
-        return (one for one in unframe(self._received) if not self._custody.obey(*one))
+    def messages(self) -> Iterator[wire.Message]:
+        """Yields the messages that have arrived, each after the custody has seen it."""
+        for message in wire.unframe(self._received):
+            self._custody.note(message)
+            yield message
 
-    def hear_out(self) -> None:
-        """Takes in what a bot that is gone said last."""
+    def read_last_messages(self) -> None:
+        """Lets the custody see what the bot sent just before it went away."""
         with suppress(BotGoneError, BlockingIOError):
             while True:
                 self.receive_some()
         for _ in self.messages():
             pass
 
-    def wait_for_message(self) -> tuple[Any, ...]:
+    def wait_for_message(self) -> wire.Message:
         while self.unsent:
             self.send_some()
             if self.unsent:
                 select.select([], [SOCKET_FD], [])
-        while not (message := next(self.messages(), None)):
+        while (message := next(self.messages(), None)) is None:
             select.select([SOCKET_FD], [], [])
             self.receive_some()
         return message

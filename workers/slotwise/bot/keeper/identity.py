@@ -8,31 +8,41 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from slotwise.bot.keeper.errors import StartError
+from slotwise.common.errors import quoted
+
 _CACHE_SECONDS = 60
 
 
 class Identity(NamedTuple):
+    name: str
     uid: int
     gid: int
     groups: list[int]
     env: dict[str, str]
 
 
-def find_identity(name: str) -> Identity:
-    """Raises KeyError if this host has no such user."""
-    return _look_up(name, time.monotonic() // _CACHE_SECONDS)
+def find_identity(name: str, *, may_be_root: bool = True) -> Identity:
+    """Raises `StartError` if this host has no such user, or if tasks may not run as that one."""
+    try:
+        identity = _look_up(name, time.monotonic() // _CACHE_SECONDS)
+    except KeyError:
+        raise StartError(f"this host has no user {quoted(name)}") from None
+    if identity.uid == 0 and not may_be_root:
+        raise StartError("this bot runs tasks as their submitter, but not as root")
+    return identity
 
 
 @lru_cache(maxsize=64)
 def _look_up(name: str, _period: float) -> Identity:
     entry = pwd.getpwnam(name)
     env = {"HOME": entry.pw_dir, "USER": name, "LOGNAME": name, "SHELL": entry.pw_shell}
-    return Identity(entry.pw_uid, entry.pw_gid, os.getgrouplist(name, entry.pw_gid), env)
+    return Identity(name, entry.pw_uid, entry.pw_gid, os.getgrouplist(name, entry.pw_gid), env)
 
 
 @contextmanager
 def acting_as(identity: Identity | None) -> Iterator[None]:
-    """Root stays only as the saved id, which `exec` overwrites: a child has no way back."""
+    """Takes on a user's ids. Root stays as the saved id, which `exec` overwrites in a child."""
     if identity is None:
         yield
         return

@@ -1,103 +1,116 @@
-"""A keeper's life: one order after another, until the bot is gone."""
+"""A keeper's main loop: it serves one request after another, until the bot is gone."""
 
 import os
 import resource
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
+from slotwise.bot.keeper.drivers.choice import choose_driver
+from slotwise.bot.keeper.drivers.interface import ProcessSpec
+from slotwise.bot.keeper.drivers.process import CATCHABLE_SIGNALS
+from slotwise.bot.keeper.errors import StartError
 from slotwise.bot.keeper.files.custody import Custody
+from slotwise.bot.keeper.files.directory import CommandDirectory
+from slotwise.bot.keeper.files.streams import OutputStreams
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.bot.keeper.marks import set_mark
 from slotwise.bot.keeper.monitor import CommandMonitor
-from slotwise.bot.keeper.start import CATCHABLE_SIGNALS, KeeperSettings, Launch, StartError
+from slotwise.bot.keeper.task_view import view_task
 from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, ProcessTree, prctl
-
-if TYPE_CHECKING:
-    from slotwise.bot.keeper.files.collect import CollectedFiles
 
 
 class Keeper:
     def __init__(self) -> None:
         self._custody = Custody()
-        self._link = BotSocket(self._custody)
-        self._setup = KeeperSettings(*self._link.wait_for_message()[1:])
-        set_mark(self._setup.mark)
-        _limit_open_files(self._setup.max_open_files)
+        self._socket = BotSocket(self._custody)
+        settings = self._socket.wait_for_message()
+        assert isinstance(settings, wire.KeeperSettings)
+        self._settings = settings
+        set_mark(settings.mark)
+        _limit_open_files(settings.max_open_files)
         self._child_exits = _notice_child_exits()
-        self._collection: CollectedFiles | None = None
         self._identity: Identity | None = None
+        """The user of the last command, or of the last file that was read."""
 
     def serve(self) -> None:
-        self._link.queue(wire.READY)
+        self._socket.queue(wire.Ready())
         try:
             while True:
-                self._obey(*self._link.wait_for_message())
+                match request := self._socket.wait_for_message():
+                    case wire.RunCommand():
+                        self._custody.begin(request)
+                        self._socket.queue(self._run(request))
+                    case wire.ReadFile():
+                        self._socket.queue(self._read(request))
         except BotGoneError:
-            self._link.hear_out()
+            self._socket.read_last_messages()
             self._custody.write_before_exit()
 
-    def _obey(self, kind: int, *arguments: Any) -> None:
-        if kind == wire.RUN:
-            order, self._collection = wire.RunCommand(*arguments), None
-            self._custody.begin(order)
-            outcome = self._run(order)
-            self._custody.keep_outcome(outcome, self._real_paths())
-            self._link.queue(wire.ENDED, *outcome)
-        elif kind == wire.REOPEN:
-            self._reopen(*arguments)
-        elif kind == wire.READ and self._collection:
-            with acting_as(self._identity):
-                self._link.queue(wire.DATA, self._collection.read(*arguments))
-        elif kind == wire.READ:
-            self._link.queue(wire.DATA, "this host no longer has the user who collected the files")
-
-    def _real_paths(self) -> list[str]:
-        return self._collection.real_paths if self._collection else []
-
-    def _reopen(self, user: str | None, files: list[Any], real_paths: list[str]) -> None:
-        from slotwise.bot.keeper.files.collect import CollectedFiles
-
-        self._collection = None
-        with suppress(KeyError):
-            self._identity = find_identity(user) if user else None
-            self._collection = CollectedFiles.reopened(files, real_paths)
-
-    def _run(self, order: wire.RunCommand) -> wire.CommandEnded:
-        launch = Launch(order, self._setup)
-        try:
-            tree = ProcessTree(launch.start(), self._setup.mark)
-        except StartError as error:
-            if launch.cgroup:
-                launch.cgroup.close()
-            return wire.CommandEnded(
-                error.ending, [str(error)], launch.notices, left_scratch=launch.close()
-            )
-        watch = CommandMonitor(order, launch, tree, self._link, self._child_exits)
-        watch.run()
-        killed_by_kernel = launch.cgroup and launch.cgroup.close() and watch.ending == wire.EXITED
-        found = self._collect(order.collect, launch.identity) if order.collect else None
-        return wire.CommandEnded(
-            wire.OUT_OF_MEMORY if killed_by_kernel else watch.ending,
-            watch.file_errors + (found.errors if found else []),
-            launch.notices + watch.notices + (found.notices if found else []),
-            tree.exit_code,
-            tree.cpu_seconds,
-            tree.peak_memory_bytes,
-            launch.in_scratch,
-            launch.close(),
-            tuple(found.files) if found else (),
+    def _run(self, request: wire.RunCommand) -> wire.CommandEnded:
+        """Prepares the files, has a driver start the command, follows it, and collects."""
+        task = view_task(request.task, self._settings.task_defaults)
+        directory, streams = (
+            CommandDirectory(request, task),
+            OutputStreams(request.stream_paths, task),
         )
+        driver = choose_driver(task, self._settings)
+        try:
+            user = request.user
+            identity = self._identity = (
+                find_identity(user, may_be_root=request.may_be_root) if user else None
+            )
+            env = self._settings.env | (identity.env if identity else {}) | request.env
+            env["PWD"] = directory.enter(identity)
+            pid = driver.spawn(
+                ProcessSpec(list(task.command), env, identity, streams.open(identity))
+            )
+        except (StartError, OSError) as error:
+            driver.close()
+            streams.close()
+            if isinstance(error, OSError):
+                error = StartError(f"cannot set the command up: {error}", wire.SETUP_FAILED)
+            return wire.CommandEnded(
+                error.ending, [str(error)], directory.notices, directory.leave()
+            )
+        tree = ProcessTree(pid, self._settings.mark)
+        monitor = CommandMonitor(
+            task, request.straggler_seconds, tree, streams, self._socket, self._child_exits
+        )
+        monitor.run(announces_scratch=directory.is_scratch)
+        streams.close()
+        killed_for_memory = driver.close() and monitor.ending == wire.EXITED
+        ended = wire.CommandEnded(
+            ending=wire.OUT_OF_MEMORY if killed_for_memory else monitor.ending,
+            errors=streams.errors,
+            notices=directory.notices + monitor.notices,
+            used_scratch=directory.is_scratch,
+            exit_code=tree.exit_code,
+            cpu_seconds=tree.cpu_seconds,
+            peak_memory_bytes=tree.peak_memory_bytes,
+        )
+        if task.collect:
+            # Few tasks need this module, and it would add megabytes to every keeper.
+            from slotwise.bot.keeper.files.collect import add_collected
 
-    def _collect(self, patterns: list[str], identity: Identity | None) -> "CollectedFiles":
-        # Few tasks need it, and it would add megabytes to every keeper.
-        from slotwise.bot.keeper.files.collect import CollectedFiles
+            with acting_as(identity):
+                ended = add_collected(ended, task.collect)
+        return ended._replace(left_scratch=True) if directory.leave() else ended
 
-        with acting_as(identity):
-            self._collection, self._identity = CollectedFiles(patterns), identity
-        return self._collection
+    def _read(self, request: wire.ReadFile) -> wire.FileData:
+        from slotwise.bot.keeper.files.collect import read_file
+
+        # The identity is kept, so that a long upload does not depend on the host's user database.
+        if request.user != (self._identity.name if self._identity else None):
+            try:
+                self._identity = find_identity(request.user) if request.user else None
+            except StartError:
+                return wire.FileData(
+                    error="this host no longer has the user who collected the files"
+                )
+        with acting_as(self._identity):
+            return read_file(request)
 
 
 def _limit_open_files(count: int) -> None:
@@ -108,7 +121,7 @@ def _limit_open_files(count: int) -> None:
 
 
 def _notice_child_exits() -> int:
-    """A descriptor that becomes readable whenever a child ends."""
+    """Returns a descriptor that becomes readable whenever a child ends."""
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     os.set_blocking(writer, False)
@@ -119,7 +132,7 @@ def _notice_child_exits() -> int:
 
 def main() -> None:
     os.setsid()
-    # What a signal means is for the bot to say, whether a supervisor or a command sends it.
+    # Only the bot may stop a keeper, so signals from a supervisor or a command are ignored.
     for number in CATCHABLE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -21,7 +21,7 @@ def set_mark(mark: int) -> None:
 
 
 def marked(marks: Container[int]) -> list[int]:
-    """Reads the whole process table. Leaves out the caller, and processes that have exited."""
+    """Returns the live processes with these marks, other than the caller. It reads all of /proc."""
     if sys.platform != "linux":
         return []
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
@@ -29,7 +29,7 @@ def marked(marks: Container[int]) -> list[int]:
 
 
 def signal_marked(marks: Container[int], number: int) -> int:
-    """Returns how many it signalled."""
+    """Signals the processes with these marks, and returns how many there were."""
     count = 0
     for pid in marked(marks):
         with suppress(ProcessLookupError, PermissionError):

@@ -5,16 +5,20 @@ import select
 import signal
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
-from slotwise.bot.keeper.identity import acting_as
-from slotwise.bot.keeper.start import Launch, describe
+from slotwise.bot.keeper.files.streams import OutputStreams
+from slotwise.bot.keeper.task_view import seconds
 from slotwise.bot.keeper.tree import ProcessTree
 from slotwise.common.errors import quoted
 
+if TYPE_CHECKING:
+    from slotwise.v1.task_pb2 import Task
+
 _NEVER = float("inf")
-_READ_BYTES = 2**16
+_DEFAULT_GRACE_SECONDS = 30.0
 _MAX_SIGNALS_READ = 256
 _MAX_UNSENT_BYTES = 2**18
 _MAX_PIPE_BYTES = 2**20
@@ -26,31 +30,35 @@ _MAX_NAMES_SHOWN = 10
 
 
 class CommandMonitor:
+    """Forwards a command's output, and enforces its limits and the bot's requests to stop."""
+
     def __init__(
         self,
-        order: wire.RunCommand,
-        launch: Launch,
+        task: "Task",
+        straggler_seconds: float,
         tree: ProcessTree,
-        link: BotSocket,
+        streams: OutputStreams,
+        socket: BotSocket,
         child_exits: int,
     ) -> None:
-        self._order = order
-        self._launch = launch
+        self._task = task
+        self._straggler_seconds = straggler_seconds
         self._tree = tree
-        self._link = link
+        self._streams = streams
+        self._socket = socket
         self._child_exits = child_exits
-        self._pipes = list(launch.pipes)
+        self._pipes = list(streams.pipes)
         now = time.monotonic()
-        self._terminate_at = now + (order.time_limit_seconds or _NEVER)
+        self._terminate_at = now + (seconds(task.time_limit) or _NEVER)
         self._kill_at = _NEVER
         self._terminated = False
         self._sample_at = now + _SAMPLE_SECONDS
         self._samples = 0
         self.ending = wire.EXITED
-        self.file_errors: list[str] = []
         self.notices: list[str] = []
 
-    def run(self) -> None:
+    def run(self, *, announces_scratch: bool) -> None:
+        self._announces_scratch = announces_scratch
         try:
             self._obey()
             while not self._tree.gone:
@@ -60,7 +68,7 @@ class CommandMonitor:
         except BotGoneError:
             self._end(wire.STOPPED, 0)
         finally:
-            # Only if the bot died, or this code failed, is anything left to kill.
+            # Processes are left only if the bot died or this code failed.
             while not self._tree.gone:
                 self._tree.signal(signal.SIGKILL)
                 time.sleep(_KILL_AGAIN_SECONDS / 10)
@@ -68,54 +76,53 @@ class CommandMonitor:
         self._drain()
 
     def _wait(self) -> None:
-        link = self._link
+        socket = self._socket
         readers = [wire.SOCKET_FD, self._child_exits]
-        if len(link.unsent) < _MAX_UNSENT_BYTES:
+        if len(socket.unsent) < _MAX_UNSENT_BYTES:
             readers += self._pipes
         deadline = min(self._terminate_at, self._kill_at, self._sample_at)
         readable, writable, _ = select.select(
             readers,
-            [wire.SOCKET_FD] if link.unsent else [],
+            [wire.SOCKET_FD] if socket.unsent else [],
             [],
             max(0, deadline - time.monotonic()),
         )
         for descriptor in readable:
-            if descriptor in self._launch.pipes:
+            if descriptor in self._pipes:
                 self._forward(descriptor)
         # Without a subreaper, the rest of the group ends unannounced.
         if self._child_exits in readable or self._tree.exit_code is not None:
             self._reap()
         if wire.SOCKET_FD in readable:
-            link.receive_some()
+            socket.receive_some()
             self._obey()
         if writable:
-            link.send_some()
+            socket.send_some()
 
     def _reap(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._child_exits, _MAX_SIGNALS_READ)
         self._tree.reap()
         if self._tree.exit_code is not None and not self._terminated:
-            self._terminate_at = min(
-                self._terminate_at, time.monotonic() + self._order.straggler_seconds
-            )
+            self._terminate_at = min(self._terminate_at, time.monotonic() + self._straggler_seconds)
 
     def _obey(self) -> None:
-        for _stop, max_grace_seconds in self._link.messages():
-            self._end(wire.STOPPED, min(self._order.grace_seconds, max_grace_seconds))
+        for message in self._socket.messages():
+            if isinstance(message, wire.StopCommand):
+                self._end(wire.STOPPED, message.max_grace_seconds)
 
     def _act_on_deadlines(self) -> None:
         now = time.monotonic()
         if now >= self._terminate_at:
-            self._end(wire.OUT_OF_TIME, self._order.grace_seconds)
+            self._end(wire.OUT_OF_TIME)
         if now >= self._sample_at:
             self._sample(now)
         if now >= self._kill_at:
             self._tree.signal(signal.SIGKILL)
             self._kill_at = now + _KILL_AGAIN_SECONDS
 
-    def _end(self, ending: str, grace_seconds: float) -> None:
-        """A command that has exited by itself keeps its own outcome."""
+    def _end(self, ending: str, max_grace_seconds: float = _NEVER) -> None:
+        """Starts to end the processes. If the command has exited already, its ending stays."""
         self._tree.reap()
         if not self._terminated and not self._tree.gone:
             self._terminated, self._terminate_at = True, _NEVER
@@ -125,7 +132,9 @@ class CommandMonitor:
                 self._name_stragglers()
             self._tree.signal(signal.SIGKILL if ending == wire.OUT_OF_MEMORY else signal.SIGTERM)
             self._tree.signal(signal.SIGCONT)
-        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+        task = self._task
+        grace_seconds = seconds(task.grace) if task.HasField("grace") else _DEFAULT_GRACE_SECONDS
+        self._kill_at = min(self._kill_at, time.monotonic() + min(grace_seconds, max_grace_seconds))
 
     def _name_stragglers(self) -> None:
         names = sorted(set(self._tree.names()))
@@ -136,10 +145,10 @@ class CommandMonitor:
         self.notices.append(f"{notice}: {listed}" if listed else notice)
 
     def _sample(self, now: float) -> None:
-        if not self._samples and self._launch.in_scratch:
-            self._link.queue(wire.IN_SCRATCH)
+        if not self._samples and self._announces_scratch:
+            self._socket.queue(wire.InScratch())
         self._samples += 1
-        limit_bytes, started = self._order.mem_limit_bytes, time.process_time()
+        limit_bytes, started = self._task.mem_limit_mib * 2**20, time.process_time()
         if self._tree.uses_more_memory_than(limit_bytes or _NEVER):
             self._end(wire.OUT_OF_MEMORY, 0)
         pause_seconds = min(
@@ -150,24 +159,11 @@ class CommandMonitor:
         )
 
     def _forward(self, pipe: int) -> int:
-        data, stream = os.read(pipe, _READ_BYTES), self._launch.pipes[pipe]
-        self._link.queue(wire.OUTPUT, stream, data)
-        if stream in self._launch.files:
-            self._copy_to_file(stream, data)
-        return len(data)
+        self._socket.queue(output := self._streams.read(pipe))
+        return len(output.data)
 
     def _drain(self) -> None:
-        """Takes what is there and no more: a pipe may have been handed to some other program."""
+        """Forwards what is left in the pipes, without waiting: another program may hold one."""
         left_bytes = _MAX_PIPE_BYTES * len(self._pipes)
         while left_bytes > 0 and (readable := select.select(self._pipes, [], [], 0)[0]):
             left_bytes -= sum(map(self._forward, readable))
-
-    def _copy_to_file(self, stream: int, data: bytes) -> None:
-        try:
-            with acting_as(self._launch.identity):
-                while data:
-                    data = data[os.write(self._launch.files[stream], data) :]
-        except OSError as error:
-            self.file_errors.append(describe("write", self._order.stream_files[stream][0], error))
-            with suppress(OSError):
-                os.close(self._launch.files.pop(stream))

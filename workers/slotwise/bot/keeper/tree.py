@@ -26,7 +26,7 @@ class ProcessTree:
         self._leader = leader
         self._mark = mark
         self.exit_code: int | None = None
-        """The leader's."""
+        """The exit code of the command's first process, once that has ended."""
         self.gone = False
         self.cpu_seconds = 0.0
         self.peak_memory_bytes = 0
@@ -44,7 +44,7 @@ class ProcessTree:
             self.gone = sys.platform == "linux" or not _signal(-self._leader, 0)
 
     def signal(self, number: int) -> None:
-        """Each process gets it once: the group at one stroke, which no fork can outrun."""
+        """Signals each process once. The group goes in one call, which no fork can outrun."""
         pids = self._pids()
         # With its leader reaped, the group's number could be anyone's once the group is empty.
         by_group = self.exit_code is None or sys.platform != "linux"
@@ -56,12 +56,15 @@ class ProcessTree:
                     _signal(pid, number)
 
     def names(self) -> list[str]:
-        """The program that each process runs. Arguments are left out, as they may hold secrets."""
+        """Returns each process's program. Arguments are left out, as they may hold secrets."""
         names = (_read(f"/proc/{pid}/comm").rstrip(b"\n") for pid in self._pids())
         return [os.fsdecode(name) for name in names if name]
 
     def uses_more_memory_than(self, limit_bytes: float) -> bool:
-        """Also notes the peak. Shared pages count once, which is slow, so only when it matters."""
+        """Measures the tree, and notes its peak.
+
+        Counting shared pages once is slow, so it is done only when it could change the answer.
+        """
         resident = {pid: _resident_bytes(pid) for pid in self._pids()}
         total = sum(resident.values())
         if len(resident) > 1 and total > min(self.peak_memory_bytes, limit_bytes):
@@ -90,7 +93,7 @@ def _signal(pid: int, number: int) -> bool:
 
 
 def _read(path: str) -> bytes:
-    """Empty if the process has gone."""
+    """Reads a file in /proc, which counts as empty if its process has gone."""
     try:
         with open(path, "rb") as file:
             return file.read()

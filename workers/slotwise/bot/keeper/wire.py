@@ -1,32 +1,13 @@
-"""What the bot and a keeper say to each other: tuples whose first item is a `kind`."""
+"""The messages between the bot and a keeper. Each travels as its class's name and named fields."""
 
 import marshal
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 SOCKET_FD = 3
-
-# From the bot.
-HELLO = 0  # a Setup
-RUN = 1  # an Order
-STOP = 2  # the longest grace period, in seconds
-READ = 3  # the index of a collected file, an offset, a size
-POSITION = 4  # the fields of the output's Position
-STOP_REASON = 5  # the result to report if the command is stopped, serialised
-WRITE_DOWN = 6  # put the result in the outbox now
-FORGET = 7  # the result is delivered
-REOPEN = 8  # for READ: the user, the files that an earlier keeper collected, their real paths
-
-# From the keeper.
-READY = 9
-OUTPUT = 10  # the stream, the data
-IN_SCRATCH = 11
-ENDED = 12  # an Outcome
-DATA = 13  # what READ asked for, or as text why it can't be had
-
 STDOUT, STDERR = 1, 2
 
-# How a run ended.
+# The values of `CommandEnded.ending`.
 EXITED = "exited"
 STOPPED = "stopped"
 OUT_OF_TIME = "out of time"
@@ -35,59 +16,117 @@ NOT_STARTED = "not started"
 SETUP_FAILED = "setup failed"
 
 
-Stamp = tuple[int, list[tuple[str, int, int]]]
-"""A directory as its submitter saw it: its inode, and some files' paths, sizes and times."""
+class KeeperSettings(NamedTuple):
+    """The bot's first message, which applies to all of a keeper's commands. `Ready` answers it."""
+
+    env: dict[str, str]
+    cgroup: str | None
+    max_open_files: int
+    task_defaults: dict[str, Any]
+    mark: int = 0
+
+
+class Ready(NamedTuple):
+    pass
 
 
 class RunCommand(NamedTuple):
-    command: list[str]
+    """The bot asks for an attempt's command to be run. `CommandEnded` answers it."""
+
+    task: dict[str, Any]
+    """The task's options, for `view_task`. The other fields are what only the bot can work out."""
     env: dict[str, str]
     user: str | None
-    """None is the bot's own."""
+    """The account to run as, or None for the bot's own."""
     may_be_root: bool
     cwd: str
-    cwd_is_required: bool
+    makes_cwd: bool
     scratch_dir: str
-    """Where to run without `cwd`. It exists already only if it holds inputs."""
-    stream_files: dict[int, tuple[str, bool]]
-    """For each stream that has a file: its path, and whether to append."""
-    time_limit_seconds: float
-    grace_seconds: float
-    mem_limit_bytes: int
-    collect: list[str]
+    """The directory to run in if `cwd` won't do. It exists already only if it holds inputs."""
+    stream_paths: dict[int, str]
+    """The file that each stream is copied to, if it has one."""
     straggler_seconds: float
     """How long the processes that a command leaves behind may go on."""
-    makes_cwd: bool = False
-    merges_streams: bool = False
-    cwd_stamp: Stamp | None = None
-    outbox_path: str = ""
-    """Where to write the result down, if it comes to that."""
-    ticket: dict[str, Any] | None = None
-    """The bot's own notes, to write down with it."""
+    outbox_path: str
+    ticket: dict[str, Any]
+    """What a later bot needs to deliver the result. The keeper only writes it to the outbox."""
+
+
+class StopCommand(NamedTuple):
+    max_grace_seconds: float
+    result: bytes
+    """The serialised `Attempt` to report if this is what ends the command."""
+
+
+class InScratch(NamedTuple):
+    """The command has run for a moment, and its directory is the scratch directory."""
+
+
+class OutputWritten(NamedTuple):
+    stream: int
+    data: bytes
 
 
 class CommandEnded(NamedTuple):
     ending: str
     errors: list[str]
     notices: list[str]
-    """What the task's owner should hear of, though it fails nothing."""
+    """Things that the task's owner should hear of, and that fail nothing."""
+    left_scratch: bool = False
+    used_scratch: bool = False
     exit_code: int | None = None
     cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
-    used_scratch: bool = False
-    left_scratch: bool = False
-    collected: tuple[tuple[str, str, int, bool], ...] = ()
-    """Each file's path, hash, size, and whether it is executable."""
+    collected: tuple[dict[str, Any], ...] = ()
+    """The fields of each `CollectedFile`."""
+    real_paths: dict[str, str] = {}  # noqa: RUF012
 
 
-def frame(*message: object) -> bytes:
-    data = marshal.dumps(message)  # type: ignore[arg-type]
+class ReadFile(NamedTuple):
+    """The bot asks for part of a collected file, with a user's rights. `FileData` answers it."""
+
+    user: str | None
+    path: str
+    real_path: str
+    offset: int
+    size_bytes: int
+
+
+class FileData(NamedTuple):
+    data: bytes = b""
+    error: str = ""
+
+
+class OutputMoved(NamedTuple):
+    """The bot has sent or spilled output, and gives the fields of its new `OutputPosition`."""
+
+    position: dict[str, Any]
+
+
+class WriteRecord(NamedTuple):
+    """Delivery is slow, so the keeper is to write the result to the outbox now."""
+
+
+class ForgetRecord(NamedTuple):
+    """The result is delivered, so the keeper may drop its copy."""
+
+
+CustodyMessage = OutputMoved | WriteRecord | ForgetRecord
+FromBot = KeeperSettings | RunCommand | StopCommand | ReadFile | CustodyMessage
+FromKeeper = Ready | InScratch | OutputWritten | CommandEnded | FileData
+Message = FromBot | FromKeeper
+
+_CLASSES = {one.__name__: one for one in get_args(Message)}
+
+
+def frame(message: Message) -> bytes:
+    data = marshal.dumps({type(message).__name__: message._asdict()})
     return len(data).to_bytes(4, "little") + data
 
 
-def unframe(buffer: bytearray) -> Iterator[tuple[Any, ...]]:
+def unframe(buffer: bytearray) -> Iterator[Message]:
     """Removes each whole message from the front of the buffer."""
     while len(buffer) >= 4 and len(buffer) >= (end := 4 + int.from_bytes(buffer[:4], "little")):
-        message = marshal.loads(buffer[4:end])
+        name, fields = marshal.loads(buffer[4:end]).popitem()
         del buffer[:end]
-        yield message
+        yield _CLASSES[name](**fields)

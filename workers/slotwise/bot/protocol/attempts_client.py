@@ -49,7 +49,7 @@ class AttemptsClient:
         self._reports = Batcher(self._send_reports, _MAX_BATCH_BYTES)
 
     def claim(self, claim: Claim) -> Awaitable[tuple[int, Task] | None]:
-        """The attempt's number and the task, or None if the claim must be repeated."""
+        """Returns the attempt's number and the task, or None if the claim must be repeated."""
         return _submit(self._claims, claim, 1)
 
     def append(self, append: Append) -> Awaitable[None]:

@@ -1,4 +1,4 @@
-"""The way to a pool's backend, wherever its leader is now."""
+"""The connection to a pool's backend, which follows the leader when that changes."""
 
 import asyncio
 from contextlib import suppress
@@ -31,7 +31,7 @@ class BackendLink:
             self._open(settings.backend)
 
     async def connect(self) -> bool:
-        """Whether `stub` is worth calling. A frozen leader would hold a call for a long time."""
+        """Connects, and returns whether that worked. A call to a frozen leader would hang."""
         if self._connected:
             return True
         if not self.is_guess:
@@ -44,7 +44,7 @@ class BackendLink:
         return self._connected
 
     def doubt(self) -> None:
-        """A call failed, so ask who leads before the next."""
+        """Notes that a call failed, so that the next `connect` asks the API who leads."""
         self._connected = self.is_guess = False
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """Keeps very short commands in step, so that they go on sharing their calls.
 
-Left alone, the first to end is reported by itself, its slot is refilled by itself, and soon every
+Otherwise the first to end is reported alone and its slot is refilled alone, and soon every
 task pays for three calls and three commits, which cost several times what its process does.
 """
 

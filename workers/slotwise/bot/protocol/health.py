@@ -1,4 +1,4 @@
-"""A bot that keeps failing to set tasks up stands aside, so that it can't drain the queue."""
+"""Takes a bot out of service when its set-ups keep failing, so that it can't fail every task."""
 
 import asyncio
 from collections.abc import Callable

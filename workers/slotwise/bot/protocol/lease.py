@@ -29,7 +29,7 @@ from slotwise.v1.task_pb2 import Attempt, Task
 log = structlog.get_logger()
 
 LOST_GRACE_SECONDS = 5.0
-"""For a command whose room may already have been given to another."""
+"""The longest grace for an abandoned command, whose slots another task may already have."""
 
 # Output waits this long for more, or for the result.
 _LINGER_SECONDS = 0.05
@@ -65,7 +65,7 @@ _NO_ERROR = _packed(TaskResult())
 
 @dataclass(frozen=True, slots=True)
 class LeaseServices:
-    """What all of a bot's leases share."""
+    """The parts of a bot that all of its leases use."""
 
     attempts: AttemptsClient
     runner: AttemptRunner
@@ -76,6 +76,8 @@ class LeaseServices:
 
 
 class LeaseHandler:
+    """Takes one lease from the backend's offer to its completion."""
+
     def __init__(
         self,
         offer: bots_pb2.Lease,
@@ -94,7 +96,7 @@ class LeaseHandler:
         self._announced_scratch_dir = ""
         self._in_runner = False
         self.entry = bots_pb2.Lease(id=offer.id, state=bots_pb2.ACTIVE)
-        """What the next update says of it."""
+        """The lease as the bot's next update will describe it."""
 
     @property
     def command_running(self) -> bool:
@@ -133,7 +135,7 @@ class LeaseHandler:
             self._complete(error=f"the bot failed: {error!r}")
 
     async def _claim(self) -> ClaimedAttempt | None:
-        """None if the lease was stopped before the command was released."""
+        """Claims the task. Returns None if the lease is stopped before the claim is granted."""
         payload, placement = TaskPayload(), self._offer.placement
         if not self._offer.payload.Unpack(payload):
             raise DecodeError
@@ -185,7 +187,7 @@ class LeaseHandler:
         return result
 
     async def _stand_by(self, attempt: ClaimedAttempt) -> None:
-        """Keeps this host for a command that runs on another."""
+        """Keeps this host's slots for a gang whose command runs on another host."""
         stop = await attempt.stopped()
         self.entry.ends_gang = stop.ends_gang
         if stop.ends_gang:
@@ -194,7 +196,7 @@ class LeaseHandler:
             self._complete(settled=stop.state == Attempt.CANCELLED)
 
     async def _deliver(self, attempt: ClaimedAttempt, result: Attempt) -> bool:
-        """Whether the service took the result."""
+        """Sends the rest of the output and the result. Returns whether the service took them."""
         output = attempt.output
         if self._linger:
             self._linger.cancel()

@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 _POLL_TIMEOUT_SECONDS = 30
 _CREATE_TIMEOUT_SECONDS = 10
-# News waits this long for the reply to the update before it, which would otherwise be wasted.
+# An update gets at least this long for its reply before news cancels it.
 _MIN_UPDATE_SECONDS = 0.005
 # A full bot can get no lease, and one that has just got some should claim them first.
 _FULL_PAUSE_SECONDS = 0.1
@@ -39,7 +39,7 @@ _WATCH_SECONDS = 0.02
 _PATIENCE_SECONDS = 10
 """How long a bot that is leaving tries to reach the farm. Undelivered results go to its outbox."""
 
-# A bot that has just taken its name from another this often gives way when it loses it again.
+# A bot that took its name from another this many times in the window exits when it next loses it.
 _MAX_TAKEOVERS = 2
 _TAKEOVER_WINDOW_SECONDS = 300
 _SESSION_OVER = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND)
@@ -83,7 +83,7 @@ class Bot:
         self._wake.set()
 
     def evict(self) -> None:
-        """Gives back the running tasks too. Called again, it cuts their grace period short."""
+        """Drains, and evicts the running tasks. A second call cuts their grace period short."""
         message = f"the bot {self._settings.name} was stopped"
         self._eviction = StopRequest(
             Attempt.EVICTED,
@@ -196,7 +196,7 @@ class Bot:
     async def _reply_unless_news(
         self, call: "grpc.aio.UnaryUnaryCall[object, bots_pb2.BotSession]"
     ) -> bots_pb2.BotSession | None:
-        """A call that news overtakes is dropped, so no reply is ever older than the last update."""
+        """Waits for the reply, but cancels the call and returns None if the bot has news first."""
         loop = asyncio.get_running_loop()
         earliest = loop.time() + _MIN_UPDATE_SECONDS
         reply = asyncio.ensure_future(call)
@@ -226,7 +226,7 @@ class Bot:
             session.status = bots_pb2.OK
 
     def _absorb(self, reply: bots_pb2.BotSession, completed: list[str]) -> bool:
-        """Whether it brought a new lease."""
+        """Applies the backend's reply to the leases. Returns whether it brought a new one."""
         listed = {offer.id: offer for offer in reply.leases}
         has_new_work = not listed.keys() <= self._leases.keys()
         for name in completed:
@@ -265,7 +265,7 @@ class Bot:
             raise InputError(f"another bot keeps joining as {name}; give each its own --name")
 
     async def _abandon_leases(self) -> None:
-        """Ends their commands. Results still go to the service, which may have a use for them."""
+        """Ends every lease's command. The results still go to the service, as late ones."""
         self._leases.clear()
         for lease in self._working.values():
             lease.stop(ABANDONED)

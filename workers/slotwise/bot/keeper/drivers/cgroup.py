@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 BOT_LEAF = "bot"
-"""Where the bot and its keepers live, since a cgroup with children may hold no process."""
+"""The cgroup of the bot and its keepers, since one with children may hold no process."""
 
 
 class MemoryCgroup:
@@ -17,7 +17,7 @@ class MemoryCgroup:
 
     @contextmanager
     def inherited(self) -> Iterator[None]:
-        """A child that is spawned meanwhile starts inside. The cap never binds the keeper."""
+        """Puts the keeper inside while it spawns a child. The cap is set after it has left."""
         _write(f"{self._path}/cgroup.procs", 0)
         try:
             yield
@@ -29,7 +29,7 @@ class MemoryCgroup:
                 _write(f"{self._path}/memory.{name}", value)
 
     def close(self) -> bool:
-        """Whether the kernel killed for memory in it."""
+        """Removes the cgroup, and returns whether the kernel killed a process in it for memory."""
         killed = False
         with suppress(OSError):
             with open(f"{self._path}/memory.events") as file:

@@ -9,7 +9,7 @@ _MAX_FIRST_LINE_BYTES = 256
 
 
 def why_not_run(program: str, search_path: str, error: OSError) -> str | None:
-    """Linux gives one error for a program and for the interpreter that it needs."""
+    """Returns the real cause, as Linux gives the same error for a program and its interpreter."""
     first_line = _first_line(program, search_path)
     if first_line is None:
         return None
@@ -29,7 +29,7 @@ def why_not_run(program: str, search_path: str, error: OSError) -> str | None:
 
 
 def _first_line(program: str, search_path: str) -> bytes | None:
-    """None if there is no such executable file."""
+    """Returns the program's first line, or None if there is no such executable file."""
     for folder in [""] if "/" in program else search_path.split(os.pathsep):
         path = os.path.join(folder, program)
         if os.path.isfile(path) and os.access(path, os.X_OK):

@@ -2,10 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from slotwise.bot.keeper.start import describe
+from slotwise.bot.keeper.errors import describe
+from slotwise.bot.keeper.wire import CommandEnded, FileData, ReadFile
 from slotwise.common import files
 from slotwise.common.errors import InputError, quoted
 
@@ -13,15 +15,24 @@ _MAX_NOTES = 5
 _GIBIBYTE = 2**30
 
 
+class CollectedFile(NamedTuple):
+    path: str
+    sha256: str
+    size_bytes: int
+    executable: bool
+
+
 class CollectedFiles:
-    def __init__(self, patterns: list[str]) -> None:
-        """Searches below the current directory."""
-        self.files: list[tuple[str, str, int, bool]] = []
+    """The files below the current directory that match a task's `--collect` patterns."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.files: list[CollectedFile] = []
+        self.real_paths: dict[str, str] = {}
+        """The absolute path of each file, with links resolved."""
         self.errors: list[str] = []
-        """Why a file that matched could not be kept."""
+        """The reasons why files that matched could not be kept."""
         self.notices: list[str] = []
-        """What was passed over."""
-        self.real_paths: list[str] = []
+        """Notes on what was skipped."""
         self._total_bytes = 0
         try:
             self._root = os.path.join(os.getcwd(), "")
@@ -30,23 +41,7 @@ class CollectedFiles:
         except (InputError, OSError, RecursionError) as error:
             _note(self.errors, f"stopped collecting: {error}")
 
-    @classmethod
-    def reopened(
-        cls, found: list[tuple[str, str, int, bool]], real_paths: list[str]
-    ) -> "CollectedFiles":
-        """What another keeper found."""
-        collection = cls([])
-        collection.files, collection.real_paths = found, real_paths
-        return collection
-
-    def read(self, index: int, offset: int, size: int) -> bytes | str:
-        try:
-            with open(self.real_paths[index], "rb", opener=_open_plainly) as file:
-                return os.pread(file.fileno(), size, offset)
-        except OSError as error:
-            return describe("read", self.files[index][0], error)
-
-    def _matches(self, patterns: list[str]) -> Iterator[str]:
+    def _matches(self, patterns: Iterable[str]) -> Iterator[str]:
         seen: set[str] = set()
         for pattern in patterns:
             parts = [] if pattern.strip("/") == "." else files.relative_path(pattern).split("/")
@@ -62,7 +57,7 @@ class CollectedFiles:
     def _expand(
         self, path: str, parts: tuple[str, ...], tried: set[tuple[str, int]]
     ) -> Iterator[str]:
-        """Like a shell's glob, but a folder stands for all that is in it, and `**` skips links."""
+        """Expands like a shell, but a folder stands for all its files, and `**` skips links."""
         if (path, len(parts)) in tried:
             return
         tried.add((path, len(parts)))
@@ -119,8 +114,28 @@ class CollectedFiles:
                     )
             sha256, size_bytes = files.hash_file(file)
         self._total_bytes += size_bytes
-        self.files.append((path, sha256, size_bytes, bool(status.st_mode & stat.S_IXUSR)))
-        self.real_paths.append(real_path)
+        self.files.append(
+            CollectedFile(path, sha256, size_bytes, bool(status.st_mode & stat.S_IXUSR))
+        )
+        self.real_paths[path] = real_path
+
+
+def add_collected(ended: CommandEnded, patterns: Iterable[str]) -> CommandEnded:
+    found = CollectedFiles(patterns)
+    return ended._replace(
+        errors=ended.errors + found.errors,
+        notices=ended.notices + found.notices,
+        collected=tuple(file._asdict() for file in found.files),
+        real_paths=found.real_paths,
+    )
+
+
+def read_file(request: ReadFile) -> FileData:
+    try:
+        with open(request.real_path, "rb", opener=_open_plainly) as file:
+            return FileData(os.pread(file.fileno(), request.size_bytes, request.offset))
+    except OSError as error:
+        return FileData(error=describe("read", request.path, error))
 
 
 def _note(notes: list[str], text: str) -> None:

@@ -16,7 +16,7 @@ from slotwise.bot.keeper import wire
 
 RECORD_FORMAT = 1
 RECORD, UNFINISHED_RECORD, OUTPUT = ".json", ".part", ".output"
-"""How the names of an attempt's files in the outbox end."""
+"""The suffixes of an attempt's files in the outbox."""
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _RETRY_SECONDS = 0.2
@@ -28,44 +28,40 @@ class Custody:
         self._record: dict[str, Any] = {}
         self._forget()
 
-    def begin(self, order: wire.RunCommand) -> None:
+    def begin(self, request: wire.RunCommand) -> None:
         self._forget()
-        self._path = order.outbox_path
-        self._record = {"ticket": order.ticket, "scratch_dir": order.scratch_dir}
-        if self._path and self._lock is None:
-            # The next bot waits for this lock, and so for what this keeper has to write.
+        self._path = request.outbox_path
+        self._record = {"ticket": request.ticket, "scratch_dir": request.scratch_dir}
+        if self._lock is None:
+            # The next bot waits for this lock, so it reads the outbox only after this keeper exits.
             with suppress(OSError):
                 self._lock = os.open(os.path.dirname(self._path), os.O_RDONLY)
                 fcntl.flock(self._lock, fcntl.LOCK_SH)
 
-    def keep_output(self, stream: int, data: bytes) -> None:
-        self._writes.append((stream, data))
-
-    def keep_outcome(self, outcome: wire.CommandEnded, real_paths: list[str]) -> None:
-        self._record |= {"outcome": outcome._asdict(), "real_paths": real_paths}
-
-    def obey(self, kind: int, *arguments: Any) -> bool:
-        """Whether the bot's message was about custody."""
-        if kind == wire.POSITION:
-            self._record["position"] = position = arguments[0]
-            while self._dropped_writes < position["safe_writes"]:
-                self._writes.popleft()
-                self._dropped_writes += 1
-        elif kind == wire.STOP_REASON:
-            self._record["stop"] = arguments[0]
-        elif kind == wire.WRITE_DOWN:
-            with suppress(OSError):
-                self._write()
-        elif kind == wire.FORGET:
-            if self._has_written:
-                remove_entry(self._path)
-            self._forget()
-        else:
-            return False
-        return True
+    def note(self, message: wire.Message) -> None:
+        """Updates the copy from a message between the bot and the keeper, in either direction."""
+        match message:
+            case wire.OutputWritten():
+                self._writes.append(message)
+            case wire.OutputMoved(position=position):
+                self._record["position"] = position
+                while self._dropped_writes < position["safe_writes"]:
+                    self._writes.popleft()
+                    self._dropped_writes += 1
+            case wire.StopCommand():
+                self._record["stop"] = message.result
+            case wire.CommandEnded():
+                self._record["ended"] = message._asdict()
+            case wire.WriteRecord():
+                with suppress(OSError):
+                    self._write()
+            case wire.ForgetRecord():
+                if self._has_written:
+                    remove_entry(self._path)
+                self._forget()
 
     def write_before_exit(self) -> None:
-        """The bot is gone and this is the last copy, so a full disk is waited out."""
+        """Writes the record. It is the last copy, so this waits for room if the disk is full."""
         while True:
             try:
                 return self._write()
@@ -77,19 +73,20 @@ class Custody:
     def _forget(self) -> None:
         self._path = ""
         self._record = {}
-        self._writes: deque[tuple[int, bytes]] = deque()
+        self._writes: deque[wire.OutputWritten] = deque()
         """The command's output, from the first write that the bot holds only in memory."""
         self._dropped_writes = 0
         self._has_written = False
 
     def _write(self) -> None:
-        if not self._path or "outcome" not in self._record:
+        if not self._path or "ended" not in self._record:
             return
-        # Few keepers need it, and it would slow the start of all.
+        # Few keepers need this module, and loading it would slow the start of all.
         import json
 
         self._has_written = True
-        record = self._record | {"format": RECORD_FORMAT, "writes": list(self._writes)}
+        writes = [one._asdict() for one in self._writes]
+        record = self._record | {"format": RECORD_FORMAT, "writes": writes}
         with suppress(FileNotFoundError):
             _flush(self._path + OUTPUT)
         unfinished = self._path + UNFINISHED_RECORD

@@ -1,0 +1,107 @@
+"""The bot's end of one keeper's socket."""
+
+import asyncio
+import os
+import signal
+import sys
+from typing import Any
+
+from slotwise.bot.keeper import wire
+from slotwise.bot.output import OutputQueue
+
+_MAX_SUSPENSIONS_IN_A_ROW = 6
+
+
+class KeeperDiedError(Exception):
+    """A keeper is gone. The message is worded for the attempt that it was running."""
+
+
+class KeeperHandle(asyncio.Protocol):
+    def __init__(self, pid: int, mark: int) -> None:
+        self.pid = pid
+        self.mark = mark
+        self.alive = True
+        self._fate = "was killed"
+        self._suspensions = 0
+        self._transport: asyncio.Transport
+        self._received = bytearray()
+        self._reply: asyncio.Future[Any] | None = None
+        self._running: tuple[OutputQueue, str] | None = None
+
+    @property
+    def has_unsent(self) -> bool:
+        return self.alive and self._transport.get_write_buffer_size() > 0
+
+    async def run(self, request: wire.RunCommand, output: OutputQueue) -> wire.CommandEnded:
+        self._running = output, request.scratch_dir
+        try:
+            ended: wire.CommandEnded = await self.ask(request)
+            return ended
+        finally:
+            self._running = output.on_room = None
+            self._resume()
+
+    def ask(self, message: wire.FromBot) -> asyncio.Future[Any]:
+        """Sends a message that has an answer. Raises `KeeperDiedError` if none can come."""
+        if not self.alive:
+            raise self._death()
+        self._reply = asyncio.get_running_loop().create_future()
+        self.tell(message)
+        return self._reply
+
+    def tell(self, message: wire.FromBot) -> None:
+        if self.alive:
+            self._transport.write(wire.frame(message))
+
+    def close(self) -> None:
+        self.alive = False
+        self._transport.abort()
+
+    def wake_if_suspended(self) -> None:
+        """Continues a keeper that got SIGSTOP, since it enforces no limit while it is stopped."""
+        if not (self.alive and _is_suspended(self.pid)):
+            self._suspensions = 0
+        elif self._suspensions < _MAX_SUSPENSIONS_IN_A_ROW:
+            self._suspensions += 1
+            os.kill(self.pid, signal.SIGCONT)
+        else:
+            self._fate = "was suspended again and again, so the bot ended both"
+            self.close()
+
+    def _death(self) -> KeeperDiedError:
+        return KeeperDiedError(f"the process that watched the command {self._fate}")
+
+    def _resume(self) -> None:
+        if self.alive and not self._transport.is_reading():
+            self._transport.resume_reading()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        for message in wire.unframe(self._received):
+            if not isinstance(message, (wire.OutputWritten, wire.InScratch)):
+                if self._reply and not self._reply.done():
+                    self._reply.set_result(message)
+            elif self._running:
+                output, scratch_dir = self._running
+                if isinstance(message, wire.InScratch):
+                    output.announce_scratch_dir(scratch_dir)
+                elif not output.write(message.stream, message.data) and not output.on_room:
+                    self._transport.pause_reading()
+                    output.on_room = self._resume
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.alive = False
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(self._death())
+
+
+def _is_suspended(child: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        return os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
