@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, assert_never
+from typing import assert_never
 
 from slotwise.scheduler import events
 from slotwise.scheduler.cycle import CycleResult
@@ -12,17 +12,20 @@ from slotwise.v1.recording_pb2 import Recording
 
 _Batch = Recording.Batch
 _Tables = Recording.Snapshot | Recording.Batch
-_JOB_COLUMNS = operator.attrgetter(
-    "id",
-    "task",
-    "priority",
-    "queued_at_ms",
-    "sequence",
-    "array",
-    "throttle",
-    "backoffs",
-    "not_before_ms",
-)
+_JOB_COLUMNS = {
+    "id": "ids",
+    "task": "tasks",
+    "priority": "priorities",
+    "queued_at_ms": "queued_at_ms",
+    "sequence": "sequences",
+    "array": "arrays",
+    "throttle": "throttles",
+    "backoffs": "backoffs",
+    "not_before_ms": "not_before_ms",
+}
+"""Each field of a `Job` but its shape, and the column of `Recording.Jobs` that stores it."""
+_fields_of = operator.attrgetter(*_JOB_COLUMNS)
+_columns_of = operator.attrgetter(*_JOB_COLUMNS.values())
 
 
 class SegmentEncoder:
@@ -97,18 +100,8 @@ class SegmentEncoder:
         if not jobs:
             return
         message.shapes.extend([self._shape(tables, job.shape) for job in jobs])
-        columns: tuple[Any, ...] = (
-            message.ids,
-            message.tasks,
-            message.priorities,
-            message.queued_at_ms,
-            message.sequences,
-            message.arrays,
-            message.throttles,
-            message.backoffs,
-            message.not_before_ms,
-        )
-        for column, values in zip(columns, zip(*map(_JOB_COLUMNS, jobs), strict=True), strict=True):
+        by_field = zip(*map(_fields_of, jobs), strict=True)
+        for column, values in zip(_columns_of(message), by_field, strict=True):
             column.extend(values)
 
     def _shape(self, tables: _Tables, shape: Shape) -> int:

@@ -117,9 +117,8 @@ class Recording:
 
 def _read_header(frame: Frame) -> recording_pb2.Recording.Header:
     try:
-        message = _Messages.Header.FromString(
-            frame.body() if frame.kind == FrameKind.HEADER else b""
-        )
+        body = frame.body() if frame.kind == FrameKind.HEADER else b""
+        message = _Messages.Header.FromString(body)
     except _UNREADABLE:
         raise DamagedError(frame.offset, "its header can't be read") from None
     if message.format > FORMAT:

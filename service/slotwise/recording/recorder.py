@@ -89,9 +89,8 @@ class Recorder:
         self._encoder = SegmentEncoder()
         body = self._encoder.snapshot(self._number, state).SerializeToString()
         self._number += 1
-        return Chunk(
-            pack(FrameKind.SNAPSHOT, self._now_ms, body), self._now_ms, starts_segment=True
-        )
+        frame = pack(FrameKind.SNAPSHOT, self._now_ms, body)
+        return Chunk(frame, self._now_ms, starts_segment=True)
 
     def _end_batch(self, now_ms: int, max_starts: int | None, result: CycleResult | None) -> None:
         ages_ms = [now_ms - time_ms for time_ms in self._times_ms]

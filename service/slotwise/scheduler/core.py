@@ -15,19 +15,12 @@ from slotwise.scheduler.cycle import Cycle, CycleResult
 from slotwise.scheduler.events import Event, Job, RunningJob, Shape, Snapshot
 from slotwise.scheduler.explain import tables
 from slotwise.scheduler.explain.why import explain, why_now
+from slotwise.scheduler.model import views
 from slotwise.scheduler.model.decisions import (
     Cut,
     GroupKey,
     Reason,
     Why,
-)
-from slotwise.scheduler.model.views import (
-    Explanation,
-    HostView,
-    JobView,
-    LimitView,
-    QueueView,
-    SharedView,
 )
 from slotwise.scheduler.placement.diagnosis import Diagnosis
 from slotwise.scheduler.plugins.load import load_plugins
@@ -256,7 +249,7 @@ class Core:
 
     def explain(
         self, job_id: str, now_ms: int, holders_of: Reason | None = None
-    ) -> Explanation | None:
+    ) -> views.Explanation | None:
         """Why a job waits, with fresh numbers. None unless it is pending.
 
         `holders_of` asks for the holders behind that reason, when it is not the foremost one.
@@ -281,28 +274,28 @@ class Core:
         """Every resource that the farm file or a present host declares."""
         return self._pool.table.resources | self.farm.resources.keys()
 
-    def hosts(self) -> list[HostView]:
+    def hosts(self) -> list[views.HostView]:
         """Every host with its use, sorted by name."""
         return tables.hosts(self._pool)
 
-    def queues(self, now_ms: int) -> list[QueueView]:
+    def queues(self, now_ms: int) -> list[views.QueueView]:
         """The tree, each parent before its children."""
         return tables.queues(self._pool, self._backlog, now_ms)
 
-    def limits(self) -> list[LimitView]:
+    def limits(self) -> list[views.LimitView]:
         return tables.limits(self._pool)
 
-    def shared(self) -> list[SharedView]:
+    def shared(self) -> list[views.SharedView]:
         return tables.shared(self._pool)
 
-    def job(self, job_id: str) -> JobView | None:
+    def job(self, job_id: str) -> views.JobView | None:
         if run := self._pool.running.get(job_id):
-            return JobView(run.job, run.account.queue, run.describe(), None)
+            return views.JobView(run.job, run.account.queue, run.describe(), None)
         if job := self._backlog.jobs.get(job_id):
             group = self._backlog.group_of(job)
-            return JobView(job, group.queue.name, None, group.why)
+            return views.JobView(job, group.queue.name, None, group.why)
         return None
 
-    def jobs(self) -> Iterator[JobView]:
+    def jobs(self) -> Iterator[views.JobView]:
         """Running jobs, then pending ones."""
         return filter(None, map(self.job, [*self._pool.running, *self._backlog.jobs]))

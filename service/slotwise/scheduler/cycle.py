@@ -79,7 +79,7 @@ class Cycle:
         queues = [queue for queue in self._backlog.queues.values() if queue.gates]
         queues = [queue for queue in queues if self._is_moving(queue)]
         if self._pool.victims.any_queue_evicts and any(queue.evicts for queue in queues):
-            self._evictor = Evictor(self._allocator, self._backlog.queues, self._budget)
+            self._evictor = Evictor(self._allocator, self._backlog, self._budget)
         if any(self._is_open(queue, gate) for queue in queues for gate in queue.gates.values()):
             self._serve(queues)
         # 4. Give their reasons to the jobs that wait alone.
@@ -103,11 +103,7 @@ class Cycle:
                 pool.memory.forget(CUT_PREFIX + job_id)
 
     def _resolve_earmarks(self) -> None:
-        def is_stopped(earmark: Earmark) -> bool:
-            queue = self._backlog.queues[earmark.account.queue]
-            return bool(earmark.account.refusal or self._backlog.why_stopped(queue))
-
-        for earmark, allocation in earmarks.resolve(self._allocator, self._backlog, is_stopped):
+        for earmark, allocation in earmarks.resolve(self._allocator, self._backlog):
             if self._starts_left <= 0:
                 break
             job, group = earmark.job, self._backlog.group_of(earmark.job)

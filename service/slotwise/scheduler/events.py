@@ -98,6 +98,10 @@ class Allocation:
     annotations: tuple[tuple[str, str], ...] = ()
     """Environment variables from the plugins."""
 
+    @property
+    def slots(self) -> int:
+        return sum(share.slots for share in self.hosts)
+
 
 @dataclass(frozen=True, slots=True)
 class HostSet:

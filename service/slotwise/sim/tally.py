@@ -88,7 +88,7 @@ class Tally:
             self.tasks[task] = TaskTally(queue, now_ms, counted=False, state="over")
         entry = self.tasks[task]
         if entry.state != "running":
-            entry.slots = sum(share.slots for share in allocation.hosts)
+            entry.slots = allocation.slots
             entry.started = True
             self._move(entry, "running", now_ms)
 

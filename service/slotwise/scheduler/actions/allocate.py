@@ -113,12 +113,12 @@ class Allocator:
         return Obstacle(Reason.RESERVED, describe, Prospect.LACKS_ROOM, (Always(fate),))
 
     def describe(self, booking: Booking) -> str:
-        first, *others = shares = booking.allocation.hosts
+        first, *others = booking.allocation.hosts
         where = f"{first.host} and {len(others)} more" if others else first.host
         when = f"due in {format_duration((booking.at_ms - self.now_ms) / 1000)}"
         if booking.at_ms == UNKNOWN:
             when = "due when tasks with no time limit end"
-        slots = sum(share.slots for share in shares)
+        slots = booking.allocation.slots
         return f"of {slots} slot{'s' if slots > 1 else ''} on {where}, {when}"
 
     def why_untried(self, group: Group, why: Why) -> Why:

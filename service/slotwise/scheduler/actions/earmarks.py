@@ -1,6 +1,7 @@
 """Deciding which earmarked jobs can start, and which have lost their room."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Iterator
 
 from slotwise.scheduler.actions.allocate import Allocator
 from slotwise.scheduler.events import Allocation, Shape
@@ -12,12 +13,10 @@ from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.job_list import age
 
 
-def resolve(
-    allocator: Allocator, backlog: Backlog, is_stopped: Callable[[Earmark], bool]
-) -> Iterator[tuple[Earmark, Allocation | None]]:
-    """Each hold that is over, with where its job may now start, if anywhere.
+def resolve(allocator: Allocator, backlog: Backlog) -> Iterator[tuple[Earmark, Allocation | None]]:
+    """Yields each earmark that is over, with where its job may now start, if anywhere.
 
-    The caller deals with one before it asks for the next. Victims of several holds exit in any
+    The caller deals with one before it asks for the next. Victims of several jobs exit in any
     order, so a job takes its room as soon as that is really free, whoever freed it.
     """
     pool = allocator.pool
@@ -33,33 +32,30 @@ def resolve(
         settled.charge(run.account, run.held, -1)
     waiting = []
     for earmark in earmarks:
-        if is_stopped(earmark) or not pool.room(earmark.account, settled).admits(
-            earmark.allocation
-        ):
+        _, account, allocation = earmark
+        barred = account.refusal or backlog.why_stopped(backlog.queues[account.queue])
+        if barred or not pool.room(account, settled).admits(allocation):
             yield earmark, None
             continue
-        settled.charge(earmark.account, earmark.allocation, 1)
-        if pool.room(earmark.account, as_it_is).admits(earmark.allocation):
-            as_it_is.charge(earmark.account, earmark.allocation, 1)
-            yield earmark, earmark.allocation
+        settled.charge(account, allocation, 1)
+        if pool.room(account, as_it_is).admits(allocation):
+            as_it_is.charge(account, allocation, 1)
+            yield earmark, allocation
         else:
             waiting.append(earmark)
     no_room_for: set[Shape] = set()
     for earmark in waiting:
         if earmark.job.shape not in no_room_for:
-            if allocation := _elsewhere(allocator, backlog, earmark):
-                yield earmark, allocation
+            if found := _elsewhere(allocator, backlog, earmark):
+                yield earmark, found
             else:
                 no_room_for.add(earmark.job.shape)
 
 
 def _elsewhere(allocator: Allocator, backlog: Backlog, earmark: Earmark) -> Allocation | None:
     pool, shape = allocator.pool, earmark.job.shape
-    with TentativeCharges() as tentative:
+    with TentativeCharges() as tentative, contextlib.suppress(PluginError):
         tentative.charge([pool.ledger], earmark.account, earmark.allocation, -1)
-        try:
-            return Search(shape, pool.room(earmark.account), allocator.plugins).place(
-                backlog.need(shape)
-            )
-        except PluginError:
-            return None
+        search = Search(shape, pool.room(earmark.account), allocator.plugins)
+        return search.place(backlog.need(shape))
+    return None

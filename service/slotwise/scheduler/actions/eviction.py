@@ -1,7 +1,6 @@
 """Finding victims: by reclaim from other queues, and by preemption within one."""
 
 import contextlib
-import itertools
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from slotwise.scheduler.plugins.api import Action, Ask, Hosts, Plugin, Shortage,
 from slotwise.scheduler.plugins.plugin_set import Blame, close
 from slotwise.scheduler.pool.ledger import TentativeCharges, totals
 from slotwise.scheduler.pool.running import Run
+from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 CUT_PREFIX = "cut/"
@@ -37,10 +37,8 @@ class Evictor:
     for want of victims thus stays closed until the next cycle.
     """
 
-    def __init__(
-        self, allocator: Allocator, queues: dict[str, ClusterQueue], budget: Budget
-    ) -> None:
-        self._allocator, self._queues, self._budget = allocator, queues, budget
+    def __init__(self, allocator: Allocator, backlog: Backlog, budget: Budget) -> None:
+        self._allocator, self._queues, self._budget = allocator, backlog.queues, budget
         pool = self._pool = allocator.pool
         self._changes_at_start = pool.changes.total
         self._least_urgent = {
@@ -99,8 +97,7 @@ class Evictor:
         self._allocator.bookings.settle()
         rounds: list[tuple[Action, list[Run], bool]] = []
         with TentativeCharges() as tentative:
-            for run in self._pool.victims.exiting.values():
-                tentative.charge([ledger], run.account, run.held, -1)
+            tentative.release(ledger, self._pool.victims.exiting.values())
             if self._lent_to(group.queue) and self._asks_within_quota(group):
                 rounds.append(("reclaim", borrowed, True))
             if self._may_preempt(group.queue, group.key.priority):
@@ -165,7 +162,7 @@ class Evictor:
                         return plan
                     if self._budget.ends_at(Cut(group.head().id, action, name, step)):
                         break
-                    if not (hopeful := hopeful or trial.fits_without(runs)):
+                    if not (hopeful := hopeful or bool(trial.fit_beside(runs, ()))):
                         return None
         return None
 
@@ -176,9 +173,8 @@ class Evictor:
         outlasted = self._allocator.bookings.outlasted_by(group.key.shape.time_limit_ms)
         own = [due for due in outlasted if due.group.queue is group.queue]
         with TentativeCharges() as tentative:
-            for due, run in itertools.product(own, plan.victims):
-                if run.end_ms > due.at_ms:
-                    tentative.charge([due.ledger], run.account, run.held, -1)
+            for due in own:
+                tentative.release(due.ledger, (r for r in plan.victims if r.end_ms > due.at_ms))
             ledgers = [due.ledger for due in own]
             if all(self._pool.room(group.account, one).admits(plan.allocation) for one in ledgers):
                 return plan

@@ -29,27 +29,25 @@ class VictimTrial:
         self._group = group
         self._reclaims = reclaims
         self._allocator = allocator
-        self._room = allocator.pool.room(group.account)
-        self._search = Search(group.key.shape, self._room, allocator.plugins)
-        self._search.least = True
+        self._search = self._search_beside(())
         self._by_amounts_alone = allocator.diagnosis(group).is_monotone() and not any(
             part.member.select for part in group.need.parts
         )
 
-    def fit(self) -> Allocation | None:
-        return self._fit(self._search)
-
-    def fit_beside(self, victims: Iterable[Run], ledgers: Iterable[Ledger]) -> Allocation | None:
-        """A place that the victims leave, and that is free in these ledgers too."""
+    def _search_beside(self, ledgers: Iterable[Ledger]) -> Search:
         room = self._allocator.pool.room(self._group.account, self._ledger, *ledgers)
         search = Search(self._group.key.shape, room, self._allocator.plugins)
         search.least = True
-        with TentativeCharges() as tentative:
-            for run in victims:
-                tentative.charge([self._ledger], run.account, run.held, -1)
-            return self._fit(search)
+        return search
 
-    def _fit(self, search: Search) -> Allocation | None:
+    def fit_beside(self, victims: Iterable[Run], ledgers: Iterable[Ledger]) -> Allocation | None:
+        """A place that the victims leave, and that is free in these ledgers too."""
+        with TentativeCharges() as tentative:
+            tentative.release(self._ledger, victims)
+            return self.fit(self._search_beside(ledgers))
+
+    def fit(self, search: Search | None = None) -> Allocation | None:
+        search = search or self._search
         for option in self._group.need.options:
             allocation = search.place_option(option)
             if allocation and self._within_quota(allocation):
@@ -60,12 +58,6 @@ class VictimTrial:
         node = self._group.account.node
         assert node is not None
         return not self._reclaims or within_quota(node, self._ledger.counts, totals(allocation))
-
-    def fits_without(self, runs: Iterable[Run]) -> bool:
-        with TentativeCharges() as tentative:
-            for run in runs:
-                tentative.charge([self._ledger], run.account, run.held, -1)
-            return self.fit() is not None
 
     def fewest(self, scenario: Iterable[Run]) -> tuple[list[Run], Allocation] | None:
         """Victims from the front of the list, none of whom could be spared."""
@@ -90,7 +82,7 @@ class VictimTrial:
     def _still_fits(self, allocation: Allocation) -> bool:
         return (
             self._by_amounts_alone
-            and self._room.admits(allocation)
+            and self._search.room.admits(allocation)
             and self._within_quota(allocation)
         )
 
@@ -102,7 +94,7 @@ class VictimTrial:
 
     def _is_borrowing(self, run: Run) -> bool:
         """Whether its queue is over its quota of something that it holds and the group needs,
-        as is each queue above it up to where the two meet. Room that is only held is not use."""
+        as is each queue above it up to where the two meet. An earmark does not count as use."""
         lender, node = self._group.account.node, run.account.node
         assert lender is not None and node is not None
         apart = [step for step in node.path if step not in lender.path] or [node]

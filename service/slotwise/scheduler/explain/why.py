@@ -24,7 +24,6 @@ _MAX_HOLDERS = 10
 _FOR_WANT_OF_ROOM = frozenset({
     Reason.HOST_RESOURCES, Reason.SHARED_RESOURCE, Reason.LIMIT, Reason.QUOTA, Reason.TOPOLOGY,
 })  # fmt: skip
-_CHECK_OF_REASON = {Reason.LIMIT: "limit", Reason.QUOTA: "quota", Reason.SHARED_RESOURCE: "shared"}
 
 
 def explain(
@@ -124,8 +123,7 @@ def _holders(
         elements = (run for run in pool.running.values() if run.job.array == group.key.array)
         holders = (Holder(run.job, TASKS, 1) for run in elements)
     elif failed and reason in _FOR_WANT_OF_ROOM:
-        kind = _CHECK_OF_REASON.get(reason)
-        if check := next((c for c in failed.checks if c.kind == kind and not c.passed), None):
+        if check := next((c for c in failed.checks if c.reason == reason and not c.passed), None):
             holders = _pool_holders(allocator, group, check)
         elif reason != Reason.SHARED_RESOURCE:
             holders = _host_holders(allocator, group)

@@ -6,7 +6,7 @@ from slotwise.common.errors import printable
 from slotwise.common.units import format_amount
 from slotwise.farmfile.model import SLOTS
 from slotwise.scheduler.events import Allocation, Job
-from slotwise.scheduler.model.decisions import Why
+from slotwise.scheduler.model.decisions import Reason, Why
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,10 @@ class Check:
     needs: int
     own: int = 0
     """A queue's own quota. Its cap is lower while others borrow from it."""
+
+    @property
+    def reason(self) -> Reason:
+        return Reason.SHARED_RESOURCE if self.kind == "shared" else Reason(self.kind.upper())
 
     @property
     def passed(self) -> bool:

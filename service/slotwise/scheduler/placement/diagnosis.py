@@ -16,8 +16,6 @@ from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.request.model import Need, Option, Part
 
-_REASON_OF_CHECK = {"limit": Reason.LIMIT, "quota": Reason.QUOTA, "shared": Reason.SHARED_RESOURCE}
-
 
 class Prospect(IntEnum):
     """How near a job that failed is to starting, which decides what it may do to others."""
@@ -154,9 +152,7 @@ class Diagnosis:
         if failed:
             check = min(failed, key=lambda each: each.kind == "shared")
             conditions = (self._until_passes(check),)
-            return Obstacle(
-                _REASON_OF_CHECK[check.kind], check.__str__, Prospect.LACKS_ROOM, conditions
-            )
+            return Obstacle(check.reason, check.__str__, Prospect.LACKS_ROOM, conditions)
         reason, describe, prospect = self._cause(option, idle=False)
         return Obstacle(reason, describe, prospect, (self._until_room(option),))
 
@@ -174,7 +170,7 @@ class Diagnosis:
             if within_own.met(self._pool):
                 return None
             conditions += (within_own,)
-        return Obstacle(_REASON_OF_CHECK[check.kind], check.__str__, Prospect.CAPPED, conditions)
+        return Obstacle(check.reason, check.__str__, Prospect.CAPPED, conditions)
 
     def _until_passes(self, check: Check) -> until.Condition:
         if check.kind == "shared":
@@ -203,7 +199,7 @@ class Diagnosis:
             for check in search.room.checks_on(found) if found else ():
                 if found and not check.passed:
                     prospect = self._prospect_under(check, found)
-                    return _REASON_OF_CHECK[check.kind], check.__str__, prospect
+                    return check.reason, check.__str__, prospect
         if any(part.member.same or part.member.cu for part in option.parts):
             anywhere = self._search(idle=idle)
             anywhere.topology = False

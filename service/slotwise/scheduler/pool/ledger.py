@@ -11,6 +11,7 @@ from slotwise.scheduler.events import Allocation
 from slotwise.scheduler.pool.accounts import Account, HostCap
 from slotwise.scheduler.pool.hosts import Amounts, HostTable, Scores
 from slotwise.scheduler.pool.quota import CounterKey
+from slotwise.scheduler.pool.running import Run
 
 JOBS = 0
 """The row that counts the jobs on a host."""
@@ -195,6 +196,11 @@ class TentativeCharges:
         for ledger in ledgers:
             ledger.charge(account, allocation, times, as_task=as_task)
             self._made.append((ledger, account, allocation, times, as_task))
+
+    def release(self, ledger: Ledger, runs: Iterable[Run]) -> None:
+        """Takes running jobs off a ledger, as if they had ended."""
+        for run in runs:
+            self.charge([ledger], run.account, run.held, -1)
 
     def roll_back(self) -> None:
         while self._made:

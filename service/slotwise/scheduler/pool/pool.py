@@ -74,7 +74,7 @@ class Pool:
     def start(self, jobs: Sequence[Job], account: Account, each: Allocation, now_ms: int) -> None:
         """Starts jobs of one shape and priority, each with the same allocation."""
         if self.history.keeps_usage:
-            self.history.add_slots(account.user, _slots(each) * len(jobs), now_ms)
+            self.history.add_slots(account.user, each.slots * len(jobs), now_ms)
         self._enter([Run(job, account, each, now_ms) for job in jobs])
 
     def adopt(self, running: RunningJob) -> None:
@@ -86,13 +86,13 @@ class Pool:
             run.held = _without(allocation, running.ended_hosts)
         if self.history.keeps_usage:
             slots = self.history.slots
-            slots[job.shape.user] = slots.get(job.shape.user, 0) + _slots(run.held)
+            slots[job.shape.user] = slots.get(job.shape.user, 0) + run.held.slots
         self._enter([run])
 
     def end(self, run: Run, now_ms: int, *, finished: bool) -> None:
         self._leave(run)
         if self.history.keeps_usage:
-            self.history.add_slots(run.account.user, -_slots(run.held), now_ms)
+            self.history.add_slots(run.account.user, -run.held.slots, now_ms)
         if self.history.keeps_run_times and finished and not run.evicted_for:
             self.history.add_run_time(run.job.shape, now_ms - run.started_at_ms)
         if forecast := self._forecast:
@@ -103,7 +103,7 @@ class Pool:
     def end_member(self, run: Run, host: str, now_ms: int) -> None:
         left = _without(run.held, (host,))
         if self.history.keeps_usage:
-            self.history.add_slots(run.account.user, _slots(left) - _slots(run.held), now_ms)
+            self.history.add_slots(run.account.user, left.slots - run.held.slots, now_ms)
         self._leave(run)
         run.held = left
         self._enter([run])
@@ -172,10 +172,6 @@ class Pool:
         if queue not in forecast.projections:
             forecast.projections[queue] = Projection(self.ledger.copy())
         return forecast, forecast.projections[queue]
-
-
-def _slots(allocation: Allocation) -> int:
-    return sum(share.slots for share in allocation.hosts)
 
 
 def _without(allocation: Allocation, hosts: Sequence[str]) -> Allocation:
