@@ -16,8 +16,8 @@ from benchmarks import empty_bot
 from benchmarks.postgres import Postgres
 from benchmarks.system import cpu_seconds, helper
 from slotwise.client.asynchronous import AsyncClient
+from slotwise.common.home import Home, LocalFarm, read_json
 from slotwise.local.config import Config
-from slotwise.local.home import Home, LocalFarm, read_json
 from slotwise.local.processes import live_pids
 from slotwise.v1.task_pb2 import Task
 

@@ -10,7 +10,7 @@ import psutil
 import psycopg
 import pytest
 
-from slotwise.local.home import read_json
+from slotwise.common.home import read_json
 from slotwise.local.processes import read_started
 from tests.support.local import local_farm
 from tests.support.shell import run_script

@@ -11,8 +11,8 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from slotwise.common.errors import InputError
+from slotwise.common.home import Home
 from slotwise.local.config import Config
-from slotwise.local.home import Home
 from slotwise.local.postgres import EmbeddedPostgres
 from slotwise.local.postgres_programs import find_programs
 from slotwise.local.processes import read_started
@@ -112,7 +112,7 @@ def test_a_home_that_others_can_write_to_is_refused_and_left_as_it_is(tmp_path):
 def test_the_commands_of_users_and_bots_load_no_server_code():
     script = """
 import sys
-import slotwise.bot.main, slotwise.local.home
+import slotwise.bot.main, slotwise.common.home
 from slotwise.cli.main import PANELS, load_command
 for name in [*PANELS["Tasks"], *PANELS["The local farm"], "status", "token", "health", "bot"]:
     load_command(name)

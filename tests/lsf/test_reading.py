@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from slotwise.cli.lsf.bsub import read_job
-from slotwise.cli.lsf.conditions import parse_conditions
-from slotwise.cli.lsf.environment import job_environment
-from slotwise.cli.lsf.scripts import script_command
 from slotwise.client import InputError
+from slotwise.compat.lsf.bsub import read_job
+from slotwise.compat.lsf.conditions import parse_conditions
+from slotwise.compat.lsf.environment import job_environment
+from slotwise.compat.lsf.scripts import script_command
 from slotwise.v1.task_pb2 import Dependency
 
 

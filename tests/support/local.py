@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 
 from slotwise.client.blocking import Client
-from slotwise.local.home import Home, read_json
+from slotwise.common.home import Home, read_json
 from slotwise.local.processes import live_pids
 from tests.support.farm import SLOTWISE, run_cli
 from tests.support.shell import user_environment

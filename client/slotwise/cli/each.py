@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterator
 
-from slotwise.cli.textfiles import file_name, read_text, split_command
 from slotwise.client import TaskSpec
-from slotwise.client.templates import for_item
+from slotwise.client.items import for_item
 from slotwise.common.errors import InputError
+from slotwise.terminal.textfiles import file_name, read_text, split_command
 
 MAX_LIST_BYTES = 64 * 2**20
 MAX_LINES = 1_000_000

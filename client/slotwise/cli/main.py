@@ -14,9 +14,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from slotwise.cli.failures import report_failure
 from slotwise.cli.quick import read_arguments
 from slotwise.common.version import VERSION
+from slotwise.terminal.failures import report_failure
 
 LSF_PROGRAMS = ("bsub", "bjobs", "bkill")
 """Called by one of these names, through a link, the program is that command."""

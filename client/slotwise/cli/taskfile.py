@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, RootModel, model_validator
 
-from slotwise.cli.textfiles import file_name, read_text, split_command
 from slotwise.client import SliceSpec, TaskSpec
 from slotwise.client.specs import is_task_id, to_message
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.yamlfile import MAX_FILE_BYTES, Document, Path, load_yaml
+from slotwise.terminal.textfiles import file_name, read_text, split_command
 
 _DEPENDENCY_KEYS = ("after", "after_any", "after_failure")
 _ADDED_UP = ("tags", "request", "dimensions", "inputs", "collect", *_DEPENDENCY_KEYS)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.cli.connect import connect
 from slotwise.common.errors import InputError
+from slotwise.terminal.connect import connect
 from slotwise.v1.admin_pb2 import CreateTokenRequest, RevokeTokenRequest, Token
 
 if TYPE_CHECKING:

@@ -124,7 +124,7 @@ class AsyncClient:
         self, template: TaskSpec | Sequence[str], items: Iterable[object], *, request_id: str = ""
     ) -> list[str]:
         """Submits a task for each item, which replaces `{}` or else is the last argument."""
-        from slotwise.client.templates import for_item
+        from slotwise.client.items import for_item
 
         spec = template if isinstance(template, TaskSpec) else TaskSpec(template)
         to_message(spec)

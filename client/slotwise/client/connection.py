@@ -45,7 +45,7 @@ def find_connection(
 
 
 def _local_farm(token: str) -> Connection:
-    from slotwise.local.home import running_farm
+    from slotwise.common.home import running_farm
 
     farm = running_farm()
     if farm is None:

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.home import write_private
 from slotwise.common.outfiles import write_whole
-from slotwise.local.home import write_private
 
 MAX_HOSTS = 100
 

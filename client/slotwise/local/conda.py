@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from slotwise.common.errors import InputError
-from slotwise.local.home import locked
+from slotwise.common.home import locked
 
 _COMPLETE = ".complete"
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from slotwise.common.errors import InputError
-from slotwise.local.home import Home, LocalFarm, read_json, write_json
+from slotwise.common.home import Home, LocalFarm, read_json, write_json
 from slotwise.local.ports import free_port, is_free
 from slotwise.local.processes import Plan, Program
 

@@ -11,9 +11,9 @@ from dataclasses import asdict
 from functools import partial
 
 from slotwise.common.errors import InputError
+from slotwise.common.home import Home, LocalFarm, locked, read_json, write_json
 from slotwise.local import supervisor
 from slotwise.local.config import Config
-from slotwise.local.home import Home, LocalFarm, locked, read_json, write_json
 from slotwise.local.postgres import EmbeddedPostgres, is_embedded_url
 from slotwise.local.processes import Plan, Program, is_running, read_plan, read_started, write_plan
 

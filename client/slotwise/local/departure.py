@@ -9,9 +9,9 @@ from slotwise.bot.files.outbox import Outbox
 from slotwise.client.asynchronous import task_filter
 from slotwise.client.blocking import Client
 from slotwise.client.errors import SlotwiseError
+from slotwise.common.home import Home, running_farm
 from slotwise.local.config import Config
 from slotwise.local.control import signal_supervisor
-from slotwise.local.home import Home, running_farm
 from slotwise.local.processes import Started, read_started
 from slotwise.v1.task_pb2 import Attempt, Task
 

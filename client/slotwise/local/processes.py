@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 import psutil
 
-from slotwise.local.home import Home, read_json, write_json
+from slotwise.common.home import Home, read_json, write_json
 
 
 @dataclass(frozen=True, slots=True)

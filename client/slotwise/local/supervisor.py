@@ -20,8 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from slotwise.common.home import Home
 from slotwise.local.config import inherited_environment
-from slotwise.local.home import Home
 from slotwise.local.processes import (
     Plan,
     Program,

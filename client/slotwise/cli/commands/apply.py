@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption
-from slotwise.cli.output import JsonOption, print_json, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import DEFAULT
 from slotwise.farmfile.doubts import idle_caps
 from slotwise.farmfile.load import MAX_FARM_FILE_BYTES, load_farm
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json, say
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, GetFarmRequest, GetPoolUsageRequest
 
 

@@ -1,10 +1,10 @@
 """`slotwise bots`."""
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption, pages
-from slotwise.cli.output import JsonOption, format_time, print_json_list, print_table
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, format_time, print_json_list, print_table
 from slotwise.v1.pools_pb2 import Bot, ListBotsRequest
 
 _HEADINGS = ("BOT", "STATE", "TASKS", "SLOTS", "RESOURCES", "LAST SEEN", "DIMENSIONS", "NOTE")

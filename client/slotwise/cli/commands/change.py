@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import task_json
 from slotwise.cli.options import Filters, IdsArgument, expand_options, read_ids
-from slotwise.cli.output import JsonOption, print_json, print_json_list, say
 from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.retries import is_transient
 from slotwise.common.errors import InputError
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import task_json
+from slotwise.terminal.output import JsonOption, print_json, print_json_list, say
 
 
 @expand_options

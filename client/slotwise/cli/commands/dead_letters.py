@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import pages
-from slotwise.cli.output import (
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import (
     JsonOption,
     format_time,
     print_json,

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.output import say
+from slotwise.common.home import Home
 from slotwise.local.control import stop_farm
 from slotwise.local.departure import stop_bot, undelivered
-from slotwise.local.home import Home
+from slotwise.terminal.output import say
 from slotwise.v1.task_pb2 import Task
 
 _MAX_IDS_SHOWN = 20

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption, duration
-from slotwise.cli.output import JsonOption, print_json, say
 from slotwise.common.ids import DEFAULT
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json, say
 from slotwise.v1.pools_pb2 import Bot, DrainBotRequest, UndrainBotRequest
 
 BotArgument = Annotated[str, typer.Argument(help="Its name, as in `slotwise bots`.")]

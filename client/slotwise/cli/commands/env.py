@@ -1,9 +1,9 @@
 import os
 import shlex
 
-from slotwise.cli.output import JsonOption, print_json
 from slotwise.common.errors import InputError
-from slotwise.local.home import running_farm
+from slotwise.common.home import running_farm
+from slotwise.terminal.output import JsonOption, print_json
 
 
 def env(json: JsonOption = False) -> None:

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.notices import say_notices
 from slotwise.cli.options import AttemptOption, IdArgument
-from slotwise.cli.output import JsonOption, print_json_list, say
 from slotwise.client import has_ended, task_filter
 from slotwise.client.following import canonical_id
 from slotwise.client.tasks import is_array, state_name
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import array_index, parse_task_id
+from slotwise.terminal.connect import connect
+from slotwise.terminal.notices import say_notices
+from slotwise.terminal.output import JsonOption, print_json_list, say
 
 
 def fetch(

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption, chosen_pool
-from slotwise.cli.output import JsonOption, print_json, print_table, say
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount, parse_amount
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json, print_table, say
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, SetSharedCountRequest
 
 app = typer.Typer()

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import outcome
 from slotwise.cli.options import AttemptOption, IdArgument
-from slotwise.cli.output import say
-from slotwise.cli.streams import copy_output, ids_with_output
 from slotwise.client.following import canonical_id
 from slotwise.common.notices import TRUNCATED
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import outcome
+from slotwise.terminal.output import say
+from slotwise.terminal.streams import copy_output, ids_with_output
 
 
 def logs(

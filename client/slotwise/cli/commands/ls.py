@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import command_line, detail, run_time, shortened, task_json
 from slotwise.cli.options import Filters, expand_options
-from slotwise.cli.output import JsonOption, format_time, print_json_list, print_table, say
 from slotwise.client import Task
 from slotwise.client.following import canonical_id
 from slotwise.client.tasks import state_name
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import command_line, detail, run_time, shortened, task_json
+from slotwise.terminal.output import JsonOption, format_time, print_json_list, print_table, say
 
 _HEADINGS = "ID", "STATE", "USER", "QUEUE", "SUBMITTED", "RAN", "NAME", "DETAIL"
 

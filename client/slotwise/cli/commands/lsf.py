@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.failures import report_failure
-from slotwise.cli.lsf.jobs import LSF_FAILURE
 from slotwise.cli.main import LSF_PROGRAMS
-from slotwise.cli.output import say
 from slotwise.client import SlotwiseError
 from slotwise.common.errors import InputError
+from slotwise.compat.lsf.jobs import LSF_FAILURE
+from slotwise.terminal.failures import report_failure
+from slotwise.terminal.output import say
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="ARGUMENTS", help="As in LSF.")]
 
@@ -24,21 +24,21 @@ def bsub(words: Words = None) -> None:
 
     The options are -J -q -n -R -W -M -P -m -w -o -e -oo -eo -cwd -env -gpu -K -x and -H.
     """
-    from slotwise.cli.lsf.bsub import bsub
+    from slotwise.compat.lsf.bsub import bsub
 
     _run(bsub, words)
 
 
 def bjobs(words: Words = None) -> None:
     """List jobs as LSF does. The options are -a -d -p -r -s -w -u -q -J -P -o -noheader -json."""
-    from slotwise.cli.lsf.bjobs import bjobs
+    from slotwise.compat.lsf.bjobs import bjobs
 
     _run(bjobs, words)
 
 
 def bkill(words: Words = None) -> None:
     """Cancel jobs as LSF does: by id, 0 for all of yours, or with -J, -q or -u."""
-    from slotwise.cli.lsf.bkill import bkill
+    from slotwise.compat.lsf.bkill import bkill
 
     _run(bkill, words)
 

@@ -2,11 +2,11 @@ import os
 
 import sqlalchemy
 
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError
+from slotwise.common.home import running_farm
 from slotwise.db import migrate as schema
 from slotwise.local.database import configured_url
-from slotwise.local.home import running_farm
+from slotwise.terminal.output import say
 
 
 def migrate() -> None:

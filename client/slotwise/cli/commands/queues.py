@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption, chosen_pool, format_amounts
-from slotwise.cli.output import JsonOption, print_json_list, print_table, say
 from slotwise.common.ids import DEFAULT
 from slotwise.common.queue_tree import in_tree_order
 from slotwise.common.units import format_duration
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json_list, print_table, say
 from slotwise.v1.pools_pb2 import (
     GetPoolUsageRequest,
     PoolUsage,

@@ -7,12 +7,12 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import PoolOption, duration
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
 from slotwise.common.outfiles import write_whole
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import say
 from slotwise.v1.pools_pb2 import ExportRecordingRequest
 
 

@@ -18,7 +18,6 @@ from slotwise.cli.commands.sim import (
     progress_bar,
     read_farm,
 )
-from slotwise.cli.output import print_table, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.version import VERSION
 from slotwise.recording.reader import Recording
@@ -30,6 +29,7 @@ from slotwise.sim.report import render_report
 from slotwise.sim.summary import summary_json, summary_table
 from slotwise.sim.tally import Tally
 from slotwise.sim.whatif import WhatIf, alter
+from slotwise.terminal.output import print_table, say
 
 
 def replay(

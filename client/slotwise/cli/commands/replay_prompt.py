@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from slotwise.cli.commands.sim import open_output
-from slotwise.cli.output import print_table
 from slotwise.common.errors import InputError, did_you_mean, printable, quoted
 from slotwise.recording.narrator import Line, describe
 from slotwise.recording.replay import Replay
 from slotwise.scheduler.model.trace import render
 from slotwise.sim import listings
 from slotwise.sim.clock import Clock
+from slotwise.terminal.output import print_table
 
 PROMPT = "replay> "
 MAX_ROWS = 200

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import some_of, task_json
 from slotwise.cli.options import IdsArgument, read_ids
-from slotwise.cli.output import JsonOption, print_json_list, say
 from slotwise.client import Client, Task
 from slotwise.client.submitting import new_request_id
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import some_of, task_json
+from slotwise.terminal.output import JsonOption, print_json_list, say
 
 
 def retry(

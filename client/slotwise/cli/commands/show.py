@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from google.protobuf.duration_pb2 import Duration
 
-from slotwise.cli import describe
-from slotwise.cli.connect import connect
 from slotwise.cli.options import IdArgument
-from slotwise.cli.output import JsonOption, format_time, print_fields, print_json
 from slotwise.client import Task
 from slotwise.client.following import canonical_id
 from slotwise.client.tasks import by_folder, state_name
 from slotwise.common.notices import notices_of
 from slotwise.common.units import format_amount, format_duration, format_mebibytes
+from slotwise.terminal import describe
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, format_time, print_fields, print_json
 from slotwise.v1.task_pb2 import Attempt, File, Slice
 
 Fields = Iterator[tuple[str, object]]

@@ -9,7 +9,6 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from slotwise.cli.output import print_table, say
 from slotwise.common.errors import InputError, printable
 from slotwise.common.outfiles import write_whole
 from slotwise.farmfile.doubts import idle_caps
@@ -24,6 +23,7 @@ from slotwise.sim.scenario import MAX_SCENARIO_BYTES, load_scenario
 from slotwise.sim.summary import summary_json, summary_table
 from slotwise.sim.swf import is_swf, load_swf
 from slotwise.sim.workload import milliseconds
+from slotwise.terminal.output import print_table, say
 
 JsonLinesOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 ReportOption = Annotated[

@@ -4,17 +4,17 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.cli.connect import connect
-from slotwise.cli.output import JsonOption, print_fields, print_json, say, to_json
 from slotwise.cli.probe import find_trouble
 from slotwise.client.blocking import Client
 from slotwise.client.connection import NoFarmError
 from slotwise.client.errors import SlotwiseError
 from slotwise.client.retries import CALL_TIMEOUT_SECONDS, is_transient
+from slotwise.common.home import Home, read_json
 from slotwise.common.units import format_duration
 from slotwise.local.config import Config
-from slotwise.local.home import Home, read_json
 from slotwise.local.processes import is_running, live_pids, read_plan
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_fields, print_json, say, to_json
 from slotwise.v1.admin_pb2 import FarmStatus
 
 _TROUBLED_SECONDS = 3

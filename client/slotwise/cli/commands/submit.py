@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.failures import report_failure
 from slotwise.cli.options import expand_options
-from slotwise.cli.output import JsonOption, print_json, print_json_list, say
 from slotwise.cli.task_options import TaskOptions, given_fields, option_name
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec
 from slotwise.client.retries import is_transient
 from slotwise.client.specs import to_message
 from slotwise.client.submitting import MAX_BATCH_BYTES, MAX_BATCH_TASKS, new_request_id
 from slotwise.common.errors import FieldError, InputError, quoted
+from slotwise.terminal.connect import connect
+from slotwise.terminal.failures import report_failure
+from slotwise.terminal.output import JsonOption, print_json, print_json_list, say
 
 NO_EXIT_CODE = 125
 
@@ -43,7 +43,7 @@ def submit(options: TaskOptions, as_json: JsonOption = False) -> None:
         elif work.count > 1 or work.is_list:
             print_json_list({"id": task.id, "name": task.name} for task in tasks)
         else:
-            from slotwise.cli.describe import task_json
+            from slotwise.terminal.describe import task_json
 
             print_json(task_json(next(tasks)))
 
@@ -55,7 +55,7 @@ def run(options: TaskOptions) -> None:
     Ctrl-C cancels it. Of many tasks, the output comes one task at a time, in order, and the exit
     code is that of the first that failed.
     """
-    from slotwise.cli.attached import attend
+    from slotwise.terminal.attached import attend
 
     try:
         work = _read(options)

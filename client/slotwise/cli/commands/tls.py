@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from slotwise.cli import tokens
-from slotwise.cli.output import say
 from slotwise.client.blocking import Client
 from slotwise.common.errors import InputError
+from slotwise.common.home import Home, write_private
 from slotwise.common.outfiles import write_whole
 from slotwise.local import certificates
 from slotwise.local.config import Config, host_and_port
 from slotwise.local.control import restart_farm
-from slotwise.local.home import Home, write_private
+from slotwise.terminal.output import say
 from slotwise.v1.admin_pb2 import CreateTokenRequest, Token
 
 _BOT_TOKEN = Token(name="joined-bots", role="bot")

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 import typer
 
 from slotwise.cli import tokens
-from slotwise.cli.output import JsonOption, format_time, print_json, print_table, say
 from slotwise.common.errors import InputError, did_you_mean, quoted
+from slotwise.terminal.output import JsonOption, format_time, print_json, print_table, say
 from slotwise.v1.admin_pb2 import Token
 
 app = typer.Typer(

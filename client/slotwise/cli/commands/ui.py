@@ -11,9 +11,9 @@ import platformdirs
 import typer
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.cli.connect import connect
-from slotwise.cli.output import JsonOption, print_json, say
 from slotwise.common.errors import printable
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json, say
 
 
 def ui(

@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError
+from slotwise.common.home import Home, running_farm
 from slotwise.local.config import Config
 from slotwise.local.control import start_farm
-from slotwise.local.home import Home, running_farm
+from slotwise.terminal.output import say
 
 MAX_SLOTS = 100_000
 

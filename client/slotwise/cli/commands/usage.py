@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
 from slotwise.cli.operating import duration
-from slotwise.cli.output import JsonOption, print_json_list, print_table
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, print_json_list, print_table
 from slotwise.v1.admin_pb2 import GetUsageRequest
 
 

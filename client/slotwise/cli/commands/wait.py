@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import outcome, task_json
-from slotwise.cli.notices import say_notices
 from slotwise.cli.options import IdsArgument, read_ids
-from slotwise.cli.output import JsonOption, print_json_list, say
 from slotwise.client import Task, has_ended, succeeded
 from slotwise.common.units import parse_duration
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import outcome, task_json
+from slotwise.terminal.notices import say_notices
+from slotwise.terminal.output import JsonOption, print_json_list, say
 
 TIMED_OUT = 124
 _FAILURES_SHOWN = 20

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.connect import connect
-from slotwise.cli.output import JsonOption, format_time, print_fields, print_json, print_table
 from slotwise.common.errors import InputError, printable, quoted
 from slotwise.common.units import format_duration, parse_duration
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import JsonOption, format_time, print_fields, print_json, print_table
 from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.tasks_pb2 import ExplainTaskRequest
 

@@ -4,10 +4,10 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from slotwise.cli.output import to_json
 from slotwise.client import Task
 from slotwise.client.tasks import STATE_NAMES, is_array, state_name
 from slotwise.common.units import format_duration
+from slotwise.terminal.output import to_json
 from slotwise.v1.task_pb2 import Attempt, Dependency
 
 _NAMES_SHOWN = 10

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import grpc
 
-from slotwise.cli.connect import connect
-from slotwise.cli.lsf.jobs import LSF_FAILURE, expand_id, find_jobs
-from slotwise.cli.lsf.options import Syntax, last
-from slotwise.cli.output import say
 from slotwise.client import Client, SlotwiseError, has_ended
 from slotwise.common.errors import InputError, quoted
+from slotwise.compat.lsf.jobs import LSF_FAILURE, expand_id, find_jobs
+from slotwise.compat.lsf.options import Syntax, last
+from slotwise.terminal.connect import connect
+from slotwise.terminal.output import say
 
 SYNTAX = Syntax(
     "bkill", flags=("-b", "-r"), valued=("-J", "-q", "-u", "-s"), lookalikes=("-sla", "-stat")

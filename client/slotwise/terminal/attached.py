@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from slotwise.cli.describe import detail, outcome, some_of
-from slotwise.cli.notices import say_notices
-from slotwise.cli.output import say
-from slotwise.cli.streams import copy_output, ids_with_output
 from slotwise.client import Client, SlotwiseError, Task, has_ended, succeeded, task_filter
 from slotwise.client.tasks import by_folder, is_array
+from slotwise.terminal.describe import detail, outcome, some_of
+from slotwise.terminal.notices import say_notices
+from slotwise.terminal.output import say
+from slotwise.terminal.streams import copy_output, ids_with_output
 
 _PATIENCE_SECONDS = 3
 

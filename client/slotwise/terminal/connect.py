@@ -1,8 +1,8 @@
 """How commands reach the farm."""
 
-from slotwise.cli.output import say
 from slotwise.client.blocking import Client
 from slotwise.client.connection import Connection, NoFarmError, find_connection
+from slotwise.terminal.output import say
 
 # Long enough for a server to restart, and short enough to wait for at a prompt.
 _RETRY_SECONDS = 15

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError, quoted
+from slotwise.terminal.output import say
 
 # These describe the submitting process, and the bot sets its own.
 _NOT_PASSED = frozenset({"HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "HOSTNAME", "_"})

@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from slotwise.cli.attached import cancelled_if_interrupted, exit_code, say_where_it_ran
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import outcome, shortened
-from slotwise.cli.lsf import scripts
-from slotwise.cli.lsf.conditions import dependencies, parse_conditions
-from slotwise.cli.lsf.environment import job_environment, point_out_unset_variables
-from slotwise.cli.lsf.jobs import HOST_TAG, PROJECT_TAG
-from slotwise.cli.lsf.options import Options, Syntax, last
-from slotwise.cli.notices import say_notices
-from slotwise.cli.output import say
-from slotwise.cli.textfiles import read_text
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec, succeeded
 from slotwise.client.specs import to_message
 from slotwise.client.submitting import new_request_id
 from slotwise.common.arrays import parse_array
 from slotwise.common.errors import FieldError, InputError, quoted
+from slotwise.compat.lsf import scripts
+from slotwise.compat.lsf.conditions import dependencies, parse_conditions
+from slotwise.compat.lsf.environment import job_environment, point_out_unset_variables
+from slotwise.compat.lsf.jobs import HOST_TAG, PROJECT_TAG
+from slotwise.compat.lsf.options import Options, Syntax, last
+from slotwise.terminal.attached import cancelled_if_interrupted, exit_code, say_where_it_ran
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import outcome, shortened
+from slotwise.terminal.notices import say_notices
+from slotwise.terminal.output import say
+from slotwise.terminal.textfiles import read_text
 from slotwise.v1.task_pb2 import StreamFile
 
 SYNTAX = Syntax(

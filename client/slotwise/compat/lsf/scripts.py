@@ -5,9 +5,9 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from slotwise.cli.lsf.options import Options, Syntax
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError, quoted
+from slotwise.compat.lsf.options import Options, Syntax
+from slotwise.terminal.output import say
 
 MAX_SCRIPT_BYTES = 2**20
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from slotwise.cli.output import say
 from slotwise.client import Client, Task, task_filter
 from slotwise.client.tasks import is_array
 from slotwise.common.notices import notices_of
+from slotwise.terminal.output import say
 from slotwise.v1.task_pb2 import Attempt
 
 _MAX_LINES = 20

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from slotwise.cli.connect import connect
-from slotwise.cli.describe import command_line, detail, shortened
-from slotwise.cli.lsf.jobs import (
+from slotwise.client import Client, SlotwiseError, Task, has_ended, task_filter
+from slotwise.client.tasks import is_array
+from slotwise.common.errors import InputError, did_you_mean, printable, quoted
+from slotwise.common.ids import array_index, parse_task_id
+from slotwise.compat.lsf.jobs import (
     HOST_TAG,
     LSF_FAILURE,
     PROJECT_TAG,
@@ -19,12 +21,10 @@ from slotwise.cli.lsf.jobs import (
     expand_id,
     find_jobs,
 )
-from slotwise.cli.lsf.options import Options, Syntax, last
-from slotwise.cli.output import local_time, print_json, say
-from slotwise.client import Client, SlotwiseError, Task, has_ended, task_filter
-from slotwise.client.tasks import is_array
-from slotwise.common.errors import InputError, did_you_mean, printable, quoted
-from slotwise.common.ids import array_index, parse_task_id
+from slotwise.compat.lsf.options import Options, Syntax, last
+from slotwise.terminal.connect import connect
+from slotwise.terminal.describe import command_line, detail, shortened
+from slotwise.terminal.output import local_time, print_json, say
 
 SYNTAX = Syntax(
     "bjobs",

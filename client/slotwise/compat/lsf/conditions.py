@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from slotwise.cli.lsf.jobs import expand_id, find_jobs
 from slotwise.client import Client, task_filter
 from slotwise.common.errors import InputError, quoted
+from slotwise.compat.lsf.jobs import expand_id, find_jobs
 from slotwise.v1.task_pb2 import Dependency
 
 _CONDITIONS = {"done": Dependency.SUCCESS, "ended": Dependency.ANY, "exit": Dependency.FAILURE}

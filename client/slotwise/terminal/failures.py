@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from slotwise.cli.output import say
 from slotwise.common.errors import InputError, quoted
+from slotwise.terminal.output import say
 
 FAILED = 1
 BAD_USAGE = 2

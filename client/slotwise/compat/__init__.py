@@ -1,0 +1,1 @@
+"""Front ends: the commands of other schedulers, translated onto the client. Each is a folder."""

@@ -1,0 +1,1 @@
+"""What the command line and the front ends share: connecting, printing and following tasks."""
