@@ -12,8 +12,9 @@ from slotwise.bot.attempt import StopRequest
 from slotwise.bot.files import workdir
 from slotwise.bot.output import OutputBudget
 from slotwise.common.errors import InputError
+from slotwise.compat.lsf.environment import add_lsf_variables
 from slotwise.v1.scheduling_pb2 import Placement
-from slotwise.v1.task_pb2 import Attempt, File, StreamFile
+from slotwise.v1.task_pb2 import Attempt, File, StreamFile, Task
 from tests.bot.support import (
     TOKEN,
     needs_root,
@@ -122,7 +123,10 @@ async def test_credentials_are_stripped(tmp_path, monkeypatch):
 
 async def test_the_bots_variables_outrank_the_submitters(host):
     given = {"SLOTWISE_RANK": "9", "CUDA_VISIBLE_DEVICES": "7", "LSB_JOBID": "1", "MINE": "é"}
-    fields = {"env": given, "lsf_environment": True, "name": "sweep", "queue": "short"}
+    from_bsub = Task(array="7")
+    add_lsf_variables(from_bsub)
+    fields = {"env": given, "name": "sweep", "queue": "short"}
+    fields["env_templates"] = from_bsub.env_templates
     fields["submit_dir"] = "/where/it/came/from"
     env = await environment(host, task_id="12[7]", placement=two_hosts(1), **fields)
     expected = {

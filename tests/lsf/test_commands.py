@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tests.support.farm import run_cli
+from tests.support.waiting import wait_until
 
 HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"
 
@@ -95,6 +96,14 @@ def test_bkill_answers_as_lsf_does(slotwise):
     slotwise("wait", job, code=1)
     assert slotwise("bkill", job, code=255).err == f"Job <{job}>: Job has already finished\n"
     assert slotwise("bkill", 99999999, code=255).err == "Job <99999999>: No matching job found\n"
+
+
+def test_bkill_with_sigkill_gives_no_grace(slotwise):
+    job = bsub(slotwise, "trap 'touch warned' TERM; touch started; while :; do sleep 0.1; done")
+    wait_until(Path("started").exists)
+    slotwise("bkill", "-s", "KILL", job)
+    (task,) = slotwise.json("wait", "--timeout", "25s", job, code=1)
+    assert (task["state"], task["attempts"][0]["exit_code"]) == ("CANCELLED", 137)
 
 
 def test_bkill_by_name_takes_the_last_job_and_with_0_all(slotwise):

@@ -50,6 +50,11 @@ def test_a_scripts_options_are_read(job, script):
     assert task.command[0] == "/bin/bash" and "\r" not in task.env["SLOTWISE_SCRIPT_0"]
 
 
+def test_rn_forbids_a_rerun(job):
+    assert job("-rn").no_rerun and job(script="#BSUB -rn\ntrue").no_rerun
+    assert not job().no_rerun
+
+
 def test_the_command_line_overrides_the_script(job):
     task = job("-q", "fast", "-R", "span[ptile=1]", "-o", "log", "-x", script=SCRIPT)
     assert (task.queue, task.slices[0].request, task.exclusive) == ("fast", "span[ptile=1]", True)

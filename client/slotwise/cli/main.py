@@ -1,30 +1,31 @@
 """The `slotwise` program: its table of commands, of which only the one that is run is imported.
 
-A command is a function with typer's annotations, or a `typer.Typer` if it has subcommands. It fails
-by raising `InputError`, and sets another exit code by raising `typer.Exit`.
+A command is a function with typer's annotations, a `typer.Typer` if it has subcommands, or a
+`TaskCommand`. It fails by raising `InputError`, and sets another exit code by raising `typer.Exit`.
 """
 
 import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from slotwise.cli.quick import read_arguments
+from slotwise.cli import front_ends
+from slotwise.cli.quick import TaskCommand, read_arguments
 from slotwise.common.version import VERSION
 from slotwise.terminal.failures import report_failure
 
-LSF_PROGRAMS = ("bsub", "bjobs", "bkill")
-"""Called by one of these names, through a link, the program is that command."""
-
 
 class Entry(NamedTuple):
-    target: str
-    """`MODULE:NAME`, under `slotwise.cli.commands`."""
+    """A line in the table of commands."""
+
+    target: str | Callable[[], Any]
+    """`MODULE:NAME` under `slotwise.cli.commands`, or a function that makes the command."""
     summary: str
     context_settings: dict[str, Any] | None = None
 
@@ -85,17 +86,23 @@ PANELS = {
         "record": Entry("record:record", "Export the farm's recording."),
         "replay": Entry("replay:replay", "Replay a recording."),
     },
-    "For LSF scripts": {
-        "bsub": Entry("lsf:bsub", "Submit with LSF's options.", _READS_ITS_OWN_OPTIONS),
-        "bjobs": Entry("lsf:bjobs", "List jobs as LSF does.", _READS_ITS_OWN_OPTIONS),
-        "bkill": Entry("lsf:bkill", "Cancel jobs as LSF does.", _READS_ITS_OWN_OPTIONS),
-        "lsf-links": Entry("lsf:lsf_links", "Make links named bsub, bjobs and bkill."),
-    },
 }
+for _front_end in front_ends.FRONT_ENDS:
+    PANELS[f"For {_front_end.scheduler} scripts"] = {
+        name: Entry(partial(front_ends.program_command, name), summary, _READS_ITS_OWN_OPTIONS)
+        for name, summary in _front_end.programs.items()
+    } | {
+        f"{_front_end.scheduler.lower()}-links": Entry(
+            partial(front_ends.links_command, _front_end),
+            f"{front_ends.links_summary(_front_end)}.",
+        )
+    }
 COMMANDS = {name: entry for panel in PANELS.values() for name, entry in panel.items()}
 
 
 def _import_target(entry: Entry) -> Any:
+    if callable(entry.target):
+        return entry.target()
     module, _, attribute = entry.target.partition(":")
     return getattr(importlib.import_module(f"slotwise.cli.commands.{module}"), attribute)
 
@@ -107,7 +114,8 @@ def load_command(name: str) -> Any:
     if isinstance(target, typer.Typer):
         holder.add_typer(target, name=name)
     else:
-        holder.command(name, context_settings=entry.context_settings)(target)
+        function = target.for_typer() if isinstance(target, TaskCommand) else target
+        holder.command(name, context_settings=entry.context_settings)(function)
     return typer.main.get_group(holder).commands[name]
 
 
@@ -160,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit code."""
     if arguments is None:
         program = os.path.basename(sys.argv[0])
-        arguments = [program, *sys.argv[1:]] if program in LSF_PROGRAMS else sys.argv[1:]
+        arguments = [program, *sys.argv[1:]] if program in front_ends.PROGRAMS else sys.argv[1:]
     # gRPC's own log lines would land in the middle of a task's stderr.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -174,12 +182,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    entry = COMMANDS.get(arguments[0])
-    if entry and entry.context_settings in (_TAKES_A_COMMAND, _READS_ITS_OWN_OPTIONS):
-        target = _import_target(entry)
-        if (values := read_arguments(target, arguments[1:])) is not None:
+    name, *words = arguments
+    if name in front_ends.PROGRAMS and "--help" not in words:
+        return front_ends.run_program(name, words)
+    if name in COMMANDS and COMMANDS[name].context_settings is _TAKES_A_COMMAND:
+        command = _import_target(COMMANDS[name])
+        if (given := read_arguments(command, words)) is not None:
             try:
-                target(**values)
+                command.act(given)
             except typer.Exit as done:
                 return done.exit_code
             return 0

@@ -41,7 +41,7 @@ def expand_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_ids(arguments: list[str]) -> list[str]:
-    """Checks every id before any is acted on."""
+    """The ids that were given, all checked before any is acted on."""
     words = [
         word for one in arguments for word in (sys.stdin.read() if one == "-" else one).split()
     ]

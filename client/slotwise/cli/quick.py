@@ -1,22 +1,62 @@
-"""Reads the ordinary command lines of the commands that scripts call in loops.
+"""Reads the ordinary command lines of `run` and `submit`, which scripts call in loops.
 
 Typer loads pydantic to build any command, which takes longer than all the rest of a submit. Help,
-completion and every mistake are still left to it.
+completion and every mistake are still left to it. Both readers work from the same declarations.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer.models import OptionInfo
+import typer
+
+if TYPE_CHECKING:
+    from slotwise.client.options import Option
 
 
-def read_arguments(command: Callable[..., None], words: Sequence[str]) -> dict[str, Any] | None:
-    """For a command whose options are followed by one list. None if typer must have a look."""
-    options, list_name = _declared(command)
-    if not options:
-        return None if "--help" in words else {list_name: list(words)}
+class TaskCommand:
+    """A command whose options are followed by a program. `act` takes what was given, by name."""
+
+    def __init__(self, act: Callable[[dict[str, Any]], None], options: Sequence["Option"]) -> None:
+        self.act, self.options = act, options
+
+    def for_typer(self) -> Callable[..., None]:
+        """The same command, as a function with typer's annotations."""
+
+        def command(**values: Any) -> None:
+            self.act({name: one for name, one in values.items() if one not in (None, [])})
+
+        program = typer.Argument(
+            metavar="-- CMD", help="The program and its arguments. No shell reads them."
+        )
+        annotations = {"command": Annotated[list[str] | None, program]}
+        annotations |= {option.name: _annotation(option) for option in self.options}
+        command.__doc__, command.__annotations__ = self.act.__doc__, annotations
+        command.__dict__["__signature__"] = Signature(
+            [
+                Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=one)
+                for name, one in annotations.items()
+            ]
+        )
+        return command
+
+
+def _annotation(option: "Option") -> Any:
+    typed_as = list[str] if option.typed_as in (list, dict) else option.typed_as
+    info = typer.Option(
+        *option.flags,
+        metavar=option.metavar,
+        help=option.help,
+        rich_help_panel=option.panel,
+        show_default=False,
+    )
+    return Annotated[typed_as | None, info]
+
+
+def read_arguments(command: TaskCommand, words: Sequence[str]) -> dict[str, Any] | None:
+    """What was given, by name. Returns None if typer must have a look."""
+    options = {flag: option for option in command.options for flag in option.flags}
     values: dict[str, Any] = {}
     rest = list(reversed(words))
     while rest and rest[-1].startswith("-"):
@@ -26,8 +66,8 @@ def read_arguments(command: Callable[..., None], words: Sequence[str]) -> dict[s
         flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
         if flag not in options:
             return None
-        name, types = options[flag]
-        if bool in types:
+        name, typed_as = options[flag].name, options[flag].typed_as
+        if typed_as is bool:
             if equals:
                 return None
             values[name] = True
@@ -35,27 +75,12 @@ def read_arguments(command: Callable[..., None], words: Sequence[str]) -> dict[s
         if not equals and not rest:
             return None
         value = value if equals else rest.pop()
-        if list[str] in types:
+        if typed_as in (list, dict):
             values.setdefault(name, []).append(value)
-        elif str in types:
+        elif typed_as is str:
             values[name] = value
-        elif int in types and re.fullmatch(r"[0-9]{1,18}", value):
+        elif re.fullmatch(r"[0-9]{1,18}", value):
             values[name] = int(value)
         else:
             return None
-    return values | {list_name: rest[::-1] or None}
-
-
-def _declared(command: Callable[..., None]) -> tuple[dict[str, tuple[str, tuple[Any, ...]]], str]:
-    """The parameter and types for each flag, and the parameter that takes the list."""
-    options = {}
-    list_name = ""
-    for name, parameter in inspect.signature(command).parameters.items():
-        annotation, info = get_args(parameter.annotation)
-        if isinstance(info, OptionInfo):
-            # Inside `Annotated`, typer takes an option's first flag in place of its default.
-            for flag in (info.default, *(info.param_decls or ())):
-                options[str(flag)] = name, (annotation, *get_args(annotation))
-        else:
-            list_name = name
-    return options, list_name
+    return values | {"command": rest[::-1]}

@@ -4,16 +4,23 @@ import graphlib
 from collections import Counter
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, RootModel, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    RootModel,
+    create_model,
+    model_validator,
+)
 
 from slotwise.client import SliceSpec, TaskSpec
-from slotwise.client.specs import is_task_id, to_message
+from slotwise.client.options import Dependencies, Option, Pairs, is_task_id
+from slotwise.client.specs import OPTIONS, SLICE_OPTIONS, to_message
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.yamlfile import MAX_FILE_BYTES, Document, Path, load_yaml
 from slotwise.terminal.textfiles import file_name, read_text, split_command
 
-_DEPENDENCY_KEYS = ("after", "after_any", "after_failure")
-_ADDED_UP = ("tags", "request", "dimensions", "inputs", "collect", *_DEPENDENCY_KEYS)
+_DEPENDENCY_KEYS = [name for name, option in OPTIONS.items() if isinstance(option, Dependencies)]
 
 
 def _listed(value: Any) -> Any:
@@ -30,7 +37,12 @@ def _pairs(value: Any) -> Any:
     return _listed(value)
 
 
-Strings = Annotated[list[str], BeforeValidator(_listed)]
+def _key(option: Option) -> tuple[Any, None]:
+    """The type and default of an option's key, as pydantic takes them."""
+    if option.typed_as is list:
+        as_list = BeforeValidator(_pairs if isinstance(option, Pairs) else _listed)
+        return Annotated[list[str], as_list], None
+    return dict[str, str] if option.typed_as is dict else option.typed_as, None
 
 
 class _Keys(BaseModel):
@@ -45,42 +57,14 @@ class _Keys(BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in known}
 
 
-class _Slice(_Keys):
-    slots: str | None = None
-    request: Strings = []
-    dimensions: Annotated[list[str], BeforeValidator(_pairs)] = []
-    expire: str | None = None
-    wait_for_capacity: bool | None = None
-
-
-class _Task(_Slice):
-    command: Annotated[list[str], BeforeValidator(_words)] = []
-    name: str = ""
-    tags: Strings = []
-    env: dict[str, str] = {}
-    cwd: str = ""
-    pool: str = ""
-    namespace: str = ""
-    queue: str = ""
-    priority: int | None = None
-    time_limit: str | None = None
-    grace: str | None = None
-    retries: int = 0
-    no_rerun: bool = False
-    array: str = ""
-    launch: str = ""
-    mem_limit: str | None = None
-    exclusive: bool = False
-    hold: bool = False
-    slices: list[_Slice] = []
-    after: Strings = []
-    after_any: Strings = []
-    after_failure: Strings = []
-    inputs: Strings = []
-    collect: Strings = []
-    output: str = ""
-    error: str = ""
-    merge_streams: bool = False
+_SLICE_KEYS: dict[str, Any] = {name: _key(option) for name, option in SLICE_OPTIONS.items()}
+_Slice: Any = create_model("_Slice", __base__=_Keys, **_SLICE_KEYS)
+_TASK_KEYS: dict[str, Any] = {
+    "command": (Annotated[list[str], BeforeValidator(_words)], None),
+    **{name: _key(option) for name, option in OPTIONS.items()},
+    "slices": (list[_Slice], None),
+}
+_Task: Any = create_model("_Task", __base__=_Keys, **_TASK_KEYS)
 
 
 class _Graph(_Keys):
@@ -94,7 +78,7 @@ class _NamedGraph(_Keys):
 
 
 def read_task_file(path: str, overrides: dict[str, Any]) -> list[TaskSpec]:
-    """`overrides`, from the command line, apply to every task."""
+    """The file's tasks. `overrides`, from the command line, apply to every one."""
     text = read_text(path, MAX_FILE_BYTES)
     try:
         document = load_yaml(text)
@@ -126,7 +110,7 @@ def _tasks_by_place(document: Document) -> tuple[_Task, dict[Path, dict[str, Any
 
 
 def _fields(task: _Task) -> dict[str, Any]:
-    fields = task.model_dump(exclude_unset=True)
+    fields: dict[str, Any] = task.model_dump(exclude_unset=True)
     if "slices" in fields:
         fields["slices"] = [SliceSpec(**one) for one in fields["slices"]]
     return fields
@@ -136,9 +120,9 @@ def _spec(document: Document, place: Path, layers: list[dict[str, Any]]) -> Task
     fields: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
-            if key == "env":
+            if isinstance(value, dict):
                 value = fields.get(key, {}) | value
-            elif key in _ADDED_UP:
+            elif isinstance(value, list) and key not in ("command", "slices"):
                 value = fields.get(key, []) + value
             fields[key] = value
     if not fields.get("command"):

@@ -25,7 +25,7 @@ def uses_database() -> bool:
 
 
 def create_token(wanted: Token, secret: str | None = None) -> Token:
-    """Only the database takes a `secret` of the caller's choosing."""
+    """Creates a token. One with a chosen `secret` is written straight to the database."""
     if secret or uses_database():
         from slotwise.server import tokens
 

@@ -13,8 +13,9 @@ from slotwise.client import following
 from slotwise.client.calls import Calls
 from slotwise.client.connection import find_connection
 from slotwise.client.errors import BatchError, SlotwiseError
+from slotwise.client.options import whole_number
 from slotwise.client.retries import RetryPolicy
-from slotwise.client.specs import PathLike, Strings, TaskSpec, strings, to_message, whole_number
+from slotwise.client.specs import PathLike, Strings, TaskSpec, strings, to_message
 from slotwise.client.submitting import (
     MAX_BATCH_BYTES,
     MAX_BATCH_TASKS,
@@ -61,7 +62,7 @@ def task_filter(
 
 
 class AsyncClient:
-    """With no arguments, it uses SLOTWISE_SERVER and SLOTWISE_TOKEN, or else the local farm.
+    """The client for asyncio. It uses SLOTWISE_SERVER and SLOTWISE_TOKEN, or else the local farm.
 
     A call that fails for a passing reason is repeated for `retry_seconds`. Waits and streams go on
     through an outage of any length, and tell `on_outage` of it.
@@ -172,7 +173,7 @@ class AsyncClient:
         return messages
 
     async def user_name(self) -> str:
-        """Whom this client's token belongs to, and so its tasks."""
+        """The name on this client's token, which owns the tasks that it submits."""
         from google.protobuf.empty_pb2 import Empty
 
         from slotwise.v1.admin_pb2_grpc import AdminStub
@@ -232,9 +233,7 @@ class AsyncClient:
         self, task_id: str, *, attempt: int = 0, follow: bool = True
     ) -> AsyncGenerator[Output, None]:
         """The output of one attempt; by default of the latest, and of any that follow it."""
-        request = pb.StreamOutputRequest(
-            id=task_id, attempt=whole_number(attempt, "attempt"), follow=follow
-        )
+        request = pb.StreamOutputRequest(id=task_id, attempt=whole_number(attempt), follow=follow)
         async with aclosing(following.output(self._calls, request)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -247,7 +246,7 @@ class AsyncClient:
         return b"".join(pieces["stdout"]), b"".join(pieces["stderr"])
 
     async def cancel(self, task_id: str, *, force: bool = False) -> Task:
-        """With `force` a running command gets no grace, or no more of it."""
+        """Cancels a task. With `force` a running command gets no grace, or no more of it."""
         request = pb.CancelTaskRequest(id=task_id, force=force)
         return await self._calls.unary(self._calls.tasks.CancelTask, request)
 
@@ -266,7 +265,7 @@ class AsyncClient:
     async def move(self, task_id: str, *, queue: str = "", priority: int | None = None) -> Task:
         request = pb.MoveTaskRequest(id=task_id, queue=queue)
         if priority is not None:
-            request.priority = whole_number(priority, "priority")
+            request.priority = whole_number(priority)
         return await self._calls.unary(self._calls.tasks.MoveTask, request)
 
     async def retry(

@@ -87,7 +87,7 @@ class _Reader(Generic[Result]):
         self._changed.set()
 
     async def take(self) -> list[Result]:
-        """Empty at the end."""
+        """The items that have been read. The list is empty once there are no more."""
         while self._ready.empty() and not self.task.done():
             self._changed.clear()
             await self._changed.wait()
@@ -140,7 +140,7 @@ def _iterating(
 
 
 class Client:
-    """Has the arguments and methods of `AsyncClient`. Threads may share one."""
+    """The blocking client, with the methods of `AsyncClient`. Threads may share one."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Which farm to talk to."""
+"""Finds the farm to talk to, and the token for it."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def find_connection(
     token: str | None = None,
     tls_ca: str | os.PathLike[str] | None = None,
 ) -> Connection:
-    """What is not given comes from the environment; with no server there, from the local farm."""
+    """Completes what is given from the environment or, with no server there, the local farm."""
     server = (server or os.environ.get("SLOTWISE_SERVER", "")).strip()
     token = (token or os.environ.get("SLOTWISE_TOKEN", "")).strip()
     tls_ca = tls_ca or os.environ.get("SLOTWISE_TLS_CA")
@@ -56,5 +56,5 @@ def _local_farm(token: str) -> Connection:
 
 
 def default_pool() -> str:
-    """Empty means the pool `default`."""
+    """The pool that SLOTWISE_POOL names. Empty means the pool `default`."""
     return os.environ.get("SLOTWISE_POOL", "").strip()

@@ -18,7 +18,7 @@ from slotwise.v1.task_pb2 import File
 
 
 class InputFinder:
-    """Reads each file once, however many tasks name it."""
+    """Lists and hashes inputs. It reads each file once, however many tasks name it."""
 
     def __init__(self) -> None:
         self.sources: dict[str, tuple[Path, int]] = {}
@@ -72,7 +72,7 @@ def _size_bytes(source: Path) -> int:
 
 
 def _files_of(text: str) -> Iterator[tuple[str, Path]]:
-    """A relative path is kept as it is. An absolute one keeps only its last name."""
+    """The target and source of each file in an input. An absolute path keeps its last name."""
     path = Path(text)
     if ".." in path.parts:
         raise InputError(

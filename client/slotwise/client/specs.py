@@ -1,252 +1,159 @@
-"""Tasks as people describe them, in Python, on the command line and in task files."""
+"""The one declaration of a task's options, and the API's message that they become.
+
+The flags and help of `run` and `submit`, the keys of task files and most lines of `show` all follow
+from the annotations here. A new option is a field of the message and a field of `TaskSpec`.
+"""
 
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
+from typing import Annotated
 
-from google.protobuf.duration_pb2 import Duration
-
+from slotwise.client import options as o
 from slotwise.client.connection import default_pool
 from slotwise.client.stamps import stamp_directory
 from slotwise.common.errors import FieldError, InputError, quoted
-from slotwise.common.units import parse_duration, parse_mebibytes
 from slotwise.v1.task_pb2 import Dependency, Slice, Task
 
 Seconds = str | float | timedelta
-"""Such as `"1h30m"` or `90`."""
+"""A length of time, such as `"1h30m"` or `90`."""
 Strings = str | Sequence[str]
 PathLike = str | os.PathLike[str]
 
-_TASK_ID = re.compile(r"[0-9]+(\[[0-9]+\])?")
-_MAX_NUMBER = 2**31 - 1
-_TEXT_FIELDS = ("command", "env", "name", "tags", "array", "after", "after_any", "after_failure")
+# The panels of `--help`.
+PLACE, LIMIT, FLOW, WORLD = "Where it runs", "Limits", "Many tasks", "Environment and files"
 
 
+# fmt: off
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SliceSpec:
     """One way to place a task. It adds to the task's dimensions, and overrides the rest."""
 
-    slots: int | str | None = None
-    """A count, or the least and the most, such as `"2,8"`."""
-    request: Strings = ()
-    """In LSF's resource requirement syntax. Several are merged."""
-    dimensions: Strings | Mapping[str, str] = ()
-    expire: Seconds | None = None
-    wait_for_capacity: bool | None = None
+    slots: Annotated[int | str | None, o.SlotRange(
+        PLACE, "N[,MAX]", "Slots, or the least and the most.", flags="--slots -n")] = None
+    request: Annotated[Strings, o.Requests(
+        PLACE, "REQUEST", "Such as `rusage[mem=4G]`; repeatable.", flags="--request -R")] = ()
+    dimensions: Annotated[Strings | Mapping[str, str], o.Pairs(
+        PLACE, "KEY=VALUE", "A label the bot must have; repeatable.", flags="--dimension -d")] = ()
+    expire: Annotated[Seconds | None, o.Duration(
+        LIMIT, "10m", "Give up if it has not started by then.")] = None
+    wait_for_capacity: Annotated[bool | None, o.Switch(
+        PLACE, "Wait even if no such bot is online.")] = None
 
 
 @dataclass(frozen=True, slots=True)
-class _Command:
-    command: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TaskSpec(_Command):
+class TaskSpec(SliceSpec):
     """A command and how to run it. Each field is the `slotwise submit` option of that name."""
 
-    name: str = ""
-    tags: Strings = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    cwd: PathLike = ""
-    pool: str = ""
-    namespace: str = ""
-    queue: str = ""
-    priority: int | None = None
-    time_limit: Seconds | None = None
-    grace: Seconds | None = None
-    retries: int = 0
-    array: str = ""
-    launch: str = ""
-    """`first` or `all`."""
-    mem_limit: int | str | None = None
-    """MiB, or a size such as `"16G"`."""
-    exclusive: bool = False
-    hold: bool = False
+    command: Sequence[str]
+    _: KW_ONLY
+    name: Annotated[str, o.Text(None, "NAME", "A name to list it by.")] = ""
+    tags: Annotated[Strings, o.Texts(
+        None, "TAG", "A tag to filter by; repeatable.", flags="--tag", label="Tags")] = ()
 
-    slots: int | str | None = None
-    request: Strings = ()
-    dimensions: Strings | Mapping[str, str] = ()
-    expire: Seconds | None = None
-    wait_for_capacity: bool = False
-    slices: Sequence[SliceSpec] = ()
+    queue: Annotated[str, o.Text(PLACE, "QUEUE", "The queue.", flags="--queue -q")] = ""
+    namespace: Annotated[str, o.Text(PLACE, "NAME", "The namespace.")] = ""
+    pool: Annotated[str, o.Text(PLACE, "NAME", "The pool; or SLOTWISE_POOL.")] = ""
+    priority: Annotated[int | None, o.Count(
+        PLACE, "N", "Lower is sooner. The default is 100.")] = None
+    launch: Annotated[str, o.Choice(
+        PLACE, "first|all", "On which of its hosts the command runs.")] = ""
+    exclusive: Annotated[bool, o.Switch(
+        PLACE, "Share no host with another task.", label="Exclusive")] = False
+    slices: Annotated[Sequence[SliceSpec], o.Deferred(
+        PLACE, "OPTIONS",
+        "One way to place it, such as `'-d cache=warm --expire 30s'`; tried in order.",
+        flags="--slice")] = ()
 
-    after: Strings = ()
-    """Ids; in a graph, also the names of its other tasks."""
-    after_any: Strings = ()
-    after_failure: Strings = ()
+    time_limit: Annotated[Seconds | None, o.Duration(
+        LIMIT, "1h30m", "Stop the command after this long.", label="Time limit")] = None
+    grace: Annotated[Seconds | None, o.Duration(
+        LIMIT, "30s", "The time between SIGTERM and SIGKILL.")] = None
+    mem_limit: Annotated[int | str | None, o.Size(
+        LIMIT, "16G", "Kill it if it uses more memory.",
+        field="mem_limit_mib", label="Memory limit")] = None
+    retries: Annotated[int, o.Count(
+        LIMIT, "N", "Further attempts after a failure.", label="Retries")] = 0
+    no_rerun: Annotated[bool, o.Switch(
+        LIMIT, "Once started, never queue it again, even if evicted.",
+        label="Rerun", shown="never")] = False
 
-    inputs: PathLike | Sequence[PathLike] = ()
-    collect: Strings = ()
-    output: PathLike = ""
-    error: PathLike = ""
-    merge_streams: bool = False
-    no_rerun: bool = False
-    """Once started, it is never queued again: an eviction ends it."""
+    array: Annotated[str, o.Indexes(
+        FLOW, "1-100%10", "A task for each index; % caps how many run at once.")] = ""
+    after: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.SUCCESS, "Start once it has succeeded.")] = ()
+    after_any: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.ANY, "Start once it has ended, in any way.")] = ()
+    after_failure: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.FAILURE, "Start once it has ended without success.")] = ()
+    hold: Annotated[bool, o.Switch(FLOW, "Wait for `slotwise release`.")] = False
+
+    env: Annotated[Mapping[str, str], o.Variables(
+        WORLD, "KEY[=VALUE]", "Set a variable, or pass yours on; repeatable.",
+    )] = field(default_factory=dict)
+    cwd: Annotated[PathLike, o.Directory(WORLD, "DIR", "Run here; the bot must have it.")] = ""
+    inputs: Annotated[PathLike | Sequence[PathLike], o.Deferred(
+        WORLD, "PATH", "Ship a file or folder to a scratch directory.", flags="--input")] = ()
+    collect: Annotated[Strings, o.Texts(
+        WORLD, "GLOB", "Keep these files for `slotwise fetch`.", label="Collects")] = ()
+    output: Annotated[PathLike, o.StreamPath(
+        WORLD, "PATH", "Also write stdout here; %J is the id, %I the index.",
+        field="stdout_file", label="Stdout file")] = ""
+    error: Annotated[PathLike, o.StreamPath(
+        WORLD, "PATH", "Also write stderr here.", field="stderr_file", label="Stderr file")] = ""
+    merge_streams: Annotated[bool, o.Switch(
+        WORLD, "Send stderr to stdout, in the order written.",
+        label="Streams", shown="merged")] = False
+# fmt: on
+
+
+OPTIONS = o.declared_options(TaskSpec)
+SLICE_OPTIONS = o.declared_options(SliceSpec)
+_TASK_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in SLICE_OPTIONS}
 
 
 def to_message(spec: TaskSpec) -> Task:
     """The task without its inputs, which must be uploaded first. Raises `FieldError`."""
     if isinstance(spec.command, str) or not spec.command:
         raise FieldError("give the program and its arguments as a list", "command")
-    _check_is_text(spec)
     try:
-        task = Task(
-            command=spec.command,
-            name=spec.name,
-            env=spec.env,
-            submit_dir=working_directory(),
-            pool=spec.pool or default_pool(),
-            namespace=spec.namespace,
-            queue=spec.queue,
-            array=spec.array,
-            exclusive=spec.exclusive,
-            hold=spec.hold,
-            no_rerun=spec.no_rerun,
-        )
-        _add_limits(task, spec)
-        _add_slices(task, spec)
-        _add_dependencies(task, spec)
-        _add_paths(task, spec)
-        if spec.tags:
-            task.tags.extend(strings(spec.tags))
+        command = o.check_texts(spec.command, "command")
+        task = Task(command=command, submit_dir=working_directory(), pool=default_pool())
+        _store(task, spec, _TASK_OPTIONS)
+        shared = Slice()
+        _store(shared, spec, SLICE_OPTIONS)
+        for position, own in enumerate(spec.slices):
+            task.slices.append(shared)
+            _store(task.slices[-1], own, SLICE_OPTIONS, "slices", position)
     except UnicodeError as error:
         given = quoted(getattr(error, "object", ""))
         raise InputError(f"{given} is not UTF-8, as all of a task's text must be") from None
+    if not spec.slices and shared.ByteSize():
+        task.slices.append(shared)
+    if not spec.cwd and not spec.inputs:
+        stamp_directory(task.submit_dir_stamp, spec.command)
     return task
 
 
-def _check_is_text(spec: TaskSpec) -> None:
-    """Protobuf's own complaint about a number or a Path names neither field nor value."""
-    for name in _TEXT_FIELDS:
+def _store(
+    message: Task | Slice, spec: SliceSpec, options: Mapping[str, o.Option], *path: str | int
+) -> None:
+    for name, option in options.items():
         value = getattr(spec, name)
-        if not value or isinstance(value, str):
-            continue
-        parts = [*value, *value.values()] if isinstance(value, Mapping) else value
-        for part in parts if isinstance(parts, Sequence) else [parts]:
-            if not isinstance(part, str):
-                raise FieldError(f"{name} takes text, not {part!r:.60}; pass it to str()", name)
+        if value is not None and value != option.default:
+            try:
+                option.store(message, value)
+            except InputError as error:
+                raise FieldError(str(error), *path, name) from None
 
 
 def strings(value: Strings) -> Sequence[str]:
     return [value] if isinstance(value, str) else value
 
 
-def is_task_id(text: str) -> bool:
-    return _TASK_ID.fullmatch(text) is not None
-
-
 def working_directory() -> str:
     with suppress(FileNotFoundError):
         return os.getcwd()
     return ""
-
-
-@contextmanager
-def _blaming(*path: str | int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise FieldError(str(error), *path, *getattr(error, "path", ())) from None
-
-
-def whole_number(number: int, name: str) -> int:
-    if not 0 <= number <= _MAX_NUMBER:
-        raise FieldError(f"{quoted(number)} is {'negative' if number < 0 else 'too large'}", name)
-    return number
-
-
-def _set_duration(duration: Duration, value: Seconds | None, name: str) -> None:
-    if value is None:
-        return
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    with _blaming(name):
-        seconds = parse_duration(seconds if isinstance(seconds, str) else f"{seconds:f}")
-    duration.FromNanoseconds(round(seconds * 1e9))
-
-
-def _add_limits(task: Task, spec: TaskSpec) -> None:
-    _set_duration(task.time_limit, spec.time_limit, "time_limit")
-    _set_duration(task.grace, spec.grace, "grace")
-    task.retries = whole_number(spec.retries, "retries")
-    if spec.priority is not None:
-        task.priority = whole_number(spec.priority, "priority")
-    if spec.mem_limit is not None:
-        with _blaming("mem_limit"):
-            task.mem_limit_mib = parse_mebibytes(str(spec.mem_limit))
-    if spec.launch:
-        launch = {"first": Task.FIRST, "all": Task.ALL}.get(spec.launch.strip().lower())
-        if launch is None:
-            raise FieldError(f"write first or all, not {quoted(spec.launch)}", "launch")
-        task.launch = launch
-
-
-def _add_slices(task: Task, spec: TaskSpec) -> None:
-    shared = Slice()
-    _fill_slice(shared, spec)
-    for position, own in enumerate(spec.slices):
-        task.slices.append(shared)
-        with _blaming("slices", position):
-            _fill_slice(task.slices[-1], own)
-    if not spec.slices and shared.ByteSize():
-        task.slices.append(shared)
-
-
-def _fill_slice(message: Slice, spec: SliceSpec | TaskSpec) -> None:
-    if spec.slots is not None:
-        message.slots, message.max_slots = _slot_range(str(spec.slots))
-    if spec.request:
-        message.request = _merged(strings(spec.request))
-    if isinstance(spec.dimensions, Mapping):
-        message.dimensions.extend(f"{key}={value}" for key, value in spec.dimensions.items())
-    elif spec.dimensions:
-        message.dimensions.extend(strings(spec.dimensions))
-    _set_duration(message.expire, spec.expire, "expire")
-    if spec.wait_for_capacity is not None:
-        message.wait_for_capacity = spec.wait_for_capacity
-
-
-def _slot_range(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:,\s*([0-9]{1,9})\s*)?", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-        raise FieldError(f"{quoted(text)} is not a count like 4, or a range like 2,8", "slots")
-    return int(match[1]), int(match[2] or 0)
-
-
-def _merged(requests: Sequence[str]) -> str:
-    if len(requests) == 1:
-        return requests[0]
-    # The grammar takes longer to load than a whole submit, so only a merge pays for it.
-    from slotwise.request.parser import merge_requests
-
-    with _blaming("request"):
-        return merge_requests(requests)
-
-
-def _add_dependencies(task: Task, spec: TaskSpec) -> None:
-    for targets, condition in (
-        (spec.after, Dependency.SUCCESS),
-        (spec.after_any, Dependency.ANY),
-        (spec.after_failure, Dependency.FAILURE),
-    ):
-        for target in strings(targets):
-            if is_task_id(target):
-                task.after.add(id=target, condition=condition)
-            else:
-                task.after.add(name=target, condition=condition)
-
-
-def _add_paths(task: Task, spec: TaskSpec) -> None:
-    if spec.cwd:
-        task.cwd = os.path.normpath(os.path.join(task.submit_dir, spec.cwd))
-    elif not spec.inputs:
-        stamp_directory(task.submit_dir_stamp, spec.command)
-    if spec.collect:
-        task.collect.extend(strings(spec.collect))
-    if spec.output:
-        task.stdout_file.path = os.fspath(spec.output)
-    if spec.error:
-        task.stderr_file.path = os.fspath(spec.error)
-    task.merge_streams = spec.merge_streams

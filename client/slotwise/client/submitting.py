@@ -18,7 +18,7 @@ def new_request_id() -> str:
 
 
 def weight(request: EnqueueTaskRequest) -> int:
-    """Its bytes, but so many at least that a full batch also keeps to `MAX_BATCH_TASKS`."""
+    """The room that a request takes in a batch. The floor keeps batches to `MAX_BATCH_TASKS`."""
     return max(request.ByteSize(), MAX_BATCH_BYTES // MAX_BATCH_TASKS + 1)
 
 

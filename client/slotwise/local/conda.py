@@ -19,7 +19,7 @@ def is_installed(prefix: Path) -> bool:
 
 
 def install(prefix: Path, *specs: str) -> None:
-    """In a process of its own, whose umask lets PostgreSQL's user run what root installed."""
+    """Installs in a child process, whose umask lets PostgreSQL's user run what root installed."""
     command = [sys.executable, "-Pm", __name__, str(prefix), *specs]
     done = subprocess.run(command, umask=0o022, stderr=subprocess.PIPE, text=True)
     if not is_installed(prefix):

@@ -33,7 +33,7 @@ _ADDRESSING = (
 class Config:
     ports: dict[str, int] = field(default_factory=dict)
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
-    """By role."""
+    """The secret of each role's token."""
     outside_database_url: str | None = field(default=None, repr=False)
     public_host: str | None = None
     """The name under which the farm is open to the network, if it is."""
@@ -54,7 +54,7 @@ class Config:
 
     @property
     def worker_name(self) -> str:
-        """What its sessions are called in PostgreSQL, which is the only sign that it is up."""
+        """The name of the worker's PostgreSQL connections, the only sign that it is up."""
         return f"slotwise-worker-{self.ports['api']}"
 
     def choose_ports(self) -> None:

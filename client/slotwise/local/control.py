@@ -49,7 +49,7 @@ def start_farm(*, bot: bool | None = None, slots: int | None = None) -> LocalFar
 
 
 def stop_farm() -> bool:
-    """False if it was not running."""
+    """Stops the farm. Returns False if it was not running."""
     home = Home.find()
     if not home.control_lock.exists():
         return False

@@ -25,7 +25,7 @@ class Undelivered(NamedTuple):
 
     on_disk: set[str]
     in_memory: set[str]
-    """The disk was too full to take them, and their keepers are still trying."""
+    """Results that the disk was too full to take. Their keepers are still trying."""
 
 
 def undelivered(home: Home) -> Undelivered:
@@ -86,7 +86,7 @@ def _running(client: Client, array: str = "") -> Iterator[Task]:
 
 
 def _has_commands(home: Home, running: list[str] | None) -> bool:
-    """Whether the bot may be running any. With none listed, it may be claiming one."""
+    """Whether the bot may be running a task. With none listed, it may be claiming one."""
     return not running or not set(running) <= set().union(*undelivered(home))
 
 
@@ -100,6 +100,6 @@ def _exits(bot: Started, seconds: float) -> bool:
 
 
 def _was_evicted(task: Task) -> bool:
-    """Another bot may have begun its next attempt already."""
+    """Whether this bot's attempt was interrupted. Another bot may have begun the next."""
     ended = [attempt for attempt in task.attempts if attempt.state != Attempt.RUNNING]
     return bool(ended) and ended[-1].state == Attempt.EVICTED

@@ -40,7 +40,7 @@ _SETTINGS = {
     "max_wal_size": "2GB",
     "checkpoint_timeout": "15min",
     "log_checkpoints": "off",
-    # Its rows also die young.
+    # A queue's rows are also deleted soon after they are written.
     "autovacuum_naptime": "5s",
 }
 
@@ -49,7 +49,7 @@ _ENVIRONMENT = {"PATH": os.defpath, "LC_ALL": "C"}
 
 
 def is_embedded_url(url: str) -> bool:
-    """Whether it is some local farm's, as `slotwise env` prints it."""
+    """Whether the URL is some local farm's, as `slotwise env` prints it."""
     return url.startswith(_URL_START)
 
 
@@ -185,7 +185,7 @@ class EmbeddedPostgres:
         )
 
     def _remove_stale_locks(self) -> None:
-        """PostgreSQL takes a zombie, or any process with a dead server's id, for a live server."""
+        """Removes stale locks. PostgreSQL takes any process with their id for a live server."""
         for lock in (self._data / "postmaster.pid", self._sockets / f"{_SOCKET}.lock"):
             with suppress(FileNotFoundError):
                 if not _is_postgres(lock.read_bytes().partition(b"\n")[0]):

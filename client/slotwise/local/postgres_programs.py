@@ -54,7 +54,7 @@ def _installed() -> Iterator[Path]:
 
 
 def _major_version(folder: Path, account: dict[str, Any]) -> int:
-    """0 if it cannot be run."""
+    """The major version of the PostgreSQL in a folder, or 0 if it cannot be run."""
     try:
         output = subprocess.run(
             [folder / "postgres", "--version"], capture_output=True, text=True, cwd="/", **account

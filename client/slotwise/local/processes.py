@@ -20,7 +20,7 @@ class Program:
 
 
 Plan = dict[str, Program]
-"""By role."""
+"""The program that each role runs."""
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class Started:
     """How many in a row before this one died soon after they started."""
 
     def process(self) -> psutil.Process | None:
-        """None once it has ended."""
+        """The process, or None once it has ended."""
         try:
             found = psutil.Process(self.pid)
             same = abs(seconds_after_boot(found) - self.seconds_after_boot) < 0.005
@@ -67,5 +67,5 @@ def live_pids(home: Home) -> dict[str, int]:
 
 
 def is_running(home: Home) -> bool:
-    """Also true of a farm that is still starting, or whose supervisor was killed."""
+    """Whether any of the farm runs, even if it is still starting or has lost its supervisor."""
     return home.is_supervised() or bool(live_pids(home))

@@ -181,7 +181,7 @@ class Supervisor:
             self._save()
 
     def _is_delivering(self, role: str) -> bool:
-        """Such a bot leaves by itself once its uploads stop making progress."""
+        """Whether the bot is delivering results. It leaves by itself once its uploads stall."""
         return role == "bot" and any(any(box.glob("*")) for box in self._home.outboxes())
 
     def _signal(self, role: str, number: int) -> None:

@@ -43,7 +43,10 @@ def exit_code(client: Client, failed: Task) -> int | None:
 def cancelled_if_interrupted(
     client: Client, store: Callable[[], list[Task]]
 ) -> Iterator[list[Task]]:
-    """`store` must be safe to repeat: that is how the ids are found if it is itself interrupted."""
+    """Stores tasks, and cancels them if the block is interrupted.
+
+    `store` must be safe to repeat, since that is how the ids are found if it is itself interrupted.
+    """
     tasks: list[Task] = []
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -64,7 +67,7 @@ def cancelled_if_interrupted(
 
 
 def _show_every_attempt(client: Client, task_id: str) -> None:
-    """By number, since the latest attempt may already be the second."""
+    """Copies each attempt's output in turn, since the first may be over before we look."""
     number = 1
     while True:
         try:
@@ -98,7 +101,7 @@ def _explaining_a_long_wait(client: Client, task_id: str) -> Iterator[None]:
 
 
 def say_where_it_ran(task: Task) -> None:
-    """Only if that was a scratch directory."""
+    """Names the task's scratch directory, if it ran in one."""
     if task.attempts and (last := task.attempts[-1]).scratch_dir:
         say(f"Task {task.id} ran on {last.bot}, in the scratch directory {last.scratch_dir}")
 

@@ -9,7 +9,7 @@ _RETRY_SECONDS = 15
 
 
 def connect(*, start_local_farm: bool = False, retry_seconds: float = _RETRY_SECONDS) -> Client:
-    """Use as `with connect() as client: client.pools.ListBots(request)`."""
+    """A client of the configured farm, or else of the local one. Use it in a `with` block."""
     connection = _find_or_start() if start_local_farm else find_connection()
     return Client(
         connection.server,

@@ -1,4 +1,4 @@
-"""Tasks in words."""
+"""Describes tasks in words, for people to read."""
 
 import shlex
 import time

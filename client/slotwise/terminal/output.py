@@ -22,7 +22,7 @@ _ROWS_THAT_SET_WIDTHS = 1000
 
 
 def say(message: str) -> None:
-    """One line for the person at the terminal."""
+    """Prints one line on stderr, for the person at the terminal."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -106,5 +106,5 @@ def local_time(time: "Timestamp") -> datetime:
 
 
 def format_time(time: "Timestamp") -> str:
-    """In the local time zone; empty if unset."""
+    """The time in the local zone, or nothing if it is unset."""
     return f"{local_time(time):%Y-%m-%d %H:%M:%S}" if time.seconds else ""

@@ -15,7 +15,7 @@ def copy_output(pieces: Iterable[Output]) -> None:
 
 
 def ids_with_output(client: Client, task: Task, *, follow: bool, attempt: int = 1) -> Iterator[str]:
-    """Of an array, the elements that have made the attempt or, with `follow`, still may."""
+    """The task's id, or those of its elements that made the attempt or, with `follow`, may."""
     if not is_array(task):
         yield task.id
         return

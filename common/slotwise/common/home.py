@@ -92,7 +92,7 @@ def running_farm() -> LocalFarm | None:
 
 
 def read_json(path: Path) -> Any:
-    """None if there is no such file."""
+    """The file's data, or None if there is no such file."""
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -111,6 +111,27 @@ class Task(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class EnvTemplatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Template: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Template | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class ArrayCountsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -153,11 +174,12 @@ class Task(_message.Message):
     COLLECT_FIELD_NUMBER: _builtins.int
     STDOUT_FILE_FIELD_NUMBER: _builtins.int
     STDERR_FILE_FIELD_NUMBER: _builtins.int
-    LSF_ENVIRONMENT_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     NO_RERUN_FIELD_NUMBER: _builtins.int
     SUBMIT_DIR_STAMP_FIELD_NUMBER: _builtins.int
     MERGE_STREAMS_FIELD_NUMBER: _builtins.int
+    ENV_TEMPLATES_FIELD_NUMBER: _builtins.int
+    MAKE_CWD_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -194,14 +216,14 @@ class Task(_message.Message):
     """The most memory that the process tree may use on a host. Zero is no cap."""
     hold: _builtins.bool
     """Wait until released."""
-    lsf_environment: _builtins.bool
-    """Give the command LSF's `LSB_` variables."""
     exclusive: _builtins.bool
     """Share no host with another task."""
     no_rerun: _builtins.bool
     """Once started, never queue it again: an eviction ends it as FAILED. It cannot have `retries`."""
     merge_streams: _builtins.bool
     """Give the command one pipe for both streams, which keeps their order. All is then STDOUT."""
+    make_cwd: _builtins.bool
+    """Read `cwd` as a template, and make that directory if the bot lacks it."""
     id: _builtins.str
     """The fields from here on are output only.
 
@@ -260,6 +282,12 @@ class Task(_message.Message):
         """Lets a bot tell whether its `submit_dir` is the one that the submitter saw."""
 
     @_builtins.property
+    def env_templates(self) -> _containers.MessageMap[_builtins.str, Global___Template]:
+        """Variables whose values the bot fills in for each attempt. They outrank `env`, and whoever can
+        list tasks sees them.
+        """
+
+    @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
@@ -309,11 +337,12 @@ class Task(_message.Message):
         collect: _abc.Iterable[_builtins.str] | None = ...,
         stdout_file: Global___StreamFile | None = ...,
         stderr_file: Global___StreamFile | None = ...,
-        lsf_environment: _builtins.bool = ...,
         exclusive: _builtins.bool = ...,
         no_rerun: _builtins.bool = ...,
         submit_dir_stamp: Global___DirectoryStamp | None = ...,
         merge_streams: _builtins.bool = ...,
+        env_templates: _abc.Mapping[_builtins.str, Global___Template] | None = ...,
+        make_cwd: _builtins.bool = ...,
         id: _builtins.str = ...,
         state: Global___Task.State.ValueType = ...,
         user: _builtins.str = ...,
@@ -333,7 +362,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "lsf_environment", b"lsf_environment", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -529,13 +558,59 @@ class DirectoryStamp(_message.Message):
 Global___DirectoryStamp: _TypeAlias = DirectoryStamp  # noqa: Y015
 
 @_typing.final
+class Template(_message.Message):
+    """Text that the bot fills in with facts of the attempt. docs/api.md lists the facts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Repeat:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _RepeatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Template._Repeat.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ONCE: Template._Repeat.ValueType  # 0
+        EACH_HOST: Template._Repeat.ValueType  # 1
+        """In rank order. The facts `host`, `host_slots` and `rank` are then those of each host."""
+        EACH_SLOT: Template._Repeat.ValueType  # 2
+
+    class Repeat(_Repeat, metaclass=_RepeatEnumTypeWrapper): ...
+    ONCE: Template.Repeat.ValueType  # 0
+    EACH_HOST: Template.Repeat.ValueType  # 1
+    """In rank order. The facts `host`, `host_slots` and `rank` are then those of each host."""
+    EACH_SLOT: Template.Repeat.ValueType  # 2
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    REPEAT_FIELD_NUMBER: _builtins.int
+    SEPARATOR_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """`%{number}` stands for the fact of that name, and `%{number:4}` pads it with zeros."""
+    repeat: Global___Template.Repeat.ValueType
+    separator: _builtins.str
+    """What goes between the repeats."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        repeat: Global___Template.Repeat.ValueType = ...,
+        separator: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["repeat", b"repeat", "separator", b"separator", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Template: _TypeAlias = Template  # noqa: Y015
+
+@_typing.final
 class StreamFile(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
     APPEND_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """`%J` stands for the task's number and `%I` for its array index."""
+    """A template, in which `%J` stands for the task's number and `%I` for its array index."""
     append: _builtins.bool
     def __init__(
         self,

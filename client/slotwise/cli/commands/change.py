@@ -75,7 +75,7 @@ def move(
 def _change_each(
     arguments: list[str], change: Callable[[Client, str], Task], done: str, as_json: bool
 ) -> None:
-    """One that is refused does not stop the rest."""
+    """Makes the change to each task. One that is refused does not stop the rest."""
     ids = read_ids(arguments)
     changed = []
     with connect() as client:

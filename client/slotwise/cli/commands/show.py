@@ -8,6 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 from slotwise.cli.options import IdArgument
 from slotwise.client import Task
 from slotwise.client.following import canonical_id
+from slotwise.client.specs import OPTIONS
 from slotwise.client.tasks import by_folder, state_name
 from slotwise.common.notices import notices_of
 from slotwise.common.units import format_amount, format_duration, format_mebibytes
@@ -27,13 +28,13 @@ def show(task_id: IdArgument, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(describe.task_json(task))
         return
-    print_fields([*_standing(task), *_request(task)])
+    print_fields([*_progress(task), *_request(task)])
     for attempt in task.attempts:
         print(f"\nAttempt {attempt.number}")
         print_fields(_attempt(attempt), indent="  ")
 
 
-def _standing(task: Task) -> Fields:
+def _progress(task: Task) -> Fields:
     yield "Task", task.id
     yield "Name", task.name
     yield "State", state_name(task)
@@ -58,21 +59,12 @@ def _request(task: Task) -> Fields:
         else:
             yield f"Slice {number}", _slice(one) + (" (current)" if is_current else "")
     yield "Launch", "on every host" if task.launch == Task.ALL else None
-    yield "Rerun", "never" if task.no_rerun else None
-    yield "Exclusive", "yes" if task.exclusive else None
-    yield "Time limit", _duration(task.time_limit)
-    yield "Memory limit", format_mebibytes(task.mem_limit_mib) if task.mem_limit_mib else None
-    yield "Retries", task.retries or None
     yield "After", describe.dependencies(task)
-    yield "Tags", ", ".join(task.tags)
     yield ("Directory", task.cwd) if task.cwd else ("Submitted from", task.submit_dir)
     # Only names, as values are often secrets and this page is often pasted.
     yield "Environment", describe.some_of(sorted(task.env))
     yield "Inputs", _files(task.inputs)
-    yield "Collects", ", ".join(task.collect)
-    yield "Streams", "merged" if task.merge_streams else None
-    yield "Stdout file", task.stdout_file.path
-    yield "Stderr file", task.stderr_file.path
+    yield from ((option.label, option.show(task)) for option in OPTIONS.values() if option.label)
 
 
 def _slice(one: Slice) -> str:

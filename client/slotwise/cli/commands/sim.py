@@ -105,7 +105,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def read_start(path: Path, max_bytes: int) -> bytes:
-    """Just enough for a parser to tell that the file is over its limit."""
+    """Reads a file, but only so far past its limit that a parser can tell it is too large."""
     with path.open("rb") as file:
         return file.read(max_bytes + 1)
 
@@ -136,7 +136,7 @@ def line_printer(clock: Clock, as_json: bool) -> Callable[[Line], None]:
 
 @contextlib.contextmanager
 def progress_bar(total: int, *, prints_lines: bool) -> Iterator[Callable[[int], None]]:
-    """Shown on a terminal, unless other lines are about to be printed there."""
+    """A progress display for a terminal, unless other lines are about to be printed there."""
     if not sys.stderr.isatty() or (prints_lines and sys.stdout.isatty()):
         yield lambda _: None
         return

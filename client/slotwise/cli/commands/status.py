@@ -66,7 +66,7 @@ def _ask(client: Client) -> FarmStatus:
 
 
 def _check_local_farm_is_up() -> None:
-    """For somebody who has the settings of `slotwise env` from before `down`."""
+    """Recognises a stopped local farm, whose `slotwise env` settings are still in the shell."""
     home = Home.find()
     port = Config.load(home).ports.get("api")
     if os.environ.get("SLOTWISE_SERVER") == f"127.0.0.1:{port}" and not is_running(home):

@@ -5,25 +5,39 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import typer
 
-from slotwise.cli.options import expand_options
-from slotwise.cli.task_options import TaskOptions, given_fields, option_name
+from slotwise.cli.quick import TaskCommand
+from slotwise.cli.task_options import given_fields, option_name
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec
+from slotwise.client.options import Switch, Text
 from slotwise.client.retries import is_transient
-from slotwise.client.specs import to_message
+from slotwise.client.specs import FLOW, OPTIONS, to_message
 from slotwise.client.submitting import MAX_BATCH_BYTES, MAX_BATCH_TASKS, new_request_id
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.terminal.connect import connect
 from slotwise.terminal.failures import report_failure
-from slotwise.terminal.output import JsonOption, print_json, print_json_list, say
+from slotwise.terminal.output import print_json, print_json_list, say
 
 NO_EXIT_CODE = 125
+
+# These say how tasks are submitted, and are no part of any task.
+_REQUEST_ID = Text(None, "KEY", "The same key gives the same task, not a second.")
+_EACH = Text(FLOW, "FILE", "A task for each line, which replaces {} or is appended.")
+_FILE = Text(FLOW, "FILE", "A task, or a graph of them, in YAML or JSON.", flags="--file -f")
+_JSON = Switch(None, "Print JSON.").named("json")
+_OPTIONS = [
+    *OPTIONS.values(),
+    *(_REQUEST_ID.named("request_id"), _EACH.named("each"), _FILE.named("file")),
+]
 
 
 @dataclass(frozen=True)
 class _Work:
+    """The tasks that one command line asks for."""
+
     specs: Iterator[TaskSpec]
     count: int
     request_id: str
@@ -32,13 +46,12 @@ class _Work:
     """The tasks are independent, so they need not fit in one call."""
 
 
-@expand_options
-def submit(options: TaskOptions, as_json: JsonOption = False) -> None:
+def _submit(options: dict[str, Any]) -> None:
     """Submit a command and print its id. With --each or --file, print one id on each line."""
     work = _read(options)
     with connect(start_local_farm=True) as client:
         tasks = _store(client, work, _prepare(client, work))
-        if not as_json:
+        if "json" not in options:
             sys.stdout.writelines(f"{task.id}\n" for task in tasks)
         elif work.count > 1 or work.is_list:
             print_json_list({"id": task.id, "name": task.name} for task in tasks)
@@ -48,8 +61,7 @@ def submit(options: TaskOptions, as_json: JsonOption = False) -> None:
             print_json(task_json(next(tasks)))
 
 
-@expand_options
-def run(options: TaskOptions) -> None:
+def _run(options: dict[str, Any]) -> None:
     """Run a command, show its output, and exit with its code, or 125 if it gave none.
 
     Ctrl-C cancels it. Of many tasks, the output comes one task at a time, in order, and the exit
@@ -70,29 +82,34 @@ def run(options: TaskOptions) -> None:
     raise typer.Exit(NO_EXIT_CODE if code is None else code)
 
 
-def _read(options: TaskOptions) -> _Work:
+submit = TaskCommand(_submit, [*_OPTIONS, _JSON])
+run = TaskCommand(_run, _OPTIONS)
+
+
+def _read(options: dict[str, Any]) -> _Work:
     """Checks all that can be checked without the server."""
     given = given_fields(options)
-    request_id = options.request_id or new_request_id()
+    command = options.get("command", [])
+    request_id = options.get("request_id") or new_request_id()
     try:
-        to_message(TaskSpec(options.command or ["any"], **given))
+        to_message(TaskSpec(command or ["any"], **given))
     except FieldError as error:
         raise InputError(f"{option_name(str(error.path[0]))}: {error}") from None
-    if options.file is not None:
+    if "file" in options:
         from slotwise.cli.taskfile import read_task_file
 
-        if options.command or options.each is not None:
+        if command or "each" in options:
             raise InputError("--file names its own commands, so give no command and no --each")
-        specs = read_task_file(options.file, given)
+        specs = read_task_file(options["file"], given)
         return _Work(iter(specs), len(specs), request_id, is_file=True)
-    if options.each is not None:
+    if "each" in options:
         from slotwise.cli.each import read_list
 
-        count, listed = read_list(options.each, TaskSpec(options.command or [], **given))
+        count, listed = read_list(options["each"], TaskSpec(command, **given))
         return _Work(listed, count, request_id, is_list=True)
-    if not options.command:
+    if not command:
         raise InputError("there is no command; put it after --, as in `slotwise run -- echo hi`")
-    return _Work(iter([TaskSpec(options.command, **given)]), 1, request_id)
+    return _Work(iter([TaskSpec(command, **given)]), 1, request_id)
 
 
 def _prepare(client: Client, work: _Work) -> Iterator[list[Task]]:
@@ -106,7 +123,7 @@ def _prepare(client: Client, work: _Work) -> Iterator[list[Task]]:
 
 
 def _store(client: Client, work: _Work, batches: Iterator[list[Task]]) -> Iterator[Task]:
-    """The tasks with their ids. Doing this again stores nothing more."""
+    """Stores the tasks, and yields them with their ids. A repeat stores nothing more."""
     stored = 0
     batch: list[Task] = []
     try:
@@ -134,7 +151,7 @@ def _store(client: Client, work: _Work, batches: Iterator[list[Task]]) -> Iterat
 
 
 def _in_users_words(error: SlotwiseError, work: _Work, batch: list[Task], stored: int) -> str:
-    """The server names a field of its request, and the user typed an option or a key."""
+    """The server's refusal, with the option or key that was typed in place of the API's field."""
     place = re.fullmatch(r"(?:requests\[(\d+)\]\.)?(?:\S+\.)?(\w+)", error.field or "")
     if not place or place[2] == "requests":
         return error.cause

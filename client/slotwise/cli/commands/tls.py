@@ -82,7 +82,7 @@ def _open_local_farm(hosts: list[str], join: Path) -> None:
 
 
 def _check_is_this_machine(host: str) -> None:
-    """The farm's own processes will reach its backend by that name too."""
+    """Checks the name, by which the farm's own processes will also reach its backend."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, 0)[0]
         with socket.socket(family) as probe:

@@ -37,13 +37,13 @@ def ui(
 
 
 def _has_browser() -> bool:
-    """Text browsers, which Python would also try, cannot run the dashboard."""
+    """Whether a graphical browser can open. A text browser cannot run the dashboard."""
     on_desktop = any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
     return on_desktop or os.uname().sysname == "Darwin"
 
 
 def _private_redirect(link: str) -> Path:
-    """Other users of this machine can read a browser's command line, but not this file."""
+    """Passes the address in a private file, as others can read a browser's command line."""
     folder = platformdirs.user_cache_path("slotwise", ensure_exists=True)
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         file.write(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">\n')

@@ -38,7 +38,7 @@ def why(
 
 
 def parse_moment(text: str, now: datetime) -> datetime:
-    """A time with no zone is local, and one with no date is the latest that has passed."""
+    """Reads a time. With no zone it is local, and with no date it is the latest that passed."""
     cleaned = text.strip().upper()
     try:
         if cleaned == "NOW":

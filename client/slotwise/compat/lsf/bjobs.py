@@ -13,9 +13,9 @@ from slotwise.client import Client, SlotwiseError, Task, has_ended, task_filter
 from slotwise.client.tasks import is_array
 from slotwise.common.errors import InputError, did_you_mean, printable, quoted
 from slotwise.common.ids import array_index, parse_task_id
+from slotwise.compat.lsf import LSF
 from slotwise.compat.lsf.jobs import (
     HOST_TAG,
-    LSF_FAILURE,
     PROJECT_TAG,
     UNFINISHED,
     expand_id,
@@ -133,6 +133,7 @@ class _Column(NamedTuple):
 
 
 def bjobs(words: Sequence[str]) -> int:
+    """List jobs as LSF does. The options are -a -d -p -r -s -w -u -q -J -P -o -noheader -json."""
     options, arguments = SYNTAX.parse_anywhere(words)
     ids = [task_id for text in arguments if text != "0" for task_id in expand_id(text)]
     if "-json" in options and "-o" not in options:
@@ -154,7 +155,7 @@ def bjobs(words: Sequence[str]) -> int:
             _print_lines(itertools.chain(first, tasks), columns, delimiter, options)
         elif not ids:
             say(_none_found(options))
-    return LSF_FAILURE if ids and not jobs else 0
+    return LSF.failure_code if ids and not jobs else 0
 
 
 def _by_id(client: Client, ids: list[str]) -> Iterator[Task]:
@@ -190,7 +191,7 @@ def _none_found(options: Options) -> str:
 
 
 def _parse_format(text: str) -> tuple[list[_Column], str]:
-    """From such as `jobid stat: queue:10 delimiter=','`."""
+    """The columns and delimiter of a format such as `jobid stat: queue:10 delimiter=','`."""
     columns, delimiter = [], " "
     try:
         words = shlex.split(text)

@@ -6,7 +6,8 @@ import grpc
 
 from slotwise.client import Client, SlotwiseError, has_ended
 from slotwise.common.errors import InputError, quoted
-from slotwise.compat.lsf.jobs import LSF_FAILURE, expand_id, find_jobs
+from slotwise.compat.lsf import LSF
+from slotwise.compat.lsf.jobs import expand_id, find_jobs
 from slotwise.compat.lsf.options import Syntax, last
 from slotwise.terminal.connect import connect
 from slotwise.terminal.output import say
@@ -23,6 +24,7 @@ _REFUSALS = {
 
 
 def bkill(words: Sequence[str]) -> int:
+    """Cancel jobs as LSF does: by id, 0 for all of yours, or with -J, -q or -u."""
     options, arguments = SYNTAX.parse_anywhere(words)
     signal = last(options, "-s").upper().removeprefix("SIG")
     if "-s" in options and signal not in _SIGNALS_THAT_END:
@@ -41,16 +43,16 @@ def bkill(words: Sequence[str]) -> int:
             ids = ids if arguments else ids[-1:]
         if not ids:
             say("No matching job found" if given else "No unfinished job found")
-        killed = [_kill(client, task_id) for task_id in ids]
-    return 0 if killed and all(killed) else LSF_FAILURE
+        killed = [_kill(client, task_id, force=signal in ("KILL", "9")) for task_id in ids]
+    return 0 if killed and all(killed) else LSF.failure_code
 
 
-def _kill(client: Client, task_id: str) -> bool:
+def _kill(client: Client, task_id: str, *, force: bool) -> bool:
     try:
         if has_ended(client.get(task_id)):
             say(f"Job <{task_id}>: Job has already finished")
             return False
-        client.cancel(task_id)
+        client.cancel(task_id, force=force)
     except SlotwiseError as error:
         if error.code not in _REFUSALS:
             raise

@@ -15,7 +15,11 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.compat.lsf import scripts
 from slotwise.compat.lsf.conditions import dependencies, parse_conditions
-from slotwise.compat.lsf.environment import job_environment, point_out_unset_variables
+from slotwise.compat.lsf.environment import (
+    add_lsf_variables,
+    job_environment,
+    point_out_unset_variables,
+)
 from slotwise.compat.lsf.jobs import HOST_TAG, PROJECT_TAG
 from slotwise.compat.lsf.options import Options, Syntax, last
 from slotwise.terminal.attached import cancelled_if_interrupted, exit_code, say_where_it_ran
@@ -28,7 +32,7 @@ from slotwise.v1.task_pb2 import StreamFile
 
 SYNTAX = Syntax(
     "bsub",
-    flags=("-K", "-x", "-H"),
+    flags=("-K", "-x", "-H", "-rn"),
     valued=(
         *("-J", "-q", "-n", "-R", "-W", "-M", "-P", "-m", "-w"),
         *("-o", "-e", "-oo", "-eo", "-cwd", "-env", "-gpu"),
@@ -63,6 +67,10 @@ _GPU_SETTINGS_MET = frozenset(
 
 
 def bsub(words: Sequence[str]) -> int:
+    """Submit a command, or a script with #BSUB lines on standard input, as LSF does.
+
+    The options are -J -q -n -R -W -M -P -m -w -o -e -oo -eo -cwd -env -gpu -K -x -H and -rn.
+    """
     task, options = read_job(words)
     conditions = parse_conditions(last(options, "-w"))
     with connect(start_local_farm=True) as client:
@@ -95,7 +103,9 @@ def read_job(words: Sequence[str]) -> tuple[Task, Options]:
     except FieldError as error:
         raise InputError(f"{_OPTIONS_BY_FIELD[str(error.path[0])]}: {error}") from None
     point_out_unset_variables(script)
-    task.lsf_environment = True
+    add_lsf_variables(task)
+    # As in LSF, a directory that is named after the job is made for it.
+    task.make_cwd = "%J" in task.cwd or "%I" in task.cwd
     _add_stream_files(task, options)
     return task, options
 
@@ -130,6 +140,7 @@ def _with_options(spec: TaskSpec, options: Options) -> TaskSpec:
         cwd=last(options, "-cwd"),
         exclusive="-x" in options,
         hold="-H" in options,
+        no_rerun="-rn" in options,
         # An LSF job stays pending until a host turns up.
         wait_for_capacity=True,
     )

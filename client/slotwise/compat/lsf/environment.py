@@ -1,4 +1,4 @@
-"""`-env`: which of the submitter's variables a job gets."""
+"""A job's variables: LSF's own, and those of the submitter that `-env` chooses."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.terminal.output import say
+from slotwise.v1.task_pb2 import Task, Template
 
 # These describe the submitting process, and the bot sets its own.
 _NOT_PASSED = frozenset({"HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "HOSTNAME", "_"})
@@ -23,15 +24,32 @@ _SET_ONLY_BY_LSF = frozenset(
 )
 
 
+def add_lsf_variables(task: Task) -> None:
+    """Adds the templates from which the bot sets LSF's variables for each attempt."""
+    for name, text, repeat in (
+        ("LSB_JOBID", "%{number}", Template.ONCE),
+        ("LSB_JOBINDEX", "%{index}", Template.ONCE),
+        ("LSB_JOBNAME", "%{name}[%{index}]" if task.array else "%{name}", Template.ONCE),
+        ("LSB_QUEUE", "%{queue}", Template.ONCE),
+        ("LSB_DJOB_NUMPROC", "%{slots}", Template.ONCE),
+        ("LSB_MAX_NUM_PROCESSORS", "%{slots}", Template.ONCE),
+        ("LSB_MCPU_HOSTS", "%{host} %{host_slots}", Template.EACH_HOST),
+        ("LSB_HOSTS", "%{host}", Template.EACH_SLOT),
+        ("LS_SUBCWD", "%{submit_dir}", Template.ONCE),
+    ):
+        separator = "" if repeat == Template.ONCE else " "
+        task.env_templates[name].CopyFrom(Template(text=text, repeat=repeat, separator=separator))
+
+
 def point_out_unset_variables(script: str) -> None:
-    """A shell reads them as empty, so the job would go wrong without a word."""
+    """Warns of LSF's variables that the script reads and we lack, as a shell would not."""
     code = "\n".join(line for line in script.split("\n") if not line.lstrip().startswith("#"))
     for name in sorted(_SET_ONLY_BY_LSF.intersection(re.findall(r"\$\{?(\w+)", code))):
         say(f"The job reads ${name}, which Slotwise does not set.")
 
 
 def job_environment(setting: str, token: str) -> dict[str, str]:
-    """From `none`, `all`, `all, ~HIDDEN, A=1` or `A, B='x, y'`."""
+    """The variables chosen by `none`, `all`, `all, ~HIDDEN, A=1` or `A, B='x, y'`."""
     if setting.lower() == "none":
         return {}
     env: dict[str, str] = {}

@@ -11,9 +11,6 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import parse_task_id
 
-LSF_FAILURE = 255
-"""The exit code of any LSF command that fails."""
-
 UNFINISHED = ("WAITING", "PENDING", "RUNNING")
 FINISHED = tuple(name for name, number in Task.State.items() if number >= Task.SUCCEEDED)
 PROJECT_TAG = "project="
@@ -33,7 +30,7 @@ def find_jobs(
     project: str = "",
     with_finished: bool = False,
 ) -> list[Task]:
-    """Oldest first. `user` is the caller if empty, and `name` may have `*` in it."""
+    """The jobs that match, oldest first. An empty `user` is the caller; `name` may have `*`."""
     where = task_filter(
         user="" if user == "all" else user or client.user_name(),
         name="" if "*" in name else name,

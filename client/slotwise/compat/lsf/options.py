@@ -43,7 +43,7 @@ class Syntax:
         return options, list(words[position:])
 
     def parse_anywhere(self, words: Sequence[str]) -> tuple[Options, list[str]]:
-        """The same, for a program whose options may also follow its arguments."""
+        """Like `parse`, for a program whose options may also follow its arguments."""
         options, rest = self.parse(words)
         later = next((at for at, word in enumerate(rest) if at and word.startswith("-")), None)
         if later is None:

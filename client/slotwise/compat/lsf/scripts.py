@@ -43,7 +43,7 @@ def embedded_options(script: str, syntax: Syntax) -> Options:
 
 
 def _own_lines(lines: list[str]) -> Iterator[tuple[int, str]]:
-    """All but here-documents, whose `#BSUB` lines are for the jobs that the script submits."""
+    """The numbered lines outside here-documents, whose `#BSUB` lines are for other jobs."""
     last_seen = {line.strip(): number for number, line in enumerate(lines, 1)}
     terminator = None
     for number, line in enumerate(lines, 1):

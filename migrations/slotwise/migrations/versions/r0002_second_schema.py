@@ -2,10 +2,11 @@
 
 import sqlalchemy as sa
 from alembic import op
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from slotwise.tasks.store.abridging import SMALL_BYTES
 from slotwise.tasks.store.specs import Spec
-from slotwise.v1.task_pb2 import Task
+from slotwise.v1.task_pb2 import Task, Template
 
 revision = "0002"
 down_revision = "0001"
@@ -16,6 +17,7 @@ def upgrade() -> None:
     _excuse_caps_of_lost_bots()
     _let_elements_follow_their_arrays()
     _keep_real_queues()
+    _write_templates()  # The shorter forms are made from what this writes.
     _abridge_large_tasks()
     _give_users_turns_in_the_push_queue()
     op.add_column(
@@ -23,6 +25,55 @@ def upgrade() -> None:
         sa.Column("cancel_forced", sa.Boolean, nullable=False, server_default="false"),
     )
     op.add_column("attempt", sa.Column("unreported", sa.LargeBinary))
+
+
+_LSF_ENVIRONMENT_FIELD = 24
+# A quick test for tasks that may need rewriting: that field's encoding, or the text `%{`.
+_MAY_NEED_TEMPLATES = sa.text(r"""
+    SELECT id FROM task
+    WHERE position('\xc00101'::bytea IN spec) > 0 OR position('\x257b'::bytea IN spec) > 0""")
+_SPECS_AT_ONCE = 50
+
+
+def _write_templates() -> None:
+    """Tasks with the flag `lsf_environment` get templates for the variables that it stood for."""
+    task = sa.table("task", sa.column("id"), sa.column("spec"))
+    update = task.update().where(task.c.id == sa.bindparam("number"))
+    execute = op.get_bind().execute
+    numbers = execute(_MAY_NEED_TEMPLATES).scalars().all()
+    for start in range(0, len(numbers), _SPECS_AT_ONCE):
+        batch = task.c.id.in_(numbers[start : start + _SPECS_AT_ONCE])
+        rows = execute(task.select().where(batch)).all()
+        execute(update, [{"number": row.id, "spec": _with_templates(row.spec)} for row in rows])
+
+
+def _with_templates(stored: bytes) -> bytes:
+    task = Task.FromString(stored)
+    # In these paths, `%{` used to be plain text.
+    for file in (task.stdout_file, task.stderr_file):
+        if "%{" in file.path:
+            file.path = file.path.replace("%{", "%{percent}{")
+    unknown = UnknownFieldSet(task)
+    if any(unknown[at].field_number == _LSF_ENVIRONMENT_FIELD for at in range(len(unknown))):
+        task.DiscardUnknownFields()
+        if "%J" in task.cwd or "%I" in task.cwd:
+            task.cwd, task.make_cwd = task.cwd.replace("%{", "%{percent}{"), True
+        name = "%{name}" if task.name else task.command[-1][:200].replace("%", "%{percent}")
+        for variable, text, repeat in (
+            ("LSB_JOBID", "%{number}", Template.ONCE),
+            ("LSB_JOBINDEX", "%{index}", Template.ONCE),
+            ("LSB_JOBNAME", name + "[%{index}]" if task.array else name, Template.ONCE),
+            ("LSB_QUEUE", "%{queue}", Template.ONCE),
+            ("LSB_DJOB_NUMPROC", "%{slots}", Template.ONCE),
+            ("LSB_MAX_NUM_PROCESSORS", "%{slots}", Template.ONCE),
+            ("LSB_MCPU_HOSTS", "%{host} %{host_slots}", Template.EACH_HOST),
+            ("LSB_HOSTS", "%{host}", Template.EACH_SLOT),
+            ("LS_SUBCWD", "%{submit_dir}", Template.ONCE),
+        ):
+            template = task.env_templates[variable]
+            template.text, template.repeat = text, repeat
+            template.separator = "" if repeat == Template.ONCE else " "
+    return task.SerializeToString()
 
 
 def _abridge_large_tasks() -> None:

@@ -42,6 +42,7 @@ def outline_of(task: Task) -> Task:
     outline = _copy(without_private_fields(task))
     if outline.ByteSize() > SMALL_BYTES:
         outline.abridged = True
+        outline.ClearField("env_templates")
         _keep_start(outline.command, _COMMAND_LENGTH)
         _keep_start(outline.collect, _TEXT_LENGTH)
         del outline.after[_ITEMS_KEPT:]

@@ -8,7 +8,9 @@ from google.protobuf.message import Message
 from slotwise.v1.task_pb2 import Task
 
 # These can be large, and no keeper reads them.
-_NOT_SENT = frozenset({"env", "inputs", "slices", "after", "attempts", "task_to_run"})
+_NOT_SENT = frozenset(
+    {"env", "env_templates", "inputs", "slices", "after", "attempts", "task_to_run"}
+)
 
 
 def task_fields(task: Task) -> dict[str, Any]:

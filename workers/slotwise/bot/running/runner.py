@@ -18,12 +18,9 @@ from slotwise.bot.keeper_control.supply import KeeperSupply
 from slotwise.bot.keeper_control.task_fields import task_fields
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.running.descriptors import DescriptorBudget
-from slotwise.bot.running.environment import (
-    named_directory,
-    task_environment,
-    with_ids,
-)
+from slotwise.bot.running.environment import task_environment
 from slotwise.bot.running.results import result_of
+from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.settings import SUBMITTER, BotSettings
 from slotwise.v1.task_pb2 import Attempt
 
@@ -134,16 +131,17 @@ class CommandRunner:
     def _request(self, attempt: ClaimedAttempt) -> wire.RunCommand:
         task = attempt.task
         scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number)
-        cwd = named_directory(attempt)
+        facts = AttemptFacts(attempt, self._bot_name)
+        cwd = facts.fill(task.cwd) if task.make_cwd else task.cwd
         return wire.RunCommand(
             task=task_fields(task),
-            env=task_environment(attempt, self._bot_name, self._visible_gpus),
+            env=task_environment(attempt, facts, self._visible_gpus),
             user=task.user if self._user == SUBMITTER else self._user,
             may_be_root=self._user != SUBMITTER,
             cwd=cwd or ("" if task.inputs else task.submit_dir),
-            makes_cwd=cwd != task.cwd,
+            makes_cwd=task.make_cwd and bool(task.cwd),
             scratch_dir=scratch_dir,
-            stream_paths=_stream_paths(attempt),
+            stream_paths=_stream_paths(attempt, facts),
             straggler_seconds=_STRAGGLER_SECONDS,
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
@@ -154,12 +152,12 @@ def _has_files_to_store(ended: wire.CommandEnded, result: Attempt) -> bool:
     return bool(ended.collected) and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
 
 
-def _stream_paths(attempt: ClaimedAttempt) -> dict[int, str]:
+def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str]:
     task, rank = attempt.task, attempt.placement.rank
     paths = {}
     for stream, file in ((wire.STDOUT, task.stdout_file), (wire.STDERR, task.stderr_file)):
         if file.path:
-            path = with_ids(file.path, attempt.task_id)
+            path = facts.fill(file.path)
             # On a shared disk, a rank that starts late would erase what the others wrote.
             if rank and not file.append and os.path.dirname(path) != "/dev":
                 path = f"{path}.{rank}"

@@ -1,0 +1,18 @@
+"""What a front end tells the command line about itself."""
+
+from typing import NamedTuple
+
+
+class FrontEnd(NamedTuple):
+    """Another scheduler's commands. This is loaded at every start, so it imports none of them."""
+
+    scheduler: str
+    """Its name, such as `LSF`. In lower case, that is also its folder in `slotwise.compat`."""
+    programs: dict[str, str]
+    """A summary of each program, by name.
+
+    `bsub` is the function `bsub` in the module `bsub`. It takes the command line's words and
+    returns the exit code, and its docstring is its help.
+    """
+    failure_code: int
+    """The exit code of a program that raises `InputError` or `SlotwiseError`."""
