@@ -283,8 +283,8 @@ class Task(_message.Message):
 
     @_builtins.property
     def env_templates(self) -> _containers.MessageMap[_builtins.str, Global___Template]:
-        """Variables whose values the bot fills in for each attempt. They outrank `env`, and whoever can
-        list tasks sees them.
+        """Variables whose values the bot fills in for each attempt. They outrank `env`, and are as
+        private as it is.
         """
 
     @_builtins.property

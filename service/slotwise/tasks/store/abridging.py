@@ -15,7 +15,7 @@ _ITEMS_KEPT = 20
 _PUBLIC_OPTIONS = """
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
-    lsf_environment exclusive no_rerun merge_streams""".split()  # noqa: SIM905
+    make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905
 PRIVATE_OPTIONS = frozenset(
     field.name
     for field in Task.DESCRIPTOR.fields
@@ -42,7 +42,6 @@ def outline_of(task: Task) -> Task:
     outline = _copy(without_private_fields(task))
     if outline.ByteSize() > SMALL_BYTES:
         outline.abridged = True
-        outline.ClearField("env_templates")
         _keep_start(outline.command, _COMMAND_LENGTH)
         _keep_start(outline.collect, _TEXT_LENGTH)
         del outline.after[_ITEMS_KEPT:]
