@@ -139,7 +139,8 @@ def _prepare_database(home: Home, url: str, tokens: dict[str, str]) -> dict[str,
 def _wait_until_ready(home: Home, config: Config, farm: LocalFarm) -> None:
     from slotwise.client.blocking import Client
     from slotwise.client.errors import SlotwiseError
-    from slotwise.local.readiness import awaited_role, has_session
+    from slotwise.db.connections import is_connected
+    from slotwise.local.readiness import awaited_role
 
     plan = read_plan(home)
 
@@ -152,7 +153,7 @@ def _wait_until_ready(home: Home, config: Config, farm: LocalFarm) -> None:
         with Client(farm.server, farm.token, tls_ca=farm.tls_ca, retry_seconds=0) as client:
             if unready := awaited_role(client, {config.bot_name} if config.bot else set()):
                 return unready
-        return None if has_session(farm.database_url, config.worker_name) else "worker"
+        return None if is_connected(farm.database_url, config.worker_name) else "worker"
 
     try:
         _wait(home, awaited, _READY_TIMEOUT_SECONDS)

@@ -1,6 +1,5 @@
 """Whether a farm can take work yet."""
 
-import psycopg
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.client.blocking import Client
@@ -22,15 +21,6 @@ def awaited_role(client: Client, bots: set[str], pool: str = "") -> str | None:
         if not is_transient(error):
             raise
         return role
-
-
-def has_session(database_url: str, application_name: str) -> bool:
-    query = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s"
-    try:
-        with psycopg.connect(database_url, connect_timeout=_CALL_TIMEOUT_SECONDS) as connection:
-            return bool(connection.execute(query, [application_name]).fetchone())
-    except psycopg.OperationalError:
-        return False
 
 
 def _online_bots(client: Client, pool: str) -> set[str]:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 
+from slotwise.common.backoff import doubling_delay
 from slotwise.common.home import Home
 from slotwise.local.config import inherited_environment
 from slotwise.local.processes import (
@@ -128,10 +129,8 @@ class Supervisor:
         if role not in self._restart_times:
             lived_seconds = time.time() - psutil.boot_time() - last.seconds_after_boot
             last.quick_exits = last.quick_exits + 1 if lived_seconds < _QUICK_EXIT_SECONDS else 0
-            delay_seconds = 0.05 * 2 ** min(last.quick_exits, 10)
-            self._restart_times[role] = time.monotonic() + min(
-                delay_seconds, _MAX_RESTART_DELAY_SECONDS
-            )
+            delay_seconds = doubling_delay(last.quick_exits + 1, 0.05, _MAX_RESTART_DELAY_SECONDS)
+            self._restart_times[role] = time.monotonic() + delay_seconds
             child = self._children.get(role)
             _log(f"{role} ({last.pid}) ended" + (f" with {child.returncode}" if child else ""))
         return last.quick_exits

@@ -147,6 +147,16 @@ async def ask(connection: DriverConnection, sql: str) -> Any:
         timer.cancel()
 
 
+def is_connected(database_url: str, application_name: str) -> bool:
+    """Whether a process of that name has a connection to the database."""
+    query = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s"
+    try:
+        with psycopg.connect(database_url, connect_timeout=_CONNECT_SECONDS) as connection:
+            return bool(connection.execute(query, [application_name]).fetchone())
+    except psycopg.OperationalError:
+        return False
+
+
 def _abandon(task: asyncio.Future[Any]) -> None:
     """Cancels without waiting, since psycopg waits for the server to confirm a cancel."""
     task.cancel()
