@@ -19,11 +19,11 @@ import grpc
 from benchmarks.farm import SLOTWISE, Farm, running_farm
 from benchmarks.figures import Figure
 from benchmarks.postgres import Postgres
-from slotwise.api.tasks_service import MAX_BATCH
 from slotwise.client import AsyncClient, TaskSpec, task_filter
 from slotwise.common.arrays import MAX_ARRAY_RANGES, MAX_ARRAY_SIZE
 from slotwise.common.channels import bearer, open_async_channel
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
+from slotwise.server.checks import MAX_BATCH
 from slotwise.tasks.submit.validation import MAX_DEPENDENCIES, MAX_DIMENSIONS_BYTES, MAX_TASK_BYTES
 from slotwise.v1.task_pb2 import Dependency, Slice, Task
 from slotwise.v1.tasks_pb2 import BatchEnqueueTasksRequest, EnqueueTaskRequest

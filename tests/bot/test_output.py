@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.bot.output import MAX_PIECE_BYTES, OutputBudget, OutputPosition, OutputQueue
-from slotwise.tasks.output import MAX_CHUNK_BYTES
+from slotwise.tasks.queries.output import MAX_CHUNK_BYTES
 from tests.bot.support import stream_of, take, take_all
 
 TAKE = None

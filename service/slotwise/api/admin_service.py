@@ -4,18 +4,19 @@ from datetime import timedelta
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.api.health import GetPoolUsage, farm_status
 from slotwise.api.heavy import heavy
 from slotwise.backend import invariants as backend_invariants
 from slotwise.common.ids import DEFAULT
 from slotwise.db.database import Database
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server import tokens
+from slotwise.server.checks import check_duration
 from slotwise.server.errors import reading, unavailable
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
-from slotwise.tasks.checks import check_duration, check_text
+from slotwise.tasks.checks import check_text
 from slotwise.tasks.queries.finder import page_position, page_size
+from slotwise.tasks.queries.status import GetPoolUsage, farm_status
 from slotwise.tasks.store import invariants as service_invariants
 from slotwise.tasks.store.attempts import read_usage
 from slotwise.tasks.store.pools import find_leader
@@ -63,8 +64,7 @@ class AdminService:
     @allow(*READERS)
     @heavy
     async def get_usage(self, request: admin_pb2.GetUsageRequest, call: Call) -> admin_pb2.Usage:
-        with reading("since"):
-            check_duration(request.since)
+        check_duration(request.since, "since")
         period = request.since.ToTimedelta() or _DEFAULT_USAGE_PERIOD
         return await read_usage(self._database, period, call.caller.namespaces)
 

@@ -5,15 +5,16 @@ from contextlib import suppress
 
 import grpc
 
-from slotwise.api.tasks_service import check_batch, statuses
+from slotwise.api.tasks_service import statuses
 from slotwise.common.files import MAX_TASK_FILES
 from slotwise.request.model import MAX_SLOTS
+from slotwise.server.checks import check_batch, check_duration
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
-from slotwise.tasks.checks import check_duration, check_range, check_text
-from slotwise.tasks.output import MAX_CHUNK_BYTES, SEQUENCES
+from slotwise.tasks.checks import check_range, check_text
 from slotwise.tasks.queries.finder import key_of
+from slotwise.tasks.queries.output import MAX_CHUNK_BYTES, SEQUENCES
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claimer import Claimer
@@ -51,7 +52,7 @@ class AttemptsService:
         with reading("bot_id"):
             check_text(bot)
 
-        return await self._claimer.claim(request.claims, _claimed, bot)
+        return await self._claimer.claim(request.claims, _key_of_claim, bot)
 
     @allow(Role.BOT)
     async def append_output(self, request: AppendOutputRequest, call: Call) -> AttemptsResponse:
@@ -61,7 +62,7 @@ class AttemptsService:
             append_output(change, key, one.attempt.attempt_token, one.chunks, one.scratch_dir)
 
         outcomes = await self._transitions.run_each(
-            request.outputs, _written_to, append, request.ByteSize()
+            request.outputs, _key_of_write, append, request.ByteSize()
         )
         return await self._reply_after_late(request.outputs, outcomes)
 
@@ -73,17 +74,17 @@ class AttemptsService:
             report_result(change, key, one.attempt.attempt_token, one.result, one.chunks)
 
         outcomes = await self._transitions.run_each(
-            request.reports, _reported, report, request.ByteSize()
+            request.reports, _key_of_report, report, request.ByteSize()
         )
         return await self._reply_after_late(request.reports, outcomes)
 
     async def _reply_after_late(
         self, writes: Sequence[_Write], outcomes: list[RefusedError | None]
     ) -> AttemptsResponse:
-        """Gives a second chance to the writes that found their attempt ended, and ask for one."""
+        """Builds the reply, first storing as late each refused write that allows it."""
         for position, (one, refusal) in enumerate(zip(writes, outcomes, strict=True)):
             if refusal and refusal.code == _TOO_LATE and one.attempt.even_if_late:
-                key, token = _written_to(one), one.attempt.attempt_token
+                key, token = _key_of_write(one), one.attempt.attempt_token
                 result = one.result if isinstance(one, ReportResultsRequest.Report) else None
                 with suppress(RefusedError):
                     await store_late(self._store, key, token, one.chunks, result)
@@ -91,7 +92,7 @@ class AttemptsService:
         return AttemptsResponse(statuses=statuses(outcomes))
 
 
-def _claimed(one: ClaimTasksRequest.Claim) -> int:
+def _key_of_claim(one: ClaimTasksRequest.Claim) -> int:
     if len(one.attempt_token) not in _TOKEN_LENGTHS:
         raise invalid("attempt_token", "it must be 16 to 128 random characters")
     hosts = one.placement.allocation.hosts
@@ -102,7 +103,7 @@ def _claimed(one: ClaimTasksRequest.Claim) -> int:
     return key_of(one.payload.task_id, "payload.task_id")
 
 
-def _written_to(one: _Write) -> int:
+def _key_of_write(one: _Write) -> int:
     for chunk in one.chunks:
         is_placed = chunk.stream in _STREAMS and chunk.sequence in SEQUENCES
         if not is_placed or len(chunk.data) > MAX_CHUNK_BYTES:
@@ -110,13 +111,12 @@ def _written_to(one: _Write) -> int:
     return key_of(one.attempt.task_id, "attempt.task_id")
 
 
-def _reported(one: ReportResultsRequest.Report) -> int:
+def _key_of_report(one: ReportResultsRequest.Report) -> int:
     result = one.result
     if result.state not in _OUTCOMES:
         raise invalid("result.state", "it must say how the attempt ended")
     if len(result.collected) > MAX_TASK_FILES:
         raise invalid("result.collected", f"the limit is {MAX_TASK_FILES:,} files")
     if result.cpu_time.seconds or result.cpu_time.nanos < 0:
-        with reading("result.cpu_time"):
-            check_duration(result.cpu_time)
-    return _written_to(one)
+        check_duration(result.cpu_time, "result.cpu_time")
+    return _key_of_write(one)

@@ -9,8 +9,8 @@ import time
 import structlog
 from prometheus_client import Gauge
 
-from slotwise.api.health import stored_status
 from slotwise.db.database import Database
+from slotwise.tasks.queries.status import stored_status
 
 log = structlog.get_logger()
 

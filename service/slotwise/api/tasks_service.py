@@ -7,11 +7,11 @@ from google.rpc.status_pb2 import Status
 
 from slotwise.api.heavy import heavy
 from slotwise.common.errors import InputError
-from slotwise.server.errors import RefusedError, invalid, reading
+from slotwise.server.checks import check_batch, check_duration
+from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
 from slotwise.server.turns import turn
-from slotwise.tasks.checks import check_count, check_duration
 from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import (
     TaskFinder,
@@ -30,13 +30,6 @@ from slotwise.tasks.transitions.hold import hold
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.task_pb2 import Task
-
-MAX_BATCH = 10_000
-
-
-def check_batch(field: str, items: Sequence[object]) -> None:
-    with reading(field):
-        check_count(items, MAX_BATCH)
 
 
 def statuses(outcomes: Sequence[object]) -> list[Status]:
@@ -117,8 +110,7 @@ class TasksService:
 
     @allow(*READERS)
     async def wait_task(self, request: tasks_pb2.WaitTaskRequest, call: Call) -> Task:
-        with reading("timeout"):
-            check_duration(request.timeout)
+        check_duration(request.timeout, "timeout")
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else None
         return shown(await self._watcher.wait(request.id, call.caller, seconds), call.caller)
 

@@ -4,12 +4,12 @@ import heapq
 
 from starlette.responses import JSONResponse, Response
 
-from slotwise.api.health import farm_status
 from slotwise.common.queue_tree import in_tree_order, totals
 from slotwise.common.times import to_duration
 from slotwise.common.units import parse_duration
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import check_role
+from slotwise.tasks.queries.status import farm_status
 from slotwise.v1 import admin_pb2, pools_pb2
 from slotwise.web.history import draw_history
 from slotwise.web.store import read_history

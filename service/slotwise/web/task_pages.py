@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from slotwise.common.errors import quoted
 from slotwise.common.ids import parse_task_id
 from slotwise.server.errors import invalid
-from slotwise.tasks.output import Cursor
+from slotwise.tasks.queries.output import Cursor
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 from slotwise.web.visit import Visit, read_form, render

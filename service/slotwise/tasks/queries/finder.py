@@ -92,7 +92,7 @@ class TaskFinder:
         return [views] * len(group)
 
     async def _views(self, keys: Sequence[int]) -> dict[int, View]:
-        """Small reads share a query, and never wait for a large one."""
+        """Reads views. Small reads share a query, and never wait for a large one."""
         if len(keys) > FEW_KEYS:
             return await read_views(self._store, keys)
         return await self._reads.submit(keys, len(keys))
@@ -102,7 +102,7 @@ class TaskFinder:
         return [views[key] for key in keys if key in views]
 
     async def visible(self, keys: Sequence[int], caller: Caller, field: str = "id") -> list[View]:
-        """A task outside the caller's namespaces is not found, like one that does not exist."""
+        """A view of each key. A task outside the caller's namespaces is refused as not found."""
         views = await self._views(keys)
         for key in keys:
             if key not in views or not caller.sees(views[key].spec.task.namespace):

@@ -11,8 +11,8 @@ from slotwise.common.waiting import wait_for
 from slotwise.server.errors import failed_precondition, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import TURNS_PER_USER, turn
-from slotwise.tasks.output import Cursor, read_output
 from slotwise.tasks.queries.finder import TaskFinder
+from slotwise.tasks.queries.output import Cursor, read_output
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import OutputNews
 from slotwise.v1.task_pb2 import Attempt, OutputChunk

@@ -62,7 +62,7 @@ class View:
         return attempts
 
     def to_task(self, private: bool = False) -> Task:
-        """`private` includes what only the owner and admins may see."""
+        """The task for a reply. `private` includes what only the owner and admins may see."""
         task, row = Task(), self.row
         task.CopyFrom(self.spec.task if private else self.spec.public)
         if private and self.spec.detail is not Detail.WHOLE:

@@ -37,7 +37,7 @@ class EndWatch:
 
 
 class _Watched:
-    """Tasks that one query looks at."""
+    """A set of watched tasks, whose ends one query looks for."""
 
     def __init__(self, store: TaskStore) -> None:
         self._store = store
@@ -139,7 +139,7 @@ class OutputNews:
 
     def __init__(self, listener: Listener) -> None:
         self.next = asyncio.Event()
-        """Take this before reading, and wait on it after."""
+        """The event that the next news sets. Take it before a read, and wait on it after."""
         listener.subscribe(Channel.OUTPUT, self._announce)
         listener.subscribe(Channel.TASKS_ENDED, self._announce)
 

@@ -5,11 +5,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-import grpc
-
 from slotwise.common.arrays import ArraySpec
 from slotwise.common.ids import parse_task_id, task_key
-from slotwise.server.errors import RefusedError
+from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.store.change import Change
@@ -47,7 +45,7 @@ class NewTask:
     array: ArraySpec | None = None
     """`task.array`, parsed."""
     number: int = 0
-    """Set by `enqueue`."""
+    """The task's id, which `enqueue` sets."""
     view: View | None = None
     """The task as it was stored, unless this was a repeat."""
     refusal: RefusedError | None = None
@@ -104,26 +102,25 @@ async def _change(store: TaskStore, locked: set[int], now: float) -> AsyncIterat
 def _assign_numbers(
     submissions: Sequence[Submission], numbers: list[int], known: Known
 ) -> list[NewTask]:
-    """Returns the tasks that are neither repeats nor refused."""
+    """Gives each task an id, and returns those that are neither repeats nor refused."""
     unused = iter(numbers)
     fresh: list[NewTask] = []
     for submission in submissions:
         added = []
         for new in submission.tasks:
-            earlier = known.get(new.request_key) if new.request_key else None
             new.view = new.refusal = None
-            if earlier is None:
+            if new.request_key not in known:
                 new.number = next(unused)
                 added.append(new)
                 if new.request_key:
                     known[new.request_key] = (new.number, new.fingerprint)
-            elif earlier[1] == new.fingerprint:
-                new.number = earlier[0]
+                continue
+            number, fingerprint = known[new.request_key]
+            if fingerprint == new.fingerprint:
+                new.number = number
             else:
-                new.refusal = RefusedError(
-                    grpc.StatusCode.INVALID_ARGUMENT,
-                    f"it was already used for a different task, {earlier[0]}",
-                    field="request_id",
+                new.refusal = invalid(
+                    "request_id", f"it was already used for a different task, {number}"
                 )
         if submission.atomic and any(new.refusal for new in submission.tasks):
             for new in added:

@@ -15,14 +15,14 @@ from slotwise.tasks.transitions.commits import isolating_failures
 from slotwise.v1.tasks_pb2 import EnqueueTaskRequest
 
 MAX_UNCOMMITTED = 100_000
-"""Tasks that one API process holds in memory on their way to the database; 4 KiB counts as one."""
+"""How many tasks one API process may hold on their way to the database; 4 KiB counts as one."""
 
 MAX_ATOMIC_DEPENDENCIES = 100_000
 
 _BYTES_PER_UNIT = 4096
 _DEPENDENCIES_PER_UNIT = 10
 _LIGHT_LOAD = 500
-"""What one user may have in the shared commits at once."""
+"""The load, in plain tasks, that one user may have in the shared commits at once."""
 _GATHER_SECONDS = 0.003
 
 
@@ -41,7 +41,7 @@ class Submitter:
     async def submit(
         self, requests: Sequence[EnqueueTaskRequest], caller: Caller, size_bytes: int, atomic: bool
     ) -> list[NewTask]:
-        """One for each request, with its `number` or its `refusal`."""
+        """Stores the tasks, and gives each with its `number` or its `refusal`."""
         load = len(requests) + size_bytes // _BYTES_PER_UNIT
         is_light = self._uncommitted_by_user[caller.name] + load <= _LIGHT_LOAD
         if self._uncommitted + load > MAX_UNCOMMITTED and not is_light:
@@ -82,7 +82,7 @@ class Submitter:
             self._limit.settle(user, taken, stored)
 
     async def _write(self, admitted: list[NewTask], user: str, atomic: bool) -> None:
-        """Light calls share a commit. A heavy one has its own, which nobody else waits for."""
+        """Commits the tasks. Light calls share a commit; a heavy one has its own."""
         loads = [(new, _load(new)) async for new in in_slices(admitted)]
         load = sum(one for _, one in loads)
         if self._shared_by_user[user] + load > _LIGHT_LOAD:
@@ -145,7 +145,7 @@ def _pages(loads: Sequence[tuple[NewTask, int]]) -> Iterator[list[NewTask]]:
 
 
 def _check_dependency_count(batch: Sequence[NewTask]) -> None:
-    """The tasks that they are on stay locked until the whole batch is stored."""
+    """Bounds a batch's dependencies, since the tasks they are on stay locked while it is stored."""
     count, most = sum(len(new.task.after) for new in batch), MAX_ATOMIC_DEPENDENCIES
     if count > most:
         problem = f"they have {count:,} dependencies, and an atomic batch may have {most:,}"

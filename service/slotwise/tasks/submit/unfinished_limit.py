@@ -29,7 +29,7 @@ class UnfinishedLimit:
         self._counting: asyncio.Task[None] | None = None
 
     async def take(self, user: str, count: int) -> None:
-        """Refuses, or keeps room for the tasks until `settle`."""
+        """Keeps room for new tasks until `settle` is called, or refuses them."""
         if not count:
             return
         age = time.monotonic() - self._counted_at
@@ -50,7 +50,7 @@ class UnfinishedLimit:
         self._under_way[user] += count
 
     def settle(self, user: str, taken: int, stored: int) -> None:
-        """Gives back the room of those that were repeats, or were refused."""
+        """Counts the tasks that were stored, and gives back the room of the rest."""
         self._under_way[user] -= taken
         self._stored_since[user] += stored
 

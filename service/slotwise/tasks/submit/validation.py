@@ -16,15 +16,9 @@ from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.request.model import MAX_SLOTS
+from slotwise.server.checks import check_count, check_duration
 from slotwise.server.errors import invalid, reading
-from slotwise.tasks.checks import (
-    MAX_PRIORITY,
-    check_count,
-    check_duration,
-    check_range,
-    check_tags,
-    check_text,
-)
+from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_tags, check_text
 from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task
 
 MAX_TASK_BYTES = 4 * 2**20

@@ -7,13 +7,13 @@ from slotwise.tasks.transitions.tries import withdraw
 
 
 def cancel(change: Change, row: LiveRow, force: bool = False) -> None:
-    """`force` takes away the command's grace, also when an earlier cancel has begun it."""
+    """Cancels the row. `force` takes away the command's grace, even after an earlier cancel."""
     force = force or change.head(row).cancel_forced
     if row.cancel_requested and row.cancel_forced >= force:
         return
     row.cancel_requested, row.cancel_forced = True, force
     if isinstance(row, ArrayRow):
-        # From this commit on no element can be claimed. The item sees to the rest.
+        # From this commit on no element can be claimed. A worker then cancels each.
         change.items.append(align_item(row.key))
         return
     withdraw(change, row)

@@ -29,7 +29,7 @@ def member_of(row: ToRun | None, attempt_token: str) -> Claims.Member:
 
 
 def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) -> int:
-    """Returns the attempt's number, or zero while other members of the gang have yet to claim."""
+    """Claims one rank. Gives the attempt's number, or zero until the whole gang has claimed."""
     row = change.rows.get(key)
     if row is None:
         raise failed_precondition("the task has ended")

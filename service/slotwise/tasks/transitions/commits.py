@@ -13,6 +13,7 @@ from slotwise.tasks.transitions.locking import change_tasks
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
+_BYTES_THAT_WEIGH_AS_A_ROW = 8192
 _Work = tuple[Sequence[int], Callable[[Change], Any]]
 
 
@@ -32,13 +33,6 @@ class TransitionRunner:
             lambda group: isolating_failures(self._commit, group), PAGE_SIZE
         )
 
-    async def run(
-        self, keys: Sequence[int], transition: Callable[[Change], Answer], size_bytes: int = 0
-    ) -> Answer:
-        weight = len(keys) + size_bytes // 8192
-        outcome: Answer = await self._batcher.submit((keys, transition), weight)
-        return outcome
-
     async def run_each(
         self,
         items: Sequence[Item],
@@ -46,7 +40,7 @@ class TransitionRunner:
         transition: Callable[[Change, int, Item], Answer],
         size_bytes: int = 0,
     ) -> list[Answer | RefusedError]:
-        """One outcome for each item. `key_of` also checks it; either function may refuse it."""
+        """Runs the transition for each item. It may refuse one, and so may `key_of`."""
         keys: list[int | RefusedError] = []
         for item in items:
             try:
@@ -63,7 +57,10 @@ class TransitionRunner:
                     outcomes.append(refusal)
             return outcomes
 
-        return await self.run([key for key in keys if isinstance(key, int)], apply, size_bytes)
+        valid = [key for key in keys if isinstance(key, int)]
+        weight = len(valid) + size_bytes // _BYTES_THAT_WEIGH_AS_A_ROW
+        answers: list[Answer | RefusedError] = await self._batcher.submit((valid, apply), weight)
+        return answers
 
     async def _commit(self, group: list[_Work]) -> list[Any]:
         async with change_tasks(self._store, [key for keys, _ in group for key in keys]) as change:

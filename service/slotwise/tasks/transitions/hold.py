@@ -44,7 +44,7 @@ def move(change: Change, row: LiveRow, queue: tuple[str, str] | None, priority: 
 
 
 def take_array_settings(change: Change, row: LiveRow) -> None:
-    """Gives an element its array's hold, queue and priority. One that runs takes them later."""
+    """Gives an element its array's hold, queue and priority, unless it is running."""
     head = change.head(row)
     if head.changes and not is_running(row):
         before = row.settings

@@ -15,7 +15,7 @@ _MAX_CURSOR_LENGTH = 2**20
 class Cursor:
     attempt: int
     sequences: list[int] = field(default_factory=list)
-    """The next chunk of each rank."""
+    """For each rank, the sequence number of its next chunk."""
 
     def __str__(self) -> str:
         return ".".join(map(str, (self.attempt, *self.sequences)))
@@ -31,7 +31,7 @@ class Cursor:
 
 
 async def read_output(blobs: BlobStore, key: int, cursor: Cursor, ranks: int) -> list[OutputChunk]:
-    """The next page, which moves the cursor on."""
+    """Reads the next page of output, and moves the cursor past it."""
     cursor.sequences = (cursor.sequences + [0] * ranks)[:ranks]
     chunks = await blobs.read_output(key, cursor.attempt, cursor.sequences)
     for chunk in chunks:

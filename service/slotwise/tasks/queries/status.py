@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 
-from sqlalchemy import text
-
 from slotwise.common.queue_tree import totals
+from slotwise.common.times import to_duration
 from slotwise.common.units import format_duration
 from slotwise.common.version import VERSION
 from slotwise.db.database import OUTAGE_ERRORS, Database
@@ -15,9 +14,10 @@ from slotwise.server.chores import has_worker
 from slotwise.server.errors import RefusedError, unavailable
 from slotwise.server.rpc import Call
 from slotwise.server.tokens import Caller
+from slotwise.tasks.store import status as stored
 from slotwise.tasks.store.backlog import count_unfinished
 from slotwise.tasks.store.rows import UNFINISHED
-from slotwise.v1.admin_pb2 import Backend, FarmStatus
+from slotwise.v1.admin_pb2 import FarmStatus
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, PoolUsage
 
 GetPoolUsage = Callable[[GetPoolUsageRequest, Call], Awaitable[PoolUsage]]
@@ -25,26 +25,11 @@ GetPoolUsage = Callable[[GetPoolUsageRequest, Call], Awaitable[PoolUsage]]
 _SLOW_PUSH_QUEUE = timedelta(minutes=1)
 _LEADER_SECONDS = 3.0
 
-_BACKENDS = text("SELECT pool, address, epoch, expires_at > now() FROM leader ORDER BY pool")
-_PUSH_QUEUE = text("""
-    SELECT count(*), greatest(now() - min(created_at), interval '0'),
-        (SELECT count(*) FROM dead_letter),
-        count(*) FILTER (WHERE tries > 3 AND created_at < now() - interval '10 s')
-    FROM push_queue""")
-# An open snapshot keeps dead rows in the queue's tables, and every scan must step over them.
-_OLD_SNAPSHOT = text("""
-    SELECT pid, greatest(age(backend_xmin), age(backend_xid)) AS behind, now() - xact_start
-    FROM pg_stat_activity
-    WHERE datname = current_database() AND backend_type IS DISTINCT FROM 'autovacuum worker'
-        AND greatest(age(backend_xmin), age(backend_xid)) > 200
-        AND coalesce(xact_start < now() - interval '5 s', true)
-    ORDER BY behind DESC LIMIT 1""")
-
 
 async def farm_status(
     database: Database, get_usage: GetPoolUsage, caller: Caller, *, count_tasks: bool = True
 ) -> FarmStatus:
-    """What is stored, and what each pool's leader says. Counting a large backlog is slow."""
+    """The stored status, with warnings from each leader. Counting a large backlog is slow."""
     status = await stored_status(database, count_tasks=count_tasks)
     pools = [backend.pool for backend in status.backends if backend.alive]
     usages: dict[str, PoolUsage] = {}
@@ -64,7 +49,7 @@ async def farm_status(
 
 
 def _pool_warnings(pool: str, usage: PoolUsage, farm_has_bots: bool) -> Iterator[str]:
-    """One pool of several may rest without bots, for as long as nothing waits there."""
+    """Warnings about a pool. One of several may have no bots while nothing waits there."""
     pending = totals(usage).pending
     if not usage.bots_in_service and (pending or not farm_has_bots):
         causes = sorted(usage.bots_out_of_service.items())
@@ -90,18 +75,15 @@ async def stored_status(database: Database, *, count_tasks: bool = True) -> Farm
 
 
 async def _read(database: Database, trouble: str | None, count_tasks: bool) -> FarmStatus:
-    ((items, age, dead_letters, failing),) = await database.report(_PUSH_QUEUE)
+    queue = await stored.push_queue_totals(database)
     status = FarmStatus(
         version=VERSION,
         can_store=not trouble,
         has_worker=await has_worker(database),
-        push_queue_items=items,
-        push_queue_age=age,
-        dead_letters=dead_letters,
-        backends=[
-            Backend(pool=pool, address=address, epoch=epoch, alive=alive)
-            for pool, address, epoch, alive in await database.report(_BACKENDS)
-        ],
+        push_queue_items=queue.items,
+        push_queue_age=to_duration(queue.age.total_seconds()),
+        dead_letters=queue.dead_letters,
+        backends=await stored.backends(database),
     )
     if count_tasks:
         _, by_state = await count_unfinished(database)
@@ -117,14 +99,15 @@ async def _read(database: Database, trouble: str | None, count_tasks: bool) -> F
     for backend in status.backends:
         if not backend.alive:
             warn(f"no backend leads the pool {backend.pool}")
-    if failing:
+    if failing := queue.failing:
         warn(f"push-queue items that keep failing: {failing:,}; a worker's log has the cause")
-    if age > _SLOW_PUSH_QUEUE:
-        oldest = format_duration(age.total_seconds())
+    if queue.age > _SLOW_PUSH_QUEUE:
+        oldest = format_duration(queue.age.total_seconds())
         warn(f"the oldest push-queue item has waited {oldest}")
-    if dead_letters:
-        warn(f"dead letters: {dead_letters:,}; see `slotwise dead-letters`")
-    for pid, behind, open_for in await database.report(_OLD_SNAPSHOT):
+    if queue.dead_letters:
+        warn(f"dead letters: {queue.dead_letters:,}; see `slotwise dead-letters`")
+    if snapshot := await stored.old_snapshot(database):
+        pid, behind, open_for = snapshot
         since = f" for {format_duration(open_for.total_seconds())}" if open_for else ""
         warn(
             f"PostgreSQL process {pid} has held a snapshot open{since}, {behind:,} transactions "
