@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from slotwise.client import SlotwiseError, Task
+
 
 def test_every_option_reaches_the_stored_task(slotwise, tmp_path):
     first = slotwise.submit("--hold", "true")
@@ -102,6 +104,20 @@ def test_bad_input_is_refused_with_its_cause_and_stores_nothing(slotwise, argume
     done = slotwise("submit", *arguments, "--", "true", code=1)
     assert cause in done.err
     assert (done.out, slotwise.newest_id()) == ("", before)
+
+
+@pytest.mark.parametrize(
+    ("templates", "cause"),
+    [
+        ({"A=": {"text": "x"}}, "can't be the name of a variable"),
+        ({"A": {"separator": "\0"}}, "NUL"),
+        ({"A": {"repeat": 9}}, "the repeat must be"),
+        ({f"A{number}": {} for number in range(65)}, "the limit is 64"),
+    ],
+)
+def test_a_bad_template_is_refused(farm, templates, cause):
+    with pytest.raises(SlotwiseError, match=cause):
+        farm.client().submit(Task(command=["true"], env_templates=templates))
 
 
 def test_each_reads_a_list_as_windows_saves_it(slotwise):

@@ -19,7 +19,7 @@ from slotwise.request.model import MAX_SLOTS
 from slotwise.server.checks import check_count, check_duration
 from slotwise.server.errors import invalid, reading
 from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_tags, check_text
-from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task
+from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task, Template
 
 MAX_TASK_BYTES = 4 * 2**20
 MAX_SLICES = 8
@@ -27,6 +27,7 @@ MAX_DIMENSIONS = 64
 # With the longest request, a reservation then still fits the backend's limit.
 MAX_DIMENSIONS_BYTES = 64 * 2**10
 MAX_RETRIES = 1000
+MAX_TEMPLATES = 64
 MAX_DEPENDENCIES = 10_000
 MAX_PATH_LENGTH = 4096
 
@@ -78,6 +79,15 @@ def _environment(env: dict[str, str]) -> None:
         if not name or "=" in name:
             raise InputError(f"{quoted(name)} can't be the name of a variable")
         check_text(name + value, MAX_TASK_BYTES)
+
+
+def _templates(templates: dict[str, Template]) -> None:
+    check_count(list(templates), MAX_TEMPLATES)
+    _environment(dict.fromkeys(templates, ""))
+    for name, template in templates.items():
+        check_text(name + template.text + template.separator, MAX_PATH_LENGTH)
+        if template.repeat not in Template.Repeat.values():
+            raise InputError("the repeat must be ONCE, EACH_HOST or EACH_SLOT")
 
 
 def _time_limit(duration: Duration) -> None:
@@ -165,6 +175,7 @@ def _stream_file(file: StreamFile) -> None:
 _CHECKS: dict[str, Callable[[Any], None]] = {
     "command": lambda command: _any_option("".join(command)),
     "env": _environment,
+    "env_templates": _templates,
     "cwd": _path,
     "submit_dir": _path,
     "submit_dir_stamp": _stamp,
