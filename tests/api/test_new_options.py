@@ -34,3 +34,11 @@ def test_an_option_without_a_check_is_checked_by_its_type(monkeypatch, option, g
     with pytest.raises(RefusedError) as refusal:
         validation.check_task(Task(command=["true"], **{option: bad}))
     assert refusal.value.field == f"task.{option}"
+
+
+def test_an_option_of_another_version_is_refused_rather_than_dropped():
+    task = Task(command=["true"])
+    task.MergeFromString(b"\xc0\x01\x01")  # Field 24, set to true.
+
+    with pytest.raises(RefusedError, match="does not know its field 24"):
+        validation.check_task(task)

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from slotwise.common import files
 from slotwise.common.arrays import parse_array
@@ -38,6 +39,13 @@ def check_task(task: Task) -> None:
     """Refuses a task that is not valid, and clears the fields that only the service may set."""
     if not task.command or not task.command[0]:
         raise invalid("task.command", "it must name a program")
+    # To drop an option of another version would run the task in a way that nobody asked for.
+    if unknown := UnknownFieldSet(task):
+        raise invalid(
+            "task",
+            f"this server does not know its field {unknown[0].field_number}; "
+            "use the same version of Slotwise as the farm",
+        )
     task.DiscardUnknownFields()
     for field, value in task.ListFields():
         if field.number >= _FIRST_OUTPUT_FIELD:
