@@ -70,6 +70,8 @@ async def test_follow_ups_that_miss_their_turn_get_the_next(pipeline, monkeypatc
     await pipeline.report(await pipeline.claim(reservation))
 
     assert await pipeline.step() == ["ok"]
+    # The arrays are woken in one commit. Then each needs a turn to make its elements.
+    assert await pipeline.step() == ["ok", "ok", "ok"]
     assert await pipeline.step() == ["ok", "untried", "untried"]
     async with pipeline.working():
         await eventually(lambda: all(pipeline.backend.of(f"{one}[1]") for one in arrays))

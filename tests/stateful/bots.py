@@ -66,7 +66,8 @@ class Bot:
         if self.polls_to_miss:
             self.polls_to_miss -= 1
             return
-        request = bots_pb2.UpdateBotSessionRequest(name=self._session)
+        # Like the real bot it sets `hold`, so that its CANCELLED means "still stopping".
+        request = bots_pb2.UpdateBotSessionRequest(name=self._session, bot_session={"hold": True})
         request.bot_session.leases.extend(run.report() for run in self.runs.values())
         listed = [(one.id, one.state) for one in request.bot_session.leases]
         try:
