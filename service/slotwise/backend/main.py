@@ -46,7 +46,7 @@ async def serve(settings: BackendSettings, stop: asyncio.Event) -> None:
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Stops the others, and raises what that one raised."""
+    """Runs the jobs until one ends. Then it stops the others, and raises that one's error."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -65,6 +65,8 @@ def _advertised(settings: BackendSettings, port: int) -> str:
 
 
 class Backend:
+    """One backend process: its gRPC server, and its attempts to lead the pool."""
+
     def __init__(self, settings: BackendSettings, database: Database) -> None:
         self.office = Office(settings)
         self._settings = settings
@@ -151,7 +153,10 @@ class Backend:
             leader.close()
 
     async def _give_up_if_cut_off(self, leader: Leader, loaded: asyncio.Event) -> None:
-        """This process still answers pings, so only a refusal sends its bots to the new leader."""
+        """Ends the term if the database goes silent.
+
+        This process still answers pings, so only a refusal sends its bots to the new leader.
+        """
         # A big load can hold up renewals, and starting it again would not help.
         await loaded.wait()
         await leader.term.wait_for_silence()

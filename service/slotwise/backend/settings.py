@@ -24,7 +24,7 @@ class BackendSettings(ListenSettings):
     ack_timeout: Timeout = 30.0
     """How long a bot may leave a lease out of its updates."""
     poll_timeout: Timeout = 30.0
-    """The longest that a poll is held. Half of `session_timeout` also bounds it."""
+    """The longest that a poll stays open. Half of `session_timeout` also bounds it."""
     poll_gap: Timeout = 5.0
     """How long after an answer a bot still counts as polling."""
     regroup_timeout: Seconds = 5.0
@@ -32,7 +32,7 @@ class BackendSettings(ListenSettings):
     online_window: Seconds = 600.0
     """How long a bot that has gone away still lets reservations be created for it."""
     licence_hold: Seconds = 300.0
-    """How long a lost bot's licences, limits, quota and throttles stay held, unless it rejoins."""
+    """How long a lost bot's licences, limits, quota and throttles stay taken, unless it rejoins."""
     ended_retention: Timeout = 3600.0
     """How long ended reservations and tombstones are kept."""
     bot_retention: Timeout = 86400.0

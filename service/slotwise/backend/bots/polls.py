@@ -8,7 +8,7 @@ from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
 
 _MAX_OFFER_BYTES = 2 * 1024 * 1024
-"""Of new leases in one reply, to stay under gRPC's default limit. The rest go in the next."""
+"""The most bytes of new leases in a reply, under gRPC's default limit. The rest go in the next."""
 
 
 def answer_polls(state: State) -> None:
@@ -42,7 +42,7 @@ def describe(state: State, bot: Bot, *, brief: bool = False) -> bots_pb2.BotSess
 
 
 def _reply(state: State, bot: Bot, poll: Poll, *, with_news: bool) -> bots_pb2.BotSession:
-    """A poll that a newer one replaced gets no new lease, since its caller may not read it."""
+    """Builds a poll's answer. A replaced poll gets no new lease, as its caller may not read it."""
     reply = describe(state, bot, brief=poll.brief)
     room_bytes = _MAX_OFFER_BYTES if with_news else 0
     for lease_id, lease in bot.leases.items():
@@ -64,7 +64,7 @@ def _reply(state: State, bot: Bot, poll: Poll, *, with_news: bool) -> bots_pb2.B
 
 
 def _fill(entry: bots_pb2.Lease, lease: Lease) -> int:
-    """Returns about how many bytes it added."""
+    """Adds the lease's payload and placement to `entry`, and returns about how many bytes."""
     body = lease.reservation.body
     assert body is not None
     forms = placed(lease.run.allocation)

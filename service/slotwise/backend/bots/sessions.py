@@ -21,7 +21,7 @@ log = structlog.get_logger()
 _REPEAT_REVOCATION_MS = 1000
 """How soon a bot that may have missed a revocation is told again."""
 _REDIAL_MS = 50
-"""A bot may hang up on its poll just to send news, and the scheduler need not hear of that."""
+"""How long a bot that hung up still counts as polling. It may have done so just to send news."""
 
 
 def open_session(state: State, message: bots_pb2.BotSession, token_id: int) -> Bot:
@@ -97,7 +97,7 @@ def _hear(state: State, bot: Bot) -> None:
 def _redescribe(
     state: State, bot: Bot, message: bots_pb2.BotSession, mask: Collection[str]
 ) -> bool:
-    """Whether the update changes anything about the bot itself."""
+    """Takes in the bot's status and description, and returns whether they changed."""
     old = bot.description
     status, text, worker = old.status, old.status_message, old.worker
     if message.status and (not mask or "status" in mask):
@@ -121,7 +121,7 @@ def update(
     token_id: int,
     poll: Poll,
 ) -> None:
-    """Takes in what the bot reports, and settles when `poll` is answered."""
+    """Takes in what the bot reports, and decides when `poll` is answered."""
     bot = _find(state, request.name, token_id)
     message = request.bot_session
     mask = {path.partition(".")[0] for path in request.update_mask.paths} - {"*"}
@@ -147,16 +147,17 @@ def update(
 
 
 def _is_over(message: bots_pb2.BotSession, report: bots_pb2.Lease) -> bool:
-    """In the plain protocol, a bot's CANCELLED is its last word on a lease that it has let go.
+    """Returns whether a report is the bot's last word on a lease.
 
-    A bot that sets `hold` says CANCELLED while it stops the command, and COMPLETED afterwards.
+    In the plain protocol, CANCELLED is final. A bot that sets `hold` says CANCELLED while it stops
+    the command, and COMPLETED afterwards.
     """
     let_go = report.state == bots_pb2.CANCELLED and not message.hold
     return let_go or report.state == bots_pb2.COMPLETED
 
 
 def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Poll) -> bool:
-    """Whether the bot acknowledged or completed any."""
+    """Takes in the leases that an update lists. Returns whether any was acknowledged or ended."""
     reported = False
     listed: dict[str, int] = {}
     strays = []
@@ -191,7 +192,10 @@ def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Pol
 
 
 def _repeat(state: State, bot: Bot, poll: Poll, *, told: bool) -> None:
-    """A bot lists a revoked lease while it stops the command, and also if our reply was lost."""
+    """Sends a revocation at once, or after a pause if the bot has been told before.
+
+    A bot lists a revoked lease while it stops the command, and also if our reply was lost.
+    """
     if told:
         poll.until_ms = min(poll.until_ms, state.awake_ms + _REPEAT_REVOCATION_MS)
     else:
@@ -199,7 +203,7 @@ def _repeat(state: State, bot: Bot, poll: Poll, *, told: bool) -> None:
 
 
 def _miss(state: State, bot: Bot, lease: Lease) -> None:
-    """The update leaves out a lease. It may just be older than one that had it."""
+    """Handles a lease that an update leaves out. The update may just have been sent before it."""
     if lease.revocation_sent and not lease.acknowledged:
         assignments.release(state, lease)
         return
@@ -210,7 +214,7 @@ def _miss(state: State, bot: Bot, lease: Lease) -> None:
 
 
 def hang_up(state: State, session: str, poll: Poll) -> None:
-    """The caller stopped waiting for its answer."""
+    """Closes a poll whose caller has stopped waiting for the answer."""
     bot = _owner(state, session)
     if bot and bot.poll is poll:
         bot.poll = None
@@ -232,7 +236,7 @@ def close_session(state: State, bot: Bot, cause: str, *, may_still_run: bool) ->
 
 
 def excuse_unheard(state: State, spell_ms: int) -> None:
-    """For this long no bot could learn where the new leader is, so that time is not counted."""
+    """Takes `spell_ms`, in which no bot could find this leader, off the unheard bots' silence."""
     for bot in state.unheard:
         bot.heard_ms = min(state.awake_ms, bot.heard_ms + spell_ms)
 
@@ -261,7 +265,7 @@ def arm(state: State, bot: Bot) -> None:
 
 
 def review(state: State, bot: Bot) -> None:
-    """Acts on the timeouts that have run out. A bot with an open poll is never lost."""
+    """Acts on a bot's timeouts that have run out. A bot with an open poll is never lost."""
     settings, awake_ms = state.settings, state.awake_ms
     silent_ms = awake_ms - bot.heard_ms
     if bot.poll:

@@ -1,4 +1,4 @@
-"""What the leader keeps in memory."""
+"""The records that the leader keeps in memory: reservations, leases and bots."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -20,35 +20,38 @@ class Timeouts(NamedTuple):
     start_by_ms: int | None
     match_ms: int | None
     execution_ms: int | None
-    """This and `end_by_ms` are None for our own reservations, whose bots keep the time limit."""
+    """This and `end_by_ms` are None for a reservation with a demand: its bot keeps the limit."""
     end_by_ms: int | None
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
+    """The backend's record of a reservation that is queued or still uses something."""
+
     job: Job
     created_ms: int
     timeouts: Timeouts | None
     body: bytes | None
-    """The message as it was created, less `requirement`. None if it waits in a long queue: the
-    database has it."""
+    """The message as it was created, less `requirement`. It is None in a long queue, where
+    only the database keeps it."""
     requirement: Requirement | None = None
     stored: bool = False
     run: "Run | None" = None
     reading: Reading | None = None
-    """Keeps its parsed request at hand for the scheduler, while it waits."""
+    """The parse of its request. This reference keeps the result cached while it is queued."""
 
     def mark_stored(self, reservations: int) -> None:
-        """Lets go of the body if keeping those of all `reservations` would cost too much."""
+        """Notes that it is committed, and drops the body if that many bodies would be too big."""
         self.stored = True
         if self.run is None and reservations * len(self.body or b"") > _KEPT_BODIES_BYTES:
             self.body = None
 
 
 class Holding(StrEnum):
-    """What one member of a run still holds."""
+    """What a lease still counts against in the scheduler."""
 
     ROOM = "room"
+    """The lease uses its share of the host, and counts against the caps too."""
     CAPS = "licences"
     """Its bot was lost and may still be running the command, which goes on counting against
     licences, limits, quota and its array's throttle."""
@@ -57,6 +60,8 @@ class Holding(StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Lease:
+    """One bot's part of a placed reservation. A gang has one for each host."""
+
     reservation: Reservation
     run: "Run"
     rank: int
@@ -66,33 +71,33 @@ class Lease:
     """The reservation does not end before this lease does."""
     revocation: scheduling_pb2.Revocation | None = None
 
-    # The rest is not stored: the bot's next update brings it back.
+    # The fields below are not stored. After a failover, the bot's next update restores them.
     sent: bool = False
     revocation_sent: bool = False
     listed: bool = False
     """The bot has shown that it knows of the lease, if only as PENDING."""
     acknowledged: bool = False
     unreported_since_ms: int | None = None
-    """On the awake clock. None while the bot's updates list it as theirs."""
+    """When the bot's updates began to leave it out, on the awake clock. None while they list it."""
 
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """A reservation that has been placed. It lasts until all that it held is free."""
+    """A reservation's place on its hosts. It lasts until none of its leases is charged."""
 
     allocation: Allocation
     started_ms: int
     leases: list[Lease] = field(default_factory=list)
     awaited: int = 0
     holding: int = 0
-    """How many leases are awaited, and how many hold anything."""
+    """`awaited` and `charged` count the leases that are awaited, and that still have a charge."""
     ready: bool = False
-    """Every member of the gang has claimed."""
+    """Every member of the gang has claimed the task."""
     outcome: reservations_pb2.Reservation | None = None
     decided: bool = False
     """The outcome's status is final, and the leases that are left have been revoked."""
     settled: bool = True
-    """The service knows how each lease that is over went."""
+    """The API has the result of every lease that is over, so the task needs no reconciling."""
     evicted_for: str = ""
     hold_until_ms: int = 0
     """When lost members stop counting against their caps."""
@@ -104,14 +109,14 @@ class Run:
 
 @dataclass(slots=True, eq=False)
 class Poll:
-    """An update that waits for its answer."""
+    """A bot's call to UpdateBotSession that waits for its answer."""
 
     answer: asyncio.Future[bots_pb2.BotSession]
     brief: bool
     """The bot needs no copy of what it already knows."""
     until_ms: int
     strays: tuple[str, ...] = ()
-    """Leases that it lists and does not have."""
+    """The ids of leases that the bot lists, but that the backend has not given it."""
     refusal: Exception | None = None
 
 
@@ -125,22 +130,22 @@ class Bot:
     host: Host
     session: str | None = None
     last_seen_ms: int = 0
-    """On the database's clock, as `drain_deadline_ms` is."""
+    """When the bot was last heard. This and `drain_deadline_ms` are on the database's clock."""
     draining: bool = False
     drain_deadline_ms: int | None = None
     heard_ms: int = 0
     online_ms: int | None = None
     """When it was last online, if ever."""
     lately_online: bool = False
-    """That was within `online_window`, which a restart then starts afresh."""
+    """The bot was online within `online_window`. A new leader starts that window afresh."""
     poll: Poll | None = None
     polling_until_ms: int | None = None
-    """It gets new leases while this is set. The time counts only while no poll is open."""
+    """The bot gets new leases while this is set. It runs out only while no poll is open."""
     leases: dict[str, Lease] = field(default_factory=dict)
     lost_leases: dict[str, Lease] = field(default_factory=dict)
     strays_told: tuple[str, ...] = ()
     in_core: Host | None = None
-    """What the scheduler was last told."""
+    """The host as the scheduler was last told of it."""
 
     @property
     def online(self) -> bool:

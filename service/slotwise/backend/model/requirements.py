@@ -10,7 +10,7 @@ from slotwise.remoteworkers.reservations_pb2 import Reservation
 Constraints = tuple[tuple[str, tuple[str, ...]], ...]
 
 _SHARED_FROM_BYTES = 512
-"""A shorter one is cheaper to repeat than to look up."""
+"""A requirement shorter than this is cheaper to repeat than to look up."""
 
 
 class Requirement(NamedTuple):
@@ -18,13 +18,13 @@ class Requirement(NamedTuple):
 
     digest: str
     body: bytes
-    """A `Reservation` with just those fields. After the rest of one, it decodes as the whole."""
+    """A `Reservation` with just those fields. Appended to the other fields, it gives the whole."""
     request: str
     constraints: Constraints
 
 
 def label_of(key: str) -> str:
-    """A property that is no dimension can't be taken for the dimension of the same name."""
+    """Returns the scheduler's label for a key. Other properties get a prefix, unlike dimensions."""
     return key.removeprefix(LABEL_PREFIX) if key.startswith(LABEL_PREFIX) else f"property:{key}"
 
 

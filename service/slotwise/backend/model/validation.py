@@ -16,14 +16,14 @@ from slotwise.server.checks import check_duration
 from slotwise.server.errors import invalid, reading
 
 MAX_MESSAGE_KIB = 256
-"""For a reservation, and for a bot's description of itself."""
+"""The size limit for a reservation, and for a bot's description of itself."""
 MAX_RESULT_BYTES = 1024 * 1024
 MAX_CAPACITIES = 256
 MAX_LEASES = 100_000
 MAX_NAME_LENGTH = 255
 MAX_MESSAGE_LENGTH = 2000
 _LAST_SECOND = 253_402_300_799
-"""Of the year 9999, where a `Timestamp` ends."""
+"""The last second of the year 9999, where a `Timestamp` ends."""
 
 _ID = re.compile(rf"[!-.0-~]{{1,{MAX_NAME_LENGTH}}}")
 
@@ -54,7 +54,7 @@ def check_name(field: str, text: str) -> None:
 
 
 def check_reservation(message: reservations_pb2.Reservation) -> None:
-    """What is not part of its shape."""
+    """Checks the fields that are not part of the shape, which `ShapeChecker` checks."""
     for name in ("queuing_timeout", "execution_timeout", "match_timeout"):
         if message.HasField(name):
             check_duration(getattr(message, name), f"reservation.{name}")
@@ -88,7 +88,7 @@ class ShapeChecker:
             check_length(shape.request)
 
     def check_request(self, shape: Shape, parsed: Request | str, field: str) -> None:
-        """The rest of the check, once there is a `Reading.result`."""
+        """Checks the shape's request, once it has been parsed. A string is the parser's error."""
         if isinstance(parsed, str):
             raise invalid(f"{field}.request", parsed)
         with reading(f"{field}.request"):

@@ -1,4 +1,4 @@
-"""Between the protocol's messages and the scheduler's values."""
+"""Conversions between the protocol's messages and the scheduler's values."""
 
 import functools
 import sys
@@ -20,14 +20,14 @@ _shared_shape = functools.lru_cache(maxsize=16384)(Shape)
 
 
 def milliseconds(time: Duration | Timestamp) -> int:
-    """Rounded up, so that only zero is zero."""
+    """Converts to milliseconds, rounding up so that a tiny time does not become zero."""
     return time.seconds * 1000 - (-time.nanos // 1_000_000)
 
 
 def shape_of(
     demand: scheduling_pb2.Demand, constraints: Constraints, host: str, request: str = ""
 ) -> Shape:
-    """`request` is given if it was split off the demand."""
+    """Returns the scheduler's shape for a demand. Pass `request` if it was split off the demand."""
     return _shared_shape(
         request=request or demand.request,
         min_slots=demand.min_slots,
@@ -102,7 +102,7 @@ def host_of(name: str, worker: worker_pb2.Worker) -> Host:
 
 
 class Placed(NamedTuple):
-    """An allocation in each form that it is sent or stored in. Many runs share one."""
+    """An allocation in each form that it is sent or stored in. Many assignments share one."""
 
     placement: scheduling_pb2.Placement
     stored_placement: bytes

@@ -13,7 +13,7 @@ SIZE_BYTES = 4
 
 
 def parse(text: str) -> Request | str:
-    """The request, or what is wrong with it."""
+    """Returns the parsed request, or a message that says what is wrong with it."""
     try:
         return parse_request(text)
     except InputError as error:

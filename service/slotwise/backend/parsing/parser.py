@@ -27,14 +27,14 @@ _RECENT = 64
 
 
 class Reading:
-    """One text of a request, and what parsing it gave. The result is kept while this is."""
+    """The parse of one request's text. It stays cached for as long as something refers to it."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.result: Request | str | None = None
-        """A string says what is wrong with it. None until it has been parsed."""
+        """The request, or a message that says what is wrong with it. None until it is parsed."""
         self.done = asyncio.Event()
-        """Also set if the term ends first."""
+        """This is set when there is a result, or when the term ends first."""
 
     @property
     def is_long(self) -> bool:
@@ -42,7 +42,7 @@ class Reading:
 
 
 async def wait_for_all(readings: Iterable[Reading], seconds: float | None) -> None:
-    """Returns when all are done or the time is up."""
+    """Waits until all the parses are done, or the time is up."""
     if unfinished := [reading for reading in readings if reading.result is None]:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -51,7 +51,7 @@ async def wait_for_all(readings: Iterable[Reading], seconds: float | None) -> No
 
 
 class _Line:
-    """Readings that wait. It skips those that nobody wants any more."""
+    """A queue of parses in which users take turns. It skips those that nobody wants any more."""
 
     def __init__(self) -> None:
         self._by_user: dict[str, deque[weakref.ref[Reading]]] = {}
@@ -76,7 +76,7 @@ class _Line:
 
 
 class RequestReader:
-    """Parses each text once, while `run` is kept going."""
+    """The leader's parser, which parses each distinct text once. It works only during `run`."""
 
     def __init__(self, on_finish: Callable[[Reading], object]) -> None:
         self._on_finish = on_finish
@@ -123,7 +123,7 @@ class RequestReader:
                 await asyncio.sleep(0)
 
     async def _read_long(self) -> None:
-        """The child starts with the first long request, and again if it dies."""
+        """Parses long requests in a child, which starts with the first and again if it dies."""
         reading = await self._long.next()
         while True:
             child = await asyncio.create_subprocess_exec(
@@ -142,7 +142,7 @@ class RequestReader:
                 with contextlib.suppress(ProcessLookupError):
                     child.kill()
                 await child.communicate(b"")
-            # At the back, in case this very request is the cause.
+            # The request goes to the back of the queue, in case it killed the child.
             self._long.add(reading, user="")
             await asyncio.sleep(_RESTART_SECONDS)
             reading = await self._long.next()

@@ -1,4 +1,4 @@
-"""A placed reservation, from its start until all that it held is free.
+"""A placed reservation, from its start until all that it used is free.
 
 Three things happen in order, often in one tick. Its outcome is *decided*, which revokes the leases
 that are left. It *ends* when no lease is awaited any more. It is *released* when no bot can still
@@ -77,7 +77,7 @@ def arm(state: State, reservation: Reservation, run: Run) -> None:
 
 
 def review(state: State, reservation: Reservation, run: Run) -> None:
-    """Acts on the timeouts that have run out."""
+    """Acts on a placed reservation's timeouts that have run out."""
     end_by_ms = _end_by_ms(reservation, run)
     if end_by_ms is not None and end_by_ms <= state.now_ms:
         late = outcome(code_pb2.DEADLINE_EXCEEDED, "it ran past its execution or expiry time")
@@ -94,7 +94,7 @@ def review(state: State, reservation: Reservation, run: Run) -> None:
 
 
 def decide(state: State, run: Run, ending: Outcome, revocation: Revocation) -> None:
-    """Fixes the outcome, unless something else has, and takes back the leases."""
+    """Makes the outcome final and revokes the leases. Only the first call has any effect."""
     if run.decided:
         return
     run.decided, run.outcome = True, ending
@@ -109,7 +109,7 @@ def decide(state: State, run: Run, ending: Outcome, revocation: Revocation) -> N
 
 
 def end_grace(state: State, run: Run) -> None:
-    """Tells the bots of a run whose leases are revoked, for whatever cause, to kill at once."""
+    """Tells the bots whose leases are revoked, for whatever cause, to kill the command at once."""
     for lease in run.leases:
         if lease.holding is Holding.ROOM and lease.revocation and not lease.revocation.force:
             forced = Revocation(force=True)
@@ -156,7 +156,7 @@ def mark_ready(state: State, lease: Lease) -> None:
 
 
 def stop_polling(state: State, bot: Bot) -> None:
-    """The bot gets no new lease until its next update."""
+    """Stops giving the bot new leases, until its next update."""
     bot.polling_until_ms = None
     state.changed_hosts[bot] = None
 
@@ -204,7 +204,7 @@ def abandon(state: State, lease: Lease, cause: str) -> None:
 
 
 def lose(state: State, lease: Lease, cause: str, *, may_still_run: bool) -> None:
-    """The lease's session is over."""
+    """Gives up a lease because its bot's session has ended."""
     abandon(state, lease, cause)
     run, bot = lease.run, state.bots[lease.host]
     reservation_id = lease.reservation.job.id
@@ -235,7 +235,7 @@ def _stop_awaiting(state: State, lease: Lease, *, settled: bool = False) -> None
 
 
 def release(state: State, lease: Lease) -> None:
-    """The bot is known not to be running this lease."""
+    """Frees what a lease uses, once its bot is known not to be running it."""
     if lease.holding is Holding.NOTHING:
         return
     _stop_awaiting(state, lease)

@@ -27,13 +27,13 @@ _DEMAND = "reservation.demand"
 
 
 class Wanted(NamedTuple):
-    """A reservation to create, already checked as far as that needs no state."""
+    """A reservation to create, which has passed the checks that need nothing from the leader."""
 
     id: str
     message: reservations_pb2.Reservation
     body: bytes
     requirement: Requirement | None
-    """If set, `message` and `body` lack it."""
+    """The long part, if it was split off `message` and `body`."""
     reading: Reading
 
 
@@ -71,7 +71,10 @@ def _is_now_or_never(message: reservations_pb2.Reservation) -> bool:
 def _admit(
     state: State, wanted: Wanted, matched: dict[int, tuple[Shape, bool]]
 ) -> Reservation | None:
-    """None if it is born cancelled. `matched` has the shapes that this batch has shown so far."""
+    """Queues a new reservation. Returns None if its id was cancelled before it was created.
+
+    `matched` notes, for each shape in the batch so far, whether a bot for it was lately online.
+    """
     existed = wanted.id in state.reservations or state.ended_before.get(wanted.id)
     if existed:
         raise RefusedError(grpc.StatusCode.ALREADY_EXISTS, f"the reservation {wanted.id} exists")
@@ -121,7 +124,7 @@ def let_in_parsed(state: State, limit: int) -> None:
             continue
         state.tell(JobAdded(reservation.job))
         if reservation.timeouts:
-            # One that may not wait gets this tick's session, and no more.
+            # A reservation that may not wait gets one chance, in this tick's cycle.
             state.reservation_deadlines.arm(reservation, state.now_ms + 1)
 
 
@@ -150,7 +153,10 @@ def _no_bot(shape: Shape) -> str:
 
 
 def arm(state: State, reservation: Reservation, unmatched_since_ms: int) -> None:
-    """`unmatched_since_ms` is the earliest that its wait for a matching bot can have begun."""
+    """Sets the time at which a queued reservation's timeouts are next looked at.
+
+    `unmatched_since_ms` is the earliest that its wait for a matching bot can have begun.
+    """
     assert reservation.timeouts is not None
     due_ms, match_ms = reservation.timeouts.start_by_ms, reservation.timeouts.match_ms
     if match_ms is not None and (due_ms is None or unmatched_since_ms + match_ms < due_ms):
@@ -160,7 +166,7 @@ def arm(state: State, reservation: Reservation, unmatched_since_ms: int) -> None
 
 
 def review(state: State, reservation: Reservation) -> None:
-    """Acts on the timeouts that have run out."""
+    """Acts on a reservation's timeouts that have run out."""
     if reservation.run:
         assignments.review(state, reservation, reservation.run)
         return
@@ -234,7 +240,7 @@ def pending_reason(state: State, reservation_id: str) -> PendingReason | None:
 
 
 def progress(state: State, reservation_id: str, *, with_reason: bool) -> assignments.Outcome | None:
-    """The fields that the backend sets, for a reservation that is still in memory."""
+    """Returns the fields that the backend sets, or None if the reservation is not in memory."""
     reservation = state.reservations.get(reservation_id)
     if reservation is None:
         return None

@@ -24,7 +24,7 @@ def _note(text: str) -> pools_pb2.Explanation:
 
 
 class Historian:
-    """Replays for one caller at a time."""
+    """The explainer of past waits. It replays the recording for one caller at a time."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
@@ -77,7 +77,7 @@ class Historian:
 
 
 async def _answer_in_child(question: Question) -> pools_pb2.Explanation:
-    """A thread would compete with the leader's loop for the interpreter."""
+    """Replays in a child process, as a thread would compete with the leader's loop."""
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-P", "-m", replaying.__name__, stdin=PIPE, stdout=PIPE
     )

@@ -37,7 +37,7 @@ DEFAULT_PAGE_SIZE = 500
 MAX_PAGE_SIZE = 2000
 _EXPORT_MESSAGE_BYTES = 1024 * 1024
 _TIMELINE_ASIDE_SECONDS = 5
-"""The present reason is what a waiting task's owner wants, so its past must not hold that up."""
+"""The time allowed for the timeline of a waiting task, so as not to delay its present reason."""
 
 
 class PoolsService:
@@ -218,7 +218,7 @@ def _explain_present(state: State, reservation_id: str, caller: Caller) -> pools
 
 @functools.lru_cache(maxsize=1)
 def _recounted(text: str, counts: tuple[tuple[str, int], ...]) -> str:
-    """The answer is kept, since anyone may ask and a big file takes seconds."""
+    """Returns the farm file with these counts. It is cached, since a big file takes seconds."""
     return text_with_counts(text, dict(counts))
 
 

@@ -1,4 +1,4 @@
-"""What holds up a reservation's task now, before the scheduler places it and after."""
+"""The present reason why a task has not started, whether or not the scheduler has placed it."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -11,12 +11,12 @@ from slotwise.v1.scheduling_pb2 import PendingReason
 
 _BOTS_NAMED = 5
 _FRESH_SECONDS = 0.05
-"""Of each second, the leader spends about this much at most on fresh reasons for listings."""
+"""The leader spends at most about this much of each second on fresh reasons for listings."""
 _NEXT = PendingReason(reason="NEXT", message="it fits, and starts when its turn comes")
 
 
 class Reasons:
-    """Gives listings the reasons that `why` would. Past its budget, it gives the last reported."""
+    """The source of reasons for listings: fresh ones within its budget, then the last known."""
 
     def __init__(self) -> None:
         self._second = 0
@@ -52,7 +52,7 @@ class Reasons:
 
 
 def placed_reason(state: State, reservation_id: str) -> PendingReason | None:
-    """For a task that has its hosts, but has not started on them. None if it has no hosts."""
+    """Says why a placed task has not started on its hosts. Returns None if it is not placed."""
     run = state.reservations[reservation_id].run
     if run is None:
         return None

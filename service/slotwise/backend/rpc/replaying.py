@@ -1,4 +1,4 @@
-"""Answers one question about the past. Run as a program, it takes that pickled on its input."""
+"""Answering a question from a recording. As a program, it reads the pickled question on stdin."""
 
 import pickle
 import signal
@@ -19,12 +19,12 @@ class Question(NamedTuple):
     stored: bytes
     task: str
     namespaces: tuple[str, ...]
-    """Those that the caller is confined to, if any."""
+    """The namespaces that the caller is confined to, if any."""
     seconds: float
     """How long a timeline may take."""
     now_ms: int
     trace_ms: int | None
-    """Asks for the trace of this moment, and not for the timeline."""
+    """If set, the answer is the trace of this moment, and not the timeline."""
 
     def may_see(self, job: Job) -> bool:
         return not self.namespaces or job.shape.namespace in self.namespaces
@@ -51,7 +51,7 @@ def answer(question: Question) -> pools_pb2.Explanation:
 
 
 def _is_in_view(question: Question) -> bool:
-    """A task that is hidden from the caller gets the same answer as one that never was."""
+    """Returns whether the caller may see the task. A hidden task looks like an unknown one."""
     for entry in Recording.from_chunks(question.stored).entries():
         if isinstance(entry, Checkpoint):
             jobs = list(entry.snapshot.pending)
@@ -64,7 +64,7 @@ def _is_in_view(question: Question) -> bool:
 
 
 if __name__ == "__main__":
-    # In case its parent dies.
+    # The alarm ends this process even if its parent has died.
     signal.alarm(MAX_SECONDS)
     reply = answer(Question(*pickle.load(sys.stdin.buffer)))
     sys.stdout.buffer.write(reply.SerializeToString())

@@ -1,4 +1,4 @@
-"""What the Pools service says of the present."""
+"""The Pools service's reports on the present: bots, usage and why a task waits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -59,14 +59,14 @@ def list_bots(state: State, after: str, count: int) -> pools_pb2.ListBotsRespons
 
 
 def _may_see(caller: Caller, limit: LimitView) -> bool:
-    """A limit's subjects would tell a confined caller who has work elsewhere."""
+    """Hides the limits whose subjects would tell a confined caller who has work elsewhere."""
     if limit.per == "namespace":
         return caller.sees(limit.subject)
     return not caller.namespaces or limit.per != "user" or limit.subject == caller.name
 
 
 def _open_queues(state: State, caller: Caller) -> set[str]:
-    """Those that a confined caller could have work in."""
+    """Returns the queues in which the caller's namespaces could have work."""
     farm = state.core.farm
     if not caller.namespaces:
         return set(farm.queues)
@@ -127,7 +127,7 @@ def is_visible(state: State, reservation_id: str, caller: Caller) -> bool:
 
 
 def explain(state: State, reservation_id: str, caller: Caller) -> pools_pb2.Explanation:
-    """Empty unless the reservation is pending and the caller may see it."""
+    """Explains a wait. The reply is empty unless the reservation is pending and visible."""
     visible = is_visible(state, reservation_id, caller)
     found = state.core.explain(reservation_id, state.now_ms) if visible else None
     if found is None:

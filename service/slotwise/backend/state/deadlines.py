@@ -1,4 +1,4 @@
-"""When to look at something next."""
+"""A timetable of when each item next needs attention."""
 
 import heapq
 from collections.abc import Hashable, Iterator
@@ -10,7 +10,7 @@ _STEP_MS = 50
 
 
 class Deadlines(Generic[Item]):
-    """At most one time for each item. Times are rounded up, so that many share one wake-up."""
+    """A timetable with at most one time for each item. Times are rounded up to share wake-ups."""
 
     def __init__(self) -> None:
         self._due_ms: dict[Item, int] = {}
@@ -18,7 +18,7 @@ class Deadlines(Generic[Item]):
         self._heap: list[int] = []
 
     def arm(self, item: Item, due_ms: int) -> None:
-        """Keeps an earlier time if there is one: whoever is woken early arms the item again."""
+        """Sets the item's time, unless it has an earlier one. Code woken early arms it again."""
         due_ms += -due_ms % _STEP_MS
         if item in self._due_ms:
             if self._due_ms[item] <= due_ms:

@@ -9,21 +9,21 @@ from slotwise.backend.parsing.parser import Reading
 
 
 class Unread:
-    """The reservations that wait for each reading, in the order they came."""
+    """The reservations that wait for each parse, in the order they came."""
 
     def __init__(self) -> None:
         self._waiting: dict[Reading, dict[Reservation, bool]] = {}
         self.ready: deque[Reading] = deque()
-        """Readings that have finished, and may have reservations to let in."""
+        """The parses that have finished, whose reservations may now join the scheduler."""
 
     def add(self, reservation: Reservation, *, is_new: bool) -> None:
-        """`is_new` is False for one that an earlier leader took."""
+        """Adds a reservation. `is_new` is False if an earlier leader accepted it."""
         reading = reservation.reading
         assert reading is not None
         self._waiting.setdefault(reading, {})[reservation] = is_new
 
     def discard(self, reservation: Reservation) -> bool:
-        """Whether it was here."""
+        """Removes the reservation, and returns whether it was waiting."""
         reading = reservation.reading
         if reading not in self._waiting or self._waiting[reading].pop(reservation, None) is None:
             return False
@@ -40,7 +40,7 @@ class Unread:
         self.ready.append(reading)
 
     def take_ready(self, limit: int) -> Iterator[tuple[Reservation, bool]]:
-        """Removes those whose reading has finished, each with its `is_new`."""
+        """Removes and yields the reservations whose parse has finished, with their `is_new`."""
         while self.ready and limit:
             taken = list(itertools.islice(self._waiting.get(self.ready[0], {}).items(), limit))
             if len(taken) < limit:
