@@ -12,6 +12,7 @@ import pytest
 from google.rpc import code_pb2
 from psycopg.conninfo import conninfo_to_dict
 
+from slotwise.db.statements import Statement
 from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.db.bulk import Writes
 from slotwise.db.notifications import Listener
@@ -148,7 +149,7 @@ async def test_a_takeover_waits_for_a_commit_that_has_passed_its_check(empty_url
         blocker.execute("SELECT pg_advisory_lock(1)")
         writes = Writes()
         # A statement's parts run last first, so this stops after the check.
-        writes.add("UPDATE pool SET farm_text = 'old' || pg_advisory_xact_lock(1)::text")
+        writes.add(Statement("UPDATE pool SET farm_text = 'old' || pg_advisory_xact_lock(1)::text"))
         commit = asyncio.create_task(term.commit(writes))
         await eventually(lambda: blocked(1))
         takeover = asyncio.create_task(Candidate(database, "default", "a", 600).try_to_lead())

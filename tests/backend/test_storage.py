@@ -8,7 +8,7 @@ from slotwise.backend.invariants import check
 from slotwise.backend.leader import loop as leader
 from slotwise.backend.leader import upkeep
 from slotwise.backend.state.deadlines import Deadlines
-from slotwise.backend.store import archive, changes
+from slotwise.backend.store import archive, changes, reads, retention
 from slotwise.db.bulk import row_parameters
 from tests.backend.harness import Running, reservation
 from tests.support.queueing import rows_read
@@ -70,24 +70,22 @@ async def test_check_names_what_is_damaged(empty_url, damage, expected):
 
 
 async def test_statements_planned_on_empty_tables_stay_cheap_on_a_big_backlog(database):
-    keys = (json.dumps(["7", "8"]), "default")
+    keys = {"keys": json.dumps(["7", "8"])}
+    ended, blob = row_parameters([{"id": "7", "outcome": b""}])
     statements = [
-        (leader._ENDED, *keys),
-        (leader._BODIES, *keys),
-        (leader._STORED, *keys, *keys),
-        (changes._DROP_RESERVATIONS, *keys),
-        (
-            changes._PUT_ENDED,
-            "default",
-            "default",
-            0,
-            *row_parameters([{"id": "7", "outcome": b""}]),
-        ),
-        (upkeep._DELETE, "default", 3),
-        (archive._SEGMENTS, "default"),
-        (archive._END, "default"),
-        (archive._PAGE, "default", 10, 12),
-        (archive._DELETE, "default", 3),
+        (statement.sql, *statement.bind({"pool": "default", **parameters}))
+        for statement, parameters in [
+            (reads._ENDED, keys),
+            (reads._BODIES, keys),
+            (reads._STORED, keys),
+            (changes._DROP_RESERVATIONS, keys),
+            (changes._PUT_ENDED, {"now_ms": 0, "rows": ended, "blob": blob}),
+            (retention._ENDED.delete, {"before_ms": 3}),
+            (archive._SEGMENTS, {}),
+            (archive._END, {}),
+            (archive._PAGE, {"start": 10, "stop": 12}),
+            (archive._OLD.delete, {"keep_from": 3}),
+        ]
     ]
     for statement in statements:
         await rows_read(database, *statement)

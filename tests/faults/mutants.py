@@ -36,8 +36,8 @@ class Mutant:
 MUTANTS = {
     # A replaced leader can still commit. The recording's primary key would stop most such commits.
     "epoch": Mutant(
-        "service/slotwise/backend/leader/election.py",
-        {"writes.add(_FENCE, self._pool, self.epoch)": "pass"},
+        "service/slotwise/backend/store/leadership.py",
+        {"writes.add(_FENCE, pool=pool, epoch=epoch)": "pass"},
         "--tasks 6000 --faults 8 --gap 9 --only stall-leader-commits --no-recording",
         "check under faults",
     ),

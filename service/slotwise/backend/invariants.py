@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from slotwise.backend.store import audit
 from slotwise.backend.leader import loading
 from slotwise.backend.model.records import Bot, Holding, Lease, Reservation, Run
-from slotwise.backend.store.changes import RECONFIGURED, Kind
-from slotwise.db.database import Database, Row
+from slotwise.backend.store.changes import RECONFIGURED, ValueKind
+from slotwise.db.database import Database
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Snapshot
 
@@ -119,47 +120,24 @@ _INVARIANTS: dict[str, Callable[[_Pool], Iterator[str]]] = {
     "the recording has no gap": _recording_is_whole,
 }
 
-_ENDED_BUT_LIVE = """
-SELECT id FROM reservation JOIN ended_reservation USING (pool, id) WHERE pool = :pool
-"""
-_GAPS = """
-SELECT position FROM (
-    SELECT position, lag(position + length(data)) OVER (ORDER BY position) AS expected
-    FROM recording_chunk WHERE pool = :pool
-) AS chunks WHERE position <> expected
-"""
 
-
-async def _read_pool(connection: AsyncConnection, name: str, farm_text: str) -> _Pool:
-    async def rows(sql: str) -> list[Row]:
-        return [tuple(row) for row in await connection.execute(text(sql), {"pool": name})]
-
-    mine = "WHERE pool = :pool"
-    bots = list(
-        map(loading.restore_bot, await rows(f"SELECT {loading.BOT_COLUMNS} FROM bot {mine}"))
-    )
-    columns = loading.RESERVATION_COLUMNS
-    placed_rows = await rows(f"SELECT {columns} FROM reservation {mine} AND placement IS NOT NULL")
-    placed = list(map(loading.restore_reservation, placed_rows))
-    values = loading.restore_values(
-        await rows(f"SELECT kind, key, value FROM scheduler_state {mine}")
-    )
+def _restore_pool(rows: audit.AuditedRows) -> _Pool:
+    bots = list(map(loading.restore_bot, rows.bots))
+    placed = list(map(loading.restore_reservation, rows.placed))
+    values = loading.restore_values(rows.values)
     return _Pool(
         bots={bot.name: bot for bot in bots},
         placed=[(one, one.run) for one in placed if one.run],
-        snapshot=loading.snapshot_of(farm_text, placed, bots, values),
-        reconfigured_ms=values[Kind.MARK].get(RECONFIGURED, 0),
-        ended_but_live={row[0] for row in await rows(_ENDED_BUT_LIVE)},
-        recording_gaps=[row[0] for row in await rows(_GAPS)],
+        snapshot=loading.snapshot_of(rows.farm_text, placed, bots, values),
+        reconfigured_ms=values[ValueKind.MARK].get(RECONFIGURED, 0),
+        ended_but_live=rows.ended_but_live,
+        recording_gaps=rows.recording_gaps,
     )
 
 
 async def check(database: Database) -> dict[str, list[str]]:
     """Each invariant's violations, from one snapshot. An empty list means that it holds."""
-    async with database.reporting() as connection:
-        await connection.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"))
-        found = await connection.execute(text("SELECT name, farm_text FROM pool ORDER BY name"))
-        pools = {name: await _read_pool(connection, name, farm) for name, farm in found.all()}
+    pools = {name: _restore_pool(rows) for name, rows in (await audit.read_pools(database)).items()}
     return {
         invariant: [
             f"pool {name}: {violation}" for name, pool in pools.items() for violation in test(pool)

@@ -2,7 +2,7 @@
 
 from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.state.pool import State
-from slotwise.backend.store.changes import Kind, PoolRow
+from slotwise.backend.store.changes import ValueKind, PoolRow
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
 from slotwise.farmfile.counts import changed_counts, farm_with_counts
@@ -27,7 +27,7 @@ def apply_farm(
         state.changes.queues_remapped |= _aliases(state.core.farm) != _aliases(farm)
         state.tell(FarmApplied(farm))
         for resource in counted - state.core.shared_counts.keys():
-            state.changes.values[Kind.SHARED_COUNT, resource] = None
+            state.changes.values[ValueKind.SHARED_COUNT, resource] = None
         for resource in sorted(changed_counts(farm, state.core.shared_counts)):
             set_shared_count(state, resource, farm.resources[resource].shared or 0)
         state.shapes = ShapeChecker(farm)
@@ -92,7 +92,7 @@ def set_shared_count(state: State, resource: str, count: int) -> None:
         )
     if state.core.shared_counts.get(resource) != count:
         state.tell(SharedCountSet(resource, count))
-        state.changes.values[Kind.SHARED_COUNT, resource] = count
+        state.changes.values[ValueKind.SHARED_COUNT, resource] = count
         state.mark_reconfigured()
 
 
@@ -103,4 +103,4 @@ def set_stopped(state: State, queue: str, *, stopped: bool) -> None:
     if stopped != (queue in state.stopped_queues):
         state.stopped_queues ^= {queue}
         state.tell(QueueStopped(queue) if stopped else QueueResumed(queue))
-        state.changes.values[Kind.STOPPED_QUEUE, queue] = stopped or None
+        state.changes.values[ValueKind.STOPPED_QUEUE, queue] = stopped or None

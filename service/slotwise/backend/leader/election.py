@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psycopg
 
+from slotwise.backend.store import leadership
 from slotwise.db.bulk import Writes
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel
@@ -16,36 +17,6 @@ from slotwise.db.notifications import Channel
 _RENEWALS_PER_TIMEOUT = 4
 _HUNG_TIMEOUTS = 10
 """Renewals stop once the leader has left their news unread for this many timeouts."""
-_CLOCK_MS = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
-_EXPIRY = "clock_timestamp() + make_interval(secs => %s)"
-_ANNOUNCE = f"pg_notify('{Channel.POOLS}', '')::text"
-
-_CREATE = """
-WITH new_pool AS (INSERT INTO pool (name) VALUES (%s) ON CONFLICT DO NOTHING)
-INSERT INTO leader (pool, epoch, address, expires_at) VALUES (%s, 0, '', 'epoch')
-ON CONFLICT DO NOTHING
-"""
-_LOOK = "SELECT epoch, address, expires_at, expires_at <= now() FROM leader WHERE pool = %s"
-_TAKE = f"""
-UPDATE leader SET epoch = epoch + 1, address = %s, expires_at = {_EXPIRY}
-WHERE pool = %s AND epoch = %s AND expires_at = %s RETURNING epoch, {_CLOCK_MS}, {_ANNOUNCE}
-"""
-# A renewal that is still on its way must not undo a resignation.
-_RENEW = f"""
-UPDATE leader SET expires_at = {_EXPIRY}
-WHERE pool = %s AND epoch = %s AND expires_at > 'epoch' RETURNING {_CLOCK_MS}
-"""
-_RESIGN = (
-    f"UPDATE leader SET expires_at = 'epoch' WHERE pool = %s AND epoch = %s RETURNING {_ANNOUNCE}"
-)
-
-# Under another epoch this inserts NULLs, which fails the whole statement. The share lock makes a
-# takeover wait for a commit under way. The server commits a lone statement without hearing from
-# the client again, so a frozen leader holds no lock.
-_FENCE = """
-INSERT INTO leader (pool) SELECT NULL
-WHERE NOT EXISTS (SELECT FROM leader WHERE pool = %s AND epoch = %s FOR SHARE)
-"""
 
 
 class DeposedError(Exception):
@@ -140,15 +111,15 @@ class Term:
                 if sure_until_ms - self._sure_until_ms > _HUNG_TIMEOUTS * self._timeout * 1000:
                     raise DeposedError("its loop hung, so a standby may do better")
                 try:
-                    rows = await database.rows(_RENEW, self._timeout, self._pool, self.epoch)
+                    now_ms = await leadership.renew(database, self._pool, self.epoch, self._timeout)
                 except OUTAGE_ERRORS as error:
                     if _monotonic_ms() >= sure_until_ms:
                         raise DeposedError(f"the database is not answering: {error}") from None
                     continue
-                if not rows:
+                if now_ms is None:
                     raise DeposedError("another backend took over")
                 sure_until_ms = asked_ms + round(self._timeout * 1000)
-                tell(_Renewal(asked_ms, rows[0][0]))
+                tell(_Renewal(asked_ms, now_ms))
         except Exception as error:
             with contextlib.suppress(RuntimeError):  # The leader's loop has closed.
                 tell(error)
@@ -166,16 +137,11 @@ class Term:
             looks_in_doubt = looks_in_doubt + 1 if _monotonic_ms() >= self._sure_until_ms else 0
 
     async def commit(self, writes: Writes) -> None:
-        writes.add(_FENCE, self._pool, self.epoch)
-        try:
-            await writes.run(self._database)
-        except psycopg.errors.NotNullViolation as error:
-            if error.diag.table_name == "leader":
-                raise DeposedError("another backend took over") from None
-            raise
+        if not await leadership.commit(self._database, self._pool, self.epoch, writes):
+            raise DeposedError("another backend took over")
 
     async def resign(self) -> None:
-        await self._database.run(_RESIGN, self._pool, self.epoch)
+        await leadership.resign(self._database, self._pool, self.epoch)
 
 
 class Candidate:
@@ -191,22 +157,21 @@ class Candidate:
 
     async def try_to_lead(self) -> Term | None:
         """Each term has a new epoch, which shuts out any commit still in flight from the last."""
-        while not (rows := await self._database.rows(_LOOK, self._pool)):
-            await self._database.run(_CREATE, self._pool, self._pool)
-        epoch, address, expires_at, expired = rows[0]
+        seen = await leadership.read(self._database, self._pool)
         # The address counts only at start-up, or two backends that share one would take turns.
-        ours = address == self._address if self._own_epoch is None else epoch == self._own_epoch
-        if not (expired or ours or self._has_stood_still((epoch, expires_at))):
+        if self._own_epoch is None:
+            ours = seen.address == self._address
+        else:
+            ours = seen.epoch == self._own_epoch
+        if not (seen.expired or ours or self._has_stood_still((seen.epoch, seen.expires_at))):
             return None
         asked_ms = _monotonic_ms()
-        taken = await self._database.rows(
-            _TAKE, self._address, self._timeout, self._pool, epoch, expires_at
-        )
-        if not taken:
+        taken = await leadership.take_over(self._database, self._pool, seen, self._address, self._timeout)
+        if taken is None:
             return None
-        self._own_epoch, database_ms, _ = taken[0]
-        term = Term(self._database, self._pool, taken[0][0], self._timeout)
-        term.extend(asked_ms, database_ms)
+        self._own_epoch = taken.epoch
+        term = Term(self._database, self._pool, taken.epoch, self._timeout)
+        term.extend(asked_ms, taken.database_ms)
         return term
 
     def _has_stood_still(self, row: object) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from slotwise.backend.store.reads import BotRow, ReservationRow, ValueRow
 from slotwise.backend.bots import sessions
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.model import wire
@@ -19,7 +20,7 @@ from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import State, ms
 from slotwise.backend.store.archive import Archive
-from slotwise.backend.store.changes import Kind, PoolRow, select_sql
+from slotwise.backend.store.changes import ValueKind, PoolRow
 from slotwise.db.database import Database
 from slotwise.farmfile.load import load_farm
 from slotwise.recording.recorder import Recorder
@@ -31,33 +32,24 @@ from slotwise.v1.scheduling_pb2 import Revocation
 
 Values = dict[str, dict[str, Any]]
 
-_PAGE_ROWS = 2000
 _PARSE_SECONDS = 1.0
 """Requests that are not parsed by then join the scheduler later."""
 
-RESERVATION_COLUMNS = (
-    "id, body, created_ms, sequence, not_before_ms, started_ms, placement, progress, requirement"
-)
-_REQUIREMENTS = select_sql("digest, body", "requirement", "pool = %s AND digest")
-BOT_COLUMNS = (
-    "name, session, token_id, description, last_seen_ms, lately_online, draining, drain_deadline_ms"
-)
 
-
-def restore_reservation(row: Sequence[Any], requirement: Requirement | None = None) -> Reservation:
+def restore_reservation(row: ReservationRow, requirement: Requirement | None = None) -> Reservation:
     """What a placed one holds does not depend on its requirement, which `check` leaves out."""
-    reservation_id, body, created_ms, sequence, not_before_ms, started_ms, placement = row[:7]
-    progress = row[7]
-    message = reservations_pb2.Reservation.FromString(body)
-    job = wire.job_of(reservation_id, message, created_ms, sequence, not_before_ms, requirement)
+    message = reservations_pb2.Reservation.FromString(row.body)
+    created_ms = row.created_ms
+    job = wire.job_of(row.id, message, created_ms, row.sequence, row.not_before_ms, requirement)
     timeouts = wire.timeouts_of(message, created_ms)
-    reservation = Reservation(job, created_ms, timeouts, body, requirement)
-    if placement is not None:
-        run = assignments.new_run(reservation, wire.allocation_of(placement), started_ms)
+    reservation = Reservation(job, created_ms, timeouts, row.body, requirement)
+    if row.placement is not None:
+        assert row.started_ms is not None
+        run = assignments.new_run(reservation, wire.allocation_of(row.placement), row.started_ms)
         for lease in run.leases:
             lease.sent = True
-        if progress is not None:
-            restore_run(run, json.loads(progress))
+        if row.progress is not None:
+            restore_run(run, json.loads(row.progress))
     return reservation
 
 
@@ -75,20 +67,20 @@ def restore_run(run: Run, progress: dict[str, Any]) -> None:
     run.hold_until_ms = progress["hold_until_ms"]
 
 
-def restore_bot(row: Sequence[Any]) -> Bot:
-    name, session, token_id, stored, last_seen_ms, lately_online, draining, deadline_ms = row
-    description = bots_pb2.BotSession.FromString(stored)
-    host = wire.host_of(name, description.worker)
-    bot = Bot(name, token_id, description, host, session, last_seen_ms, draining, deadline_ms)
-    bot.lately_online = lately_online
-    bot.in_core = replace(host, accepting=False) if session else None
+def restore_bot(row: BotRow) -> Bot:
+    description = bots_pb2.BotSession.FromString(row.description)
+    host = wire.host_of(row.name, description.worker)
+    bot = Bot(row.name, row.token_id, description, host, row.session, row.last_seen_ms)
+    bot.draining, bot.drain_deadline_ms = row.draining, row.drain_deadline_ms
+    bot.lately_online = row.lately_online
+    bot.in_core = replace(host, accepting=False) if row.session else None
     return bot
 
 
-def restore_values(rows: Iterable[Sequence[Any]]) -> Values:
+def restore_values(rows: Iterable[ValueRow]) -> Values:
     values: Values = defaultdict(dict)
-    for kind, key, value in rows:
-        values[kind][key] = json.loads(value)
+    for row in rows:
+        values[row.kind][row.key] = json.loads(row.value)
     return values
 
 
@@ -109,49 +101,36 @@ def snapshot_of(
         hosts=tuple(bot.in_core for bot in bots if bot.in_core),
         pending=tuple(pending),
         running=tuple(running),
-        stopped_queues=tuple(values[Kind.STOPPED_QUEUE]),
-        shared_counts=values[Kind.SHARED_COUNT],
-        memory=values[Kind.MEMORY],
+        stopped_queues=tuple(values[ValueKind.STOPPED_QUEUE]),
+        shared_counts=values[ValueKind.SHARED_COUNT],
+        memory=values[ValueKind.MEMORY],
     )
 
 
-async def _load_reservations(
-    database: Database, pool: str, leader: Leader
-) -> dict[str, Reservation]:
+async def _load_reservations(leader: Leader) -> dict[str, Reservation]:
     reservations: dict[str, Reservation] = {}
     requirements: dict[str, Requirement] = {}
-    after = ""
-    while rows := await database.rows(
-        f"SELECT {RESERVATION_COLUMNS} FROM reservation WHERE pool = %s AND id > %s "
-        f"ORDER BY id LIMIT {_PAGE_ROWS}",
-        pool,
-        after,
-    ):
-        if digests := {row[-1] for row in rows if row[-1]} - requirements.keys():
-            for digest, body in await database.rows(_REQUIREMENTS, json.dumps([*digests]), pool):
-                requirements[digest] = requirement_of(body)
+    async for rows in leader.reader.reservation_pages():
+        digests = {row.requirement for row in rows if row.requirement} - requirements.keys()
+        for digest, body in (await leader.reader.requirements(digests)).items():
+            requirements[digest] = requirement_of(body)
         for row in rows:
-            reservation = reservations[row[0]] = restore_reservation(row, requirements.get(row[-1]))
+            requirement = requirements.get(row.requirement) if row.requirement else None
+            reservation = reservations[row.id] = restore_reservation(row, requirement)
             reservation.mark_stored(len(reservations))
             if reservation.run is None:
                 shape = reservation.job.shape
                 reservation.reading = leader.requests.read(shape.request, shape.user)
-        after = rows[-1][0]
     return reservations
 
 
 async def load(database: Database, settings: BackendSettings, leader: Leader) -> State:
     """Nobody else writes during the term, so the pages need no common snapshot."""
     pool, term = settings.pool, leader.term
-    ((text, version, known),) = await database.rows(
-        "SELECT farm_text, farm_version, known_resources FROM pool WHERE name = %s", pool
-    )
-    values = restore_values(
-        await database.rows("SELECT kind, key, value FROM scheduler_state WHERE pool = %s", pool)
-    )
-    bot_rows = await database.rows(f"SELECT {BOT_COLUMNS} FROM bot WHERE pool = %s", pool)
-    bots = {row[0]: restore_bot(row) for row in bot_rows}
-    reservations = await _load_reservations(database, pool, leader)
+    pool_row = await leader.reader.pool_row()
+    values = restore_values(await leader.reader.values())
+    bots = {row.name: restore_bot(row) for row in await leader.reader.bots()}
+    reservations = await _load_reservations(leader)
     recorded_bytes, recorded_until_ms = await Archive(database, pool).end()
     term.advance_to(recorded_until_ms)
     await wait_for_all(
@@ -165,7 +144,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
             ready.append(reservation)
 
     def build() -> State:
-        snapshot = snapshot_of(text, ready, bots.values(), values)
+        snapshot = snapshot_of(pool_row.farm_text, ready, bots.values(), values)
         core = Core.restore(snapshot, stopwatch=time.monotonic)
         for running in snapshot.running:
             term.advance_to(running.started_at_ms)
@@ -174,7 +153,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
             settings=settings,
             core=core,
             recorder=Recorder(core, now_ms) if settings.recording else None,
-            pool_row=PoolRow(text, version, frozenset(known)),
+            pool_row=pool_row,
             shapes=ShapeChecker(core.farm),
             reservations=reservations,
             unread=leader.unread,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from slotwise.backend.store.reads import PoolReader
 from slotwise.backend import metrics
 from slotwise.backend.bots import drains, sessions
 from slotwise.backend.bots.polls import answer_polls
@@ -19,7 +20,7 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import State
 from slotwise.backend.state.unparsed import Unread
 from slotwise.backend.store.archive import Archive
-from slotwise.backend.store.changes import Changes, select_sql
+from slotwise.backend.store.changes import Changes
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.recording.recorder import Chunk
@@ -35,19 +36,6 @@ _PAUSE_SECONDS = 0.003
 MAX_BACKLOG = 100_000
 _SLOW_SNAPSHOT_RESERVATIONS = 200_000
 _LONGEST_SLEEP_MS = 3_600_000
-
-_ENDED = select_sql("id, body IS NOT NULL", "ended_reservation")
-_BODIES = select_sql("id, body", "reservation")
-_WHOLE_BODY = """
-body || coalesce((
-    SELECT shared.body FROM requirement AS shared
-    WHERE shared.pool = r.pool AND shared.digest = r.requirement
-), '')
-"""
-_STORED = (
-    f"{select_sql(f'id, {_WHOLE_BODY}, NULL::bytea', 'reservation AS r')} "
-    f"UNION ALL {select_sql(f'id, {_WHOLE_BODY}, outcome', 'ended_reservation AS r')}"
-)
 
 
 @dataclass(slots=True)
@@ -67,7 +55,7 @@ class Leader:
 
     def __init__(self, database: Database, settings: BackendSettings, term: Term) -> None:
         self.term = term
-        self._database = database
+        self.reader = PoolReader(database, settings.pool)
         self._pool = settings.pool
         self._archive = Archive(database, settings.pool)
         self._state: State | None = None
@@ -108,13 +96,6 @@ class Leader:
         work = self._work(do)
         self._questions.append(work)
         return work.answer
-
-    async def stored(self, ids: Sequence[str]) -> dict[str, tuple[bytes | None, bytes | None]]:
-        """Each reservation's body, and its outcome if it has ended."""
-        keys = (json.dumps(ids), self._pool)
-        rows = await self._database.rows(_STORED, *keys, *keys)
-        rows.sort(key=lambda row: row[2] is not None)
-        return {reservation_id: (body, outcome) for reservation_id, body, outcome in rows}
 
     def _work(self, do: Callable[[State], Any], ids: Sequence[str] = (), weight: int = 1) -> _Work:
         if self._closed:
@@ -178,8 +159,7 @@ class Leader:
 
     async def _look_up_ended(self, state: State, taken: list[_Work]) -> None:
         ids = [one for work in taken for one in work.ids if one not in state.reservations]
-        rows = await self._database.rows(_ENDED, json.dumps(ids), self._pool) if ids else []
-        state.ended_before = dict(rows)
+        state.ended_before = await self.reader.ended(ids) if ids else {}
 
     async def _commit(self, state: State) -> Sequence[str]:
         """Returns the ids of the reservations that ended."""
@@ -188,7 +168,7 @@ class Leader:
             return ()
         state.changes = Changes()
         if ids := [key for key, one in changes.reservations.items() if one.body is None]:
-            for key, body in await self._database.rows(_BODIES, json.dumps(ids), self._pool):
+            for key, body in (await self.reader.bodies(ids)).items():
                 changes.reservations[key].body = body
         writes = Writes()
         changes.add_to(writes, self._pool, state.now_ms)

@@ -5,6 +5,7 @@ import contextlib
 from collections import Counter
 from functools import partial
 
+from slotwise.backend.store import retention
 from slotwise.backend import metrics
 from slotwise.backend.bots import sessions
 from slotwise.backend.leader.election import Term
@@ -20,27 +21,9 @@ from slotwise.v1 import pools_pb2
 
 _DELETE_SECONDS = 10.0
 _GAUGE_SECONDS = 5.0
-_DELETE_ROWS = 2000
 _ROLL_CALL_SECONDS = 1.0
 _LONGEST_EXCUSE_MS = 24 * 3_600_000
 """A backend that is used with no API at all must still notice a dead bot in the end."""
-
-# Appending nothing to `pool` keeps the planner from reading the pool's rows by the primary key.
-_OLD = "FROM ended_reservation WHERE pool || '' = %s AND ended_ms < %s::bigint ORDER BY ended_ms"
-_DELETE = f"""
-DELETE FROM ended_reservation
-WHERE ctid = ANY(ARRAY(SELECT ctid {_OLD} LIMIT {_DELETE_ROWS} FOR UPDATE SKIP LOCKED))
-"""
-# A commit that starts to use a requirement moves its `used_ms`, so this can't take it meanwhile.
-_UNUSED = """
-FROM requirement WHERE pool = %s AND used_ms < %s::bigint
-AND NOT EXISTS (SELECT FROM reservation AS r WHERE r.requirement = digest OFFSET 0)
-AND NOT EXISTS (SELECT FROM ended_reservation AS r WHERE r.requirement = digest OFFSET 0)
-"""
-_DELETE_UNUSED = f"""
-DELETE FROM requirement
-WHERE ctid = ANY(ARRAY(SELECT ctid {_UNUSED} LIMIT {_DELETE_ROWS} FOR UPDATE SKIP LOCKED))
-"""
 
 
 async def delete_old_rows(database: Database, settings: BackendSettings, term: Term) -> None:
@@ -50,14 +33,11 @@ async def delete_old_rows(database: Database, settings: BackendSettings, term: T
         await asyncio.sleep(
             min(_DELETE_SECONDS, settings.ended_retention, settings.recording_retention)
         )
-        old = (settings.pool, term.now_ms() - ms(settings.ended_retention))
+        ended_before_ms = term.now_ms() - ms(settings.ended_retention)
         recorded_before_ms = term.now_ms() - ms(settings.recording_retention)
         with contextlib.suppress(*OUTAGE_ERRORS):
-            for rows, delete in ((_OLD, _DELETE), (_UNUSED, _DELETE_UNUSED)):
-                while await database.rows(f"SELECT {rows} LIMIT 1", *old):
-                    writes = Writes()
-                    writes.add(delete, *old)
-                    await term.commit(writes)
+            while deletion := await retention.deletion(database, settings.pool, ended_before_ms):
+                await term.commit(deletion)
             while deletion := await archive.deletion(recorded_before_ms, max_bytes):
                 await term.commit(deletion)
 

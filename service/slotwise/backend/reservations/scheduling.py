@@ -7,7 +7,7 @@ import structlog
 from slotwise.backend import metrics
 from slotwise.backend.reservations import assignments
 from slotwise.backend.state.pool import State
-from slotwise.backend.store.changes import Kind
+from slotwise.backend.store.changes import ValueKind
 from slotwise.scheduler.events import HostRemoved, HostSet
 from slotwise.scheduler.model.decisions import Evict
 from slotwise.v1.scheduling_pb2 import Eviction
@@ -34,7 +34,7 @@ def schedule(state: State, max_starts: int | None = MAX_STARTS) -> None:
         task = state.reservations[job_id].job.task or job_id
         log.error("scheduling a task raised an error", task=task, exc_info=error)
     for key, value in result.memory.items():
-        state.changes.values[Kind.MEMORY, key] = value
+        state.changes.values[ValueKind.MEMORY, key] = value
     for start in result.starts:
         assignments.start(state, state.reservations[start.job.id], start.allocation)
     for eviction in result.evictions:

@@ -163,7 +163,7 @@ class ReservationsService:
                 one: queueing.progress(state, one, with_reason=with_reasons) for one in ids
             }
         )
-        stored = await leader.stored(ids)
+        stored = await leader.reader.stored(ids)
 
         def assemble(reservation_id: str) -> Reservation | RefusedError:
             body, outcome = stored.get(reservation_id, (None, None))

@@ -10,7 +10,7 @@ from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.state.unparsed import Unread
-from slotwise.backend.store.changes import RECONFIGURED, Changes, Kind, PoolRow
+from slotwise.backend.store.changes import RECONFIGURED, Changes, ValueKind, PoolRow
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Event
@@ -95,4 +95,4 @@ class State:
         self.pool_row = self.changes.pool_row = row
 
     def mark_reconfigured(self) -> None:
-        self.changes.values[Kind.MARK, RECONFIGURED] = self.now_ms
+        self.changes.values[ValueKind.MARK, RECONFIGURED] = self.now_ms

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from slotwise.backend.store.lookup import by_keys_sql
+from slotwise.db.statements import Statement
 from slotwise.backend.model.records import Bot, Holding, Reservation, Run
 from slotwise.backend.model.requirements import Requirement
 from slotwise.backend.model.wire import placed
@@ -14,50 +16,41 @@ from slotwise.db.schema import backend as tables
 from slotwise.pushqueue.items import push, reconcile_item, remap_item
 
 
-def select_sql(columns: str, table: str, key: str = "pool = %s AND id") -> str:
-    """Finds a row for each key in a JSON list, which is the first parameter.
-
-    For `= ANY`, a plan made while the table was empty would read all of the pool's rows.
-    """
-    return (
-        "SELECT found.* FROM json_array_elements_text(%s::json) AS wanted, "
-        f"LATERAL (SELECT {columns} FROM {table} WHERE {key} = wanted.value LIMIT 1) AS found"
-    )
-
-
 def _delete_sql(table: str, key: str) -> str:
-    return f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({select_sql('ctid', table, key)}))"
+    return f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({by_keys_sql('ctid', table, key)}))"
 
 
-_PUT_RESERVATIONS = upsert_sql(tables.reservation)
-_PUT_REQUIREMENTS = (
+_PUT_RESERVATIONS = Statement(upsert_sql(tables.reservation))
+_PUT_REQUIREMENTS = Statement(
     f"{insert_sql(tables.requirement)} "
     "ON CONFLICT (pool, digest) DO UPDATE SET used_ms = excluded.used_ms"
 )
-_PUT_BOTS = upsert_sql(tables.bot)
-_PUT_VALUES = upsert_sql(tables.scheduler_state)
-_DROP_RESERVATIONS = _delete_sql("reservation", "pool = %s AND id")
-_DROP_BOTS = _delete_sql("bot", "pool = %s AND name")
-_DROP_VALUES = _delete_sql("scheduler_state", "pool = %s AND kind = %s AND key")
+_PUT_BOTS = Statement(upsert_sql(tables.bot))
+_PUT_VALUES = Statement(upsert_sql(tables.scheduler_state))
+_DROP_RESERVATIONS = Statement(_delete_sql("reservation", "id"))
+_DROP_BOTS = Statement(_delete_sql("bot", "name"))
+_DROP_VALUES = Statement(_delete_sql("scheduler_state", "kind = %(kind)s AND key"))
 # A body that is already stored is copied over inside the database.
-_PUT_ENDED = f"""
+_PUT_ENDED = Statement(f"""
 INSERT INTO ended_reservation (pool, id, body, outcome, requirement, ended_ms)
-SELECT %s, e.id, coalesce(
-    e.body, (SELECT body FROM reservation r WHERE r.pool = %s AND r.id = e.id)
-), e.outcome, e.requirement, %s
+SELECT %(pool)s, e.id, coalesce(
+    e.body, (SELECT body FROM reservation r WHERE r.pool = %(pool)s AND r.id = e.id)
+), e.outcome, e.requirement, %(now_ms)s::bigint
 FROM ({rows_sql(tables.ended_reservation.c["id", "body", "outcome", "requirement"])})
     AS e(id, body, outcome, requirement)
 ON CONFLICT (pool, id) DO UPDATE
 SET body = excluded.body, outcome = excluded.outcome, requirement = excluded.requirement,
     ended_ms = excluded.ended_ms
-"""
-_PUT_POOL = """
-UPDATE pool SET farm_text = %s, farm_version = %s, known_resources = %s::text[] WHERE name = %s
-"""
+""")
+_PUT_POOL = Statement("""
+UPDATE pool SET farm_text = %(text)s, farm_version = %(version)s,
+    known_resources = %(known)s::text[]
+WHERE name = %(pool)s
+""")
 
 
-class Kind(StrEnum):
-    """Of a row in `scheduler_state`."""
+class ValueKind(StrEnum):
+    """The kind of value that a row of `scheduler_state` stores."""
 
     MEMORY = "memory"
     SHARED_COUNT = "shared_count"
@@ -66,11 +59,13 @@ class Kind(StrEnum):
 
 
 RECONFIGURED = "reconfigured_ms"
-"""The mark of when a cap last changed. Work that started before may rightly exceed it."""
+"""The key of the time when a cap last changed. Work that started earlier may exceed the cap."""
 
 
 @dataclass(slots=True)
 class PoolRow:
+    """What the leader publishes about its pool for the other roles to read."""
+
     farm_text: str
     farm_version: int
     known_resources: frozenset[str]
@@ -78,6 +73,8 @@ class PoolRow:
 
 @dataclass(slots=True)
 class Changes:
+    """The rows that a tick has changed and not yet stored."""
+
     reservations: dict[str, Reservation] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     ended: dict[str, dict[str, str | bytes]] = field(default_factory=dict)
@@ -85,8 +82,8 @@ class Changes:
     to_reconcile: list[str] = field(default_factory=list)
     queues_remapped: bool = False
     bots: dict[str, Bot | None] = field(default_factory=dict)
-    values: dict[tuple[Kind, str], Any] = field(default_factory=dict)
-    """None deletes the row, as it does in `bots`."""
+    values: dict[tuple[ValueKind, str], Any] = field(default_factory=dict)
+    """A value of None deletes the row, here and in `bots`."""
     pool_row: PoolRow | None = None
 
     def __bool__(self) -> bool:
@@ -119,9 +116,8 @@ class Changes:
         writes.add_rows(_PUT_RESERVATIONS, rows)
         self._add_requirements(writes, pool, now_ms)
         if self.dropped:
-            writes.add(_DROP_RESERVATIONS, json.dumps(self.dropped), pool)
-        if self.ended:
-            writes.add(_PUT_ENDED, pool, pool, now_ms, *row_parameters([*self.ended.values()]))
+            writes.add(_DROP_RESERVATIONS, pool=pool, keys=json.dumps(self.dropped))
+        writes.add_rows(_PUT_ENDED, [*self.ended.values()], pool=pool, now_ms=now_ms)
         items = [reconcile_item(pool, ended) for ended in self.to_reconcile]
         push(writes, [*items, remap_item(pool)] if self.queues_remapped else items)
         if self.bots:
@@ -130,7 +126,7 @@ class Changes:
             self._add_values(writes, pool)
         if row := self.pool_row:
             known = sorted(row.known_resources)
-            writes.add(_PUT_POOL, row.farm_text, row.farm_version, known, pool)
+            writes.add(_PUT_POOL, pool=pool, text=row.farm_text, version=row.farm_version, known=known)
             writes.notify(Channel.POOLS)
 
     def _add_requirements(self, writes: Writes, pool: str, now_ms: int) -> None:
@@ -146,11 +142,11 @@ class Changes:
     def _add_bots(self, writes: Writes, pool: str) -> None:
         writes.add_rows(_PUT_BOTS, [_bot_row(pool, bot) for bot in self.bots.values() if bot])
         if gone := [name for name, bot in self.bots.items() if bot is None]:
-            writes.add(_DROP_BOTS, json.dumps(gone), pool)
+            writes.add(_DROP_BOTS, pool=pool, keys=json.dumps(gone))
 
     def _add_values(self, writes: Writes, pool: str) -> None:
         rows = []
-        gone: dict[Kind, list[str]] = {}
+        gone: dict[ValueKind, list[str]] = {}
         for (kind, key), value in self.values.items():
             if value is None:
                 gone.setdefault(kind, []).append(key)
@@ -158,7 +154,7 @@ class Changes:
                 rows.append({"pool": pool, "kind": kind, "key": key, "value": json.dumps(value)})
         writes.add_rows(_PUT_VALUES, rows)
         for kind, keys in gone.items():
-            writes.add(_DROP_VALUES, json.dumps(keys), pool, kind.value)
+            writes.add(_DROP_VALUES, pool=pool, kind=kind.value, keys=json.dumps(keys))
 
 
 def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
@@ -183,7 +179,7 @@ def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
 
 
 def _progress(run: Run) -> str:
-    """`loading.restore_run` reads this."""
+    """The `progress` column: JSON that says what has happened to the leases."""
     leases = [
         (
             lease.holding,
