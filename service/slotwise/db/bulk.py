@@ -77,25 +77,17 @@ class Writes:
         self._parameters: list[object] = []
         self._channels: set[Channel] = set()
 
-    def add(self, statement: Statement | str, /, *values: object, **parameters: object) -> None:
-        if isinstance(statement, str):
-            self._statements.append(statement)
-            self._parameters += values
-        else:
-            self._statements.append(statement.sql)
-            self._parameters += statement.bind(parameters)
+    def add(self, statement: Statement, /, **parameters: object) -> None:
+        self._statements.append(statement.sql)
+        self._parameters += statement.bind(parameters)
 
     def add_rows(
-        self,
-        statement: Statement | str,
-        rows: Sequence[Mapping[str, object]],
-        /,
-        **parameters: object,
+        self, statement: Statement, rows: Sequence[Mapping[str, object]], /, **parameters: object
     ) -> None:
         """Adds a statement that was built on `rows_sql`, unless there are no rows."""
         if rows:
             encoded, blob = row_parameters(rows)
-            self.add(statement, encoded, blob, rows=encoded, blob=blob, **parameters)
+            self.add(statement, rows=encoded, blob=blob, **parameters)
 
     def notify(self, channel: Channel) -> None:
         self._channels.add(channel)
@@ -104,4 +96,5 @@ class Writes:
         steps = ", ".join(f"w{n} AS ({sql})" for n, sql in enumerate(self._statements))
         wakes = ", ".join(f"pg_notify('{channel}', '')" for channel in sorted(self._channels))
         if steps or wakes:
-            await on.run(f"{'WITH ' if steps else ''}{steps} SELECT {wakes}", *self._parameters)
+            sql = f"{'WITH ' if steps else ''}{steps} SELECT {wakes}"
+            await on.execute_bound(sql, self._parameters)

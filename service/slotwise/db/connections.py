@@ -15,8 +15,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 log = structlog.get_logger()
 
-Row = tuple[Any, ...]
-DriverConnection = psycopg.AsyncConnection[Row]
+DriverConnection = psycopg.AsyncConnection[tuple[Any, ...]]
 Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 5

@@ -9,9 +9,8 @@ import psycopg
 import sqlalchemy
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from slotwise.db.connections import Connections
-from slotwise.db.connections import Row as Row
-from slotwise.db.statements import Query, RowT, Statement, positional
+from slotwise.db.connections import Connections, DriverConnection
+from slotwise.db.statements import Query, RowT, Statement
 from slotwise.db.storage import StorageProbe
 
 OUTAGE_ERRORS = (
@@ -30,6 +29,8 @@ def is_statement_fault(error: Exception) -> bool:
     """Whether the work itself failed, and not the database."""
     return not isinstance(error, OUTAGE_ERRORS)
 
+
+_BEGIN, _COMMIT, _ROLLBACK = map(Statement, ("BEGIN", "COMMIT", "ROLLBACK"))
 
 _COMMON_SETTINGS = {
     # Bounds how long a frozen process can keep its row locks.
@@ -51,7 +52,7 @@ _REPORT_SETTINGS = {"statement_timeout": "120s", "idle_in_transaction_session_ti
 def _engine(
     connections: Connections, settings: dict[str, str], prepare: bool, **options: Any
 ) -> AsyncEngine:
-    async def open_connection() -> psycopg.AsyncConnection[Row]:
+    async def open_connection() -> DriverConnection:
         connection = await connections.open()
         wanted = _COMMON_SETTINGS | settings
         await connection.execute("; ".join(f"SET {name} = '{to}'" for name, to in wanted.items()))
@@ -65,7 +66,7 @@ def _engine(
 class SqlConnection:
     """A connection that runs SQL on the driver itself, as SQLAlchemy is slow for hot paths."""
 
-    def __init__(self, connection: psycopg.AsyncConnection[Row]) -> None:
+    def __init__(self, connection: DriverConnection) -> None:
         self._cursor = connection.cursor(binary=True)
 
     async def execute(self, statement: Statement, /, **parameters: object) -> int:
@@ -73,17 +74,14 @@ class SqlConnection:
         await self._cursor.execute(statement.sql, statement.bind(parameters))
         return self._cursor.rowcount
 
+    async def execute_bound(self, sql: str, values: Sequence[object]) -> None:
+        """Runs statements that `Writes` has already bound and joined."""
+        await self._cursor.execute(sql, values)
+
     async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
         cursor = await self._cursor.execute(query.sql, query.bind(parameters))
         decode = query.decode or query.match_columns([c.name for c in cursor.description or ()])
         return list(decode(await cursor.fetchall()))
-
-    async def run(self, sql: str, *parameters: object) -> None:
-        await self._cursor.execute(positional(sql), parameters)
-
-    async def rows(self, sql: str, *parameters: object) -> list[Row]:
-        await self._cursor.execute(positional(sql), parameters)
-        return await self._cursor.fetchall()
 
 
 class Database:
@@ -119,7 +117,7 @@ class Database:
     @asynccontextmanager
     async def _borrow(self) -> AsyncIterator[SqlConnection]:
         pooled = await self._keyed.raw_connection()
-        connection = cast(psycopg.AsyncConnection[Row], pooled.driver_connection)
+        connection = cast(DriverConnection, pooled.driver_connection)
         read_only = False
         try:
             yield SqlConnection(connection)
@@ -147,33 +145,28 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[SqlConnection]:
         async with self._borrow() as connection:
-            await connection.run("BEGIN")
+            await connection.execute(_BEGIN)
             try:
                 yield connection
             except OUTAGE_ERRORS:
                 raise
             except Exception:
-                await connection.run("ROLLBACK")
+                await connection.execute(_ROLLBACK)
                 raise
-            await connection.run("COMMIT")
+            await connection.execute(_COMMIT)
 
     async def execute(self, statement: Statement, /, **parameters: object) -> int:
         """Runs one statement, which commits by itself, and counts the rows it changed or found."""
         async with self._borrow() as connection:
             return await connection.execute(statement, **parameters)
 
+    async def execute_bound(self, sql: str, values: Sequence[object]) -> None:
+        async with self._borrow() as connection:
+            await connection.execute_bound(sql, values)
+
     async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
         async with self._borrow() as connection:
             return await connection.fetch(query, **parameters)
-
-    async def rows(self, sql: str, *parameters: object) -> list[Row]:
-        """One statement, which commits by itself."""
-        async with self._borrow() as connection:
-            return await connection.rows(sql, *parameters)
-
-    async def run(self, sql: str, *parameters: object) -> None:
-        async with self._borrow() as connection:
-            await connection.run(sql, *parameters)
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[AsyncConnection]:

@@ -20,16 +20,12 @@ _PARAMETER = re.compile(r"%\((\w+)\)([sb])")
 _PLAIN_TYPES = (bool, int, float, str, bytes)
 
 
-def positional(sql: str) -> str:
-    return _PARAMETER.sub(r"%\2", sql)
-
-
 class Statement:
     """SQL whose parameters are written `%(name)s`, or `%(name)b` to send one in binary."""
 
     def __init__(self, sql: str) -> None:
         # The driver gets positions, so that statements can be joined without a clash of names.
-        self.sql = positional(sql)
+        self.sql = _PARAMETER.sub(r"%\2", sql)
         self._names = [name for name, _ in _PARAMETER.findall(sql)]
         self._distinct_names = frozenset(self._names)
 
