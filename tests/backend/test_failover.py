@@ -12,10 +12,10 @@ import pytest
 from google.rpc import code_pb2
 from psycopg.conninfo import conninfo_to_dict
 
-from slotwise.db.statements import Statement
 from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.db.bulk import Writes
 from slotwise.db.notifications import Listener
+from slotwise.db.statements import Statement
 from slotwise.remoteworkers import bots_pb2
 from slotwise.server.roll_call import Presence
 from tests.backend.harness import Client, Running, code_of, free_address, reservation, seconds

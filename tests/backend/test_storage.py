@@ -5,8 +5,6 @@ import json
 import pytest
 
 from slotwise.backend.invariants import check
-from slotwise.backend.leader import loop as leader
-from slotwise.backend.leader import upkeep
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.store import archive, changes, reads, retention
 from slotwise.db.bulk import row_parameters

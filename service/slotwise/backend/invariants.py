@@ -4,12 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from sqlalchemy import text
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from slotwise.backend.store import audit
 from slotwise.backend.leader import loading
 from slotwise.backend.model.records import Bot, Holding, Lease, Reservation, Run
+from slotwise.backend.store import audit
 from slotwise.backend.store.changes import RECONFIGURED, ValueKind
 from slotwise.db.database import Database
 from slotwise.scheduler.core import Core

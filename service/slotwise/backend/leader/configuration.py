@@ -2,7 +2,7 @@
 
 from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.state.pool import State
-from slotwise.backend.store.changes import ValueKind, PoolRow
+from slotwise.backend.store.changes import PoolRow, ValueKind
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
 from slotwise.farmfile.counts import changed_counts, farm_with_counts

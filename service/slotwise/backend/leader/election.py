@@ -7,12 +7,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import psycopg
-
 from slotwise.backend.store import leadership
 from slotwise.db.bulk import Writes
 from slotwise.db.database import OUTAGE_ERRORS, Database
-from slotwise.db.notifications import Channel
 
 _RENEWALS_PER_TIMEOUT = 4
 _HUNG_TIMEOUTS = 10
@@ -166,7 +163,9 @@ class Candidate:
         if not (seen.expired or ours or self._has_stood_still((seen.epoch, seen.expires_at))):
             return None
         asked_ms = _monotonic_ms()
-        taken = await leadership.take_over(self._database, self._pool, seen, self._address, self._timeout)
+        taken = await leadership.take_over(
+            self._database, self._pool, seen, self._address, self._timeout
+        )
         if taken is None:
             return None
         self._own_epoch = taken.epoch

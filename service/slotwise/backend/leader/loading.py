@@ -4,11 +4,10 @@ import asyncio
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from slotwise.backend.store.reads import BotRow, ReservationRow, ValueRow
 from slotwise.backend.bots import sessions
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.model import wire
@@ -20,7 +19,8 @@ from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import State, ms
 from slotwise.backend.store.archive import Archive
-from slotwise.backend.store.changes import ValueKind, PoolRow
+from slotwise.backend.store.changes import ValueKind
+from slotwise.backend.store.reads import BotRow, ReservationRow, ValueRow
 from slotwise.db.database import Database
 from slotwise.farmfile.load import load_farm
 from slotwise.recording.recorder import Recorder

@@ -1,14 +1,12 @@
 """The leader's loop. Calls queue their work; a tick does it, commits it, and only then answers."""
 
 import asyncio
-import json
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from slotwise.backend.store.reads import PoolReader
 from slotwise.backend import metrics
 from slotwise.backend.bots import drains, sessions
 from slotwise.backend.bots.polls import answer_polls
@@ -21,6 +19,7 @@ from slotwise.backend.state.pool import State
 from slotwise.backend.state.unparsed import Unread
 from slotwise.backend.store.archive import Archive
 from slotwise.backend.store.changes import Changes
+from slotwise.backend.store.reads import PoolReader
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.recording.recorder import Chunk

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-from datetime import timedelta
 
-from slotwise.backend.store.samples import LoadSample, add_sample
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import State
+from slotwise.backend.store.samples import LoadSample, add_sample
 from slotwise.db.database import OUTAGE_ERRORS, Database
 
 

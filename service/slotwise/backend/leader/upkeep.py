@@ -5,7 +5,6 @@ import contextlib
 from collections import Counter
 from functools import partial
 
-from slotwise.backend.store import retention
 from slotwise.backend import metrics
 from slotwise.backend.bots import sessions
 from slotwise.backend.leader.election import Term
@@ -13,8 +12,8 @@ from slotwise.backend.leader.loop import Leader
 from slotwise.backend.rpc.reports import bot_state
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import State, ms
+from slotwise.backend.store import retention
 from slotwise.backend.store.archive import Archive
-from slotwise.db.bulk import Writes
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.server.roll_call import RollCall
 from slotwise.v1 import pools_pb2

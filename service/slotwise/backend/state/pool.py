@@ -10,7 +10,7 @@ from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.state.unparsed import Unread
-from slotwise.backend.store.changes import RECONFIGURED, Changes, ValueKind, PoolRow
+from slotwise.backend.store.changes import RECONFIGURED, Changes, PoolRow, ValueKind
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Event

@@ -1,14 +1,14 @@
 """A pool's stored recording: one stream of bytes, kept as the chunks that each commit added."""
 
 from collections.abc import AsyncIterator, Iterable
+from typing import NamedTuple
 
 import grpc
 
 from slotwise.backend.store.retention import Sweep
-from slotwise.db.statements import Query, Statement
-from typing import NamedTuple
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
+from slotwise.db.statements import Query, Statement
 from slotwise.recording.recorder import Chunk
 from slotwise.server.errors import RefusedError
 
@@ -38,16 +38,27 @@ _APPEND = Statement("""
 INSERT INTO recording_chunk (pool, position, time_ms, starts_segment, data)
 VALUES (%(pool)s, %(position)s::bigint, %(time_ms)s::bigint, %(starts_segment)s, %(data)s)
 """)
-_END = Query(RecordingEnd, f"""
+_END = Query(
+    RecordingEnd,
+    f"""
     SELECT position + length(data) AS position, time_ms {_OF_POOL}
     ORDER BY recording_chunk.position DESC LIMIT 1
-    """)
-_SEGMENTS = Query(_SegmentStart, f"SELECT position, time_ms {_OF_POOL} AND starts_segment ORDER BY time_ms, position")
-_PAGE = Query(_ChunkRow, f"""
+    """,
+)
+_SEGMENTS = Query(
+    _SegmentStart,
+    f"SELECT position, time_ms {_OF_POOL} AND starts_segment ORDER BY time_ms, position",
+)
+_PAGE = Query(
+    _ChunkRow,
+    f"""
     SELECT position, time_ms, data {_OF_POOL}
     AND position >= %(start)s::bigint AND position < %(stop)s::bigint ORDER BY position
-    """)
-_OLD = Sweep("recording_chunk", "pool = %(pool)s AND position < %(keep_from)s::bigint ORDER BY position")
+    """,
+)
+_OLD = Sweep(
+    "recording_chunk", "pool = %(pool)s AND position < %(keep_from)s::bigint ORDER BY position"
+)
 
 
 class Archive:
@@ -60,7 +71,14 @@ class Archive:
     def append(self, writes: Writes, position: int, chunks: Iterable[Chunk]) -> int:
         """Adds the chunks at `position`, and returns the position after them."""
         for data, time_ms, starts_segment in chunks:
-            writes.add(_APPEND, pool=self._pool, position=position, time_ms=time_ms, starts_segment=starts_segment, data=data)
+            writes.add(
+                _APPEND,
+                pool=self._pool,
+                position=position,
+                time_ms=time_ms,
+                starts_segment=starts_segment,
+                data=data,
+            )
             position += len(data)
         return position
 

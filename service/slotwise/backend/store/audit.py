@@ -32,7 +32,9 @@ async def read_pools(database: Database) -> dict[str, AuditedRows]:
 
 
 async def _read(connection: AsyncConnection, pool: str, farm_text: str) -> AuditedRows:
-    async def rows(row_type: Callable[..., RowT], table: Table, *only: ColumnElement[bool]) -> list[RowT]:
+    async def rows(
+        row_type: Callable[..., RowT], table: Table, *only: ColumnElement[bool]
+    ) -> list[RowT]:
         query = select(*table.c[tuple(field_names(row_type))]).where(table.c.pool == pool, *only)
         return [row_type(**row._asdict()) for row in await connection.execute(query)]
 

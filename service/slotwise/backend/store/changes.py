@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from slotwise.backend.store.lookup import by_keys_sql
-from slotwise.db.statements import Statement
 from slotwise.backend.model.records import Bot, Holding, Reservation, Run
 from slotwise.backend.model.requirements import Requirement
 from slotwise.backend.model.wire import placed
-from slotwise.db.bulk import Writes, insert_sql, row_parameters, rows_sql, upsert_sql
+from slotwise.backend.store.lookup import by_keys_sql
+from slotwise.db.bulk import Writes, insert_sql, rows_sql, upsert_sql
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import backend as tables
+from slotwise.db.statements import Statement
 from slotwise.pushqueue.items import push, reconcile_item, remap_item
 
 
@@ -126,7 +126,9 @@ class Changes:
             self._add_values(writes, pool)
         if row := self.pool_row:
             known = sorted(row.known_resources)
-            writes.add(_PUT_POOL, pool=pool, text=row.farm_text, version=row.farm_version, known=known)
+            writes.add(
+                _PUT_POOL, pool=pool, text=row.farm_text, version=row.farm_version, known=known
+            )
             writes.notify(Channel.POOLS)
 
     def _add_requirements(self, writes: Writes, pool: str, now_ms: int) -> None:

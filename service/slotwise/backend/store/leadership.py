@@ -33,22 +33,33 @@ WITH new_pool AS (INSERT INTO pool (name) VALUES (%(pool)s) ON CONFLICT DO NOTHI
 INSERT INTO leader (pool, epoch, address, expires_at) VALUES (%(pool)s, 0, '', 'epoch')
 ON CONFLICT DO NOTHING
 """)
-_READ = Query(LeaderRow, """
+_READ = Query(
+    LeaderRow,
+    """
     SELECT epoch, address, expires_at, expires_at <= now() AS expired
     FROM leader WHERE pool = %(pool)s
-    """)
-_TAKE = Query(Takeover, f"""
+    """,
+)
+_TAKE = Query(
+    Takeover,
+    f"""
     WITH taken AS (
         UPDATE leader SET epoch = epoch + 1, address = %(address)s, expires_at = {_EXPIRY}
         WHERE {_OF_TERM} AND expires_at = %(expires_at)s RETURNING epoch, {_CLOCK_MS}, {_ANNOUNCE}
     ) SELECT epoch, database_ms FROM taken
-    """)
+    """,
+)
 # A renewal that is still on its way must not undo a resignation.
-_RENEW = Query(int, f"""
+_RENEW = Query(
+    int,
+    f"""
     UPDATE leader SET expires_at = {_EXPIRY}
     WHERE {_OF_TERM} AND expires_at > 'epoch' RETURNING {_CLOCK_MS}
-    """)
-_RESIGN = Statement(f"UPDATE leader SET expires_at = 'epoch' WHERE {_OF_TERM} RETURNING {_ANNOUNCE}")
+    """,
+)
+_RESIGN = Statement(
+    f"UPDATE leader SET expires_at = 'epoch' WHERE {_OF_TERM} RETURNING {_ANNOUNCE}"
+)
 
 # Under another epoch this inserts NULLs, which fails the whole statement. The share lock makes a
 # takeover wait for a commit under way. The server commits a lone statement without hearing from

@@ -62,13 +62,18 @@ def _pool_row(farm_text: str, farm_version: int, known_resources: list[str]) -> 
     return PoolRow(farm_text, farm_version, frozenset(known_resources))
 
 
-_POOL = Query(_pool_row, "SELECT farm_text, farm_version, known_resources FROM pool WHERE name = %(pool)s")
+_POOL = Query(
+    _pool_row, "SELECT farm_text, farm_version, known_resources FROM pool WHERE name = %(pool)s"
+)
 _VALUES = Query(ValueRow, "SELECT kind, key, value FROM scheduler_state WHERE pool = %(pool)s")
 _BOTS = Query(BotRow, f"SELECT {columns_sql(tables.bot, BotRow)} FROM bot WHERE pool = %(pool)s")
-_PAGE = Query(ReservationRow, f"""
+_PAGE = Query(
+    ReservationRow,
+    f"""
     SELECT {columns_sql(tables.reservation, ReservationRow)} FROM reservation
     WHERE pool = %(pool)s AND id > %(after)s ORDER BY id LIMIT {_PAGE_ROWS}
-    """)
+    """,
+)
 _REQUIREMENTS = Query(_KeyedBody, by_keys_sql("digest AS key, body", "requirement", "digest"))
 _BODIES = Query(_KeyedBody, by_keys_sql("id AS key, body", "reservation"))
 _ENDED = Query(_EndedRow, by_keys_sql("id, body IS NOT NULL AS was_created", "ended_reservation"))

@@ -33,11 +33,14 @@ _ENDED = Sweep(
     "pool || '' = %(pool)s AND ended_ms < %(before_ms)s::bigint ORDER BY ended_ms",
 )
 # A commit that starts to use a requirement moves its `used_ms`, so this can't take it meanwhile.
-_UNUSED = Sweep("requirement", """
+_UNUSED = Sweep(
+    "requirement",
+    """
     pool = %(pool)s AND used_ms < %(before_ms)s::bigint
     AND NOT EXISTS (SELECT FROM reservation AS r WHERE r.requirement = digest OFFSET 0)
     AND NOT EXISTS (SELECT FROM ended_reservation AS r WHERE r.requirement = digest OFFSET 0)
-    """)
+    """,
+)
 
 
 async def deletion(database: Database, pool: str, before_ms: int) -> Writes | None:
