@@ -1,8 +1,10 @@
 """A result reaches the farm whatever happens to the bot that holds it."""
 
+import json
 import os
 import shutil
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -105,6 +107,33 @@ def test_a_result_that_waits_outlives_both_the_bot_and_its_keeper(bench):
         bot.start()
     assert bench.wait(task_id).state == Task.SUCCEEDED
     assert_whole(bench, task_id, lines=1_000_000)
+
+
+def billed_seconds(farm):
+    rows = json.loads(farm.cli("usage", "--json").stdout)
+    return 3600 * sum(row["slot_hours"] for row in rows)
+
+
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_a_result_that_waits_is_timed_and_billed_as_its_command_ran(bench, is_given_up):
+    bot = bench.add_bot()
+    billed_before = billed_seconds(bench.farm)
+    task_id = start(bench)
+    with api_down(bench):
+        let_it_end(bench)
+        wait_until(lambda: outbox(bench, bot, "*.json"))
+        written_at = time.time()
+        bot.kill()
+    if is_given_up:
+        assert bench.wait(task_id).state == Task.BOT_DIED
+    bot.start()
+    wait_until(lambda: bench.client.get(task_id).attempts[0].HasField("exit_code"))
+    task = bench.wait(task_id)
+    (attempt,) = task.attempts
+    began, ended = (one.ToNanoseconds() / 1e9 for one in (attempt.start_time, attempt.end_time))
+    assert began < ended < written_at
+    assert task.state == Task.BOT_DIED or task.end_time == attempt.end_time
+    assert billed_seconds(bench.farm) - billed_before == pytest.approx(ended - began, abs=0.01)
 
 
 def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):

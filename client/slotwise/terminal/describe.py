@@ -35,6 +35,8 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def run_time(run: Task | Attempt) -> str:
+    if isinstance(run, Task) and run.attempts:
+        run = run.attempts[-1]
     if not run.HasField("start_time"):
         return ""
     end_ns = run.end_time.ToNanoseconds() or time.time_ns()

@@ -227,10 +227,10 @@ class ReportResultsRequest(_message.Message):
         def attempt(self) -> Global___AttemptRef: ...
         @_builtins.property
         def result(self) -> _task_pb2.Attempt:
-            """How it went on this host: `state`, `exit_code`, `message`, `notices`, and the fields from
-            `eviction` to `collected`. A member that only holds its host reports nothing, unless its bot
-            is stopped by a signal: then it reports EVICTED. One whose command was stopped because another
-            member ended the gang reports CANCELLED, and for a lost peer BOT_DIED.
+            """How it went on this host: `state`, `exit_code`, `message`, `notices`, `run_time`, and the
+            fields from `eviction` to `collected`. A member that only holds its host reports nothing, unless
+            its bot is stopped by a signal: then it reports EVICTED. One whose command was stopped because
+            another member ended the gang reports CANCELLED, and for a lost peer BOT_DIED.
             """
 
         @_builtins.property

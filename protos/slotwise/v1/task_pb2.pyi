@@ -716,6 +716,7 @@ class Attempt(_message.Message):
     QUEUE_TIME_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     FAILED_RANK_FIELD_NUMBER: _builtins.int
+    RUN_TIME_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: Global___Attempt.State.ValueType
@@ -754,6 +755,12 @@ class Attempt(_message.Message):
         only to the task's owner and to admins.
         """
 
+    @_builtins.property
+    def run_time(self) -> _duration_pb2.Duration:
+        """From the claim to the command's end, as the bot measured it; of several hosts, the longest. It
+        decides `end_time`, so a result that is slow to arrive does not lengthen the attempt.
+        """
+
     def __init__(
         self,
         *,
@@ -775,10 +782,11 @@ class Attempt(_message.Message):
         queue_time: _timestamp_pb2.Timestamp | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
         failed_rank: _builtins.int | None = ...,
+        run_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "run_time", b"run_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

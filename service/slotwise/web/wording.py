@@ -58,7 +58,8 @@ def ago(moment: Timestamp) -> str:
 def run_time(run: Task | Attempt) -> str:
     if not run.HasField("start_time") or state(run) in ("WAITING", "PENDING"):
         return ""
-    return until(run.start_time, run.end_time)
+    last = run.attempts[-1] if isinstance(run, Task) and run.attempts else run
+    return until(last.start_time, last.end_time)
 
 
 def detail(task: Task) -> str:

@@ -1,6 +1,7 @@
 """What `protocol` and `running` share: a claimed attempt, and the interface that runs it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -37,6 +38,7 @@ class ClaimedAttempt:
     number: int
     placement: Placement
     output: OutputQueue
+    claimed_at: float = field(default_factory=time.monotonic)
     stop: StopRequest | None = None
     on_stop: Callable[[StopRequest], object] | None = None
     """The runner sets this while it has something that a stop must interrupt."""

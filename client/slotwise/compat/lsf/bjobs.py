@@ -87,8 +87,11 @@ def _time(moment: Timestamp) -> str:
 
 
 def _run_time(task: Task) -> str:
-    end = task.end_time.seconds or int(time.time())
-    return f"{max(0, end - task.start_time.seconds) if task.attempts else 0} second(s)"
+    if not task.attempts:
+        return "0 second(s)"
+    last = task.attempts[-1]
+    end = last.end_time.seconds or int(time.time())
+    return f"{max(0, end - last.start_time.seconds)} second(s)"
 
 
 _FIELDS: dict[str, Callable[[Task], object]] = {

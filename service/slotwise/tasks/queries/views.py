@@ -88,6 +88,9 @@ class View:
             is_cause = Attempt.State.Name(last.state) == row.state
             if last.HasField("exit_code") and is_cause and is_telling:
                 task.exit_code = last.exit_code
+            # The row has the time at which the result arrived, from which retention counts.
+            if is_cause and last.state in (Attempt.SUCCEEDED, Attempt.FAILED, Attempt.TIMED_OUT):
+                task.end_time.CopyFrom(last.end_time)
         return task
 
     def _describe_live(self, task: Task, row: LiveRow) -> None:

@@ -31,7 +31,8 @@ _LOCK = Query(
     """SELECT detail, unreported FROM attempt
     WHERE key = %(key)s::bigint AND unreported IS NOT NULL ORDER BY number FOR UPDATE""",
 )
-_UPDATE = Statement("""UPDATE attempt SET detail = %(detail)s, unreported = %(unreported)s
+_UPDATE = Statement("""UPDATE attempt
+    SET detail = %(detail)s, unreported = %(unreported)s, ended_at = to_timestamp(%(ended_at)s)
     WHERE key = %(key)s::bigint AND number = %(number)s""")
 
 
@@ -42,7 +43,10 @@ async def lock_unreported(on: SqlConnection | Database, key: int) -> list[Unrepo
 async def amend(on: SqlConnection, key: int, ended: Attempt, unreported: Claims) -> None:
     rest = unreported.SerializeToString() if unreported.members else None
     detail = ended.SerializeToString()
-    await on.execute(_UPDATE, detail=detail, unreported=rest, key=key, number=ended.number)
+    ended_at = ended.end_time.ToNanoseconds() / 1e9
+    await on.execute(
+        _UPDATE, detail=detail, unreported=rest, ended_at=ended_at, key=key, number=ended.number
+    )
 
 
 async def read_usage(database: Database, period: timedelta, namespaces: Collection[str]) -> Usage:

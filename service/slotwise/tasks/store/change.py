@@ -107,7 +107,7 @@ class Change:
                 "slots": slots or 1,
                 "queued_at": row.queued_at,
                 "started_at": attempt.start_time.seconds + attempt.start_time.nanos / 1e9,
-                "ended_at": self.now,
+                "ended_at": attempt.end_time.ToNanoseconds() / 1e9,
                 "detail": attempt.SerializeToString(),
             }
         )

@@ -12,7 +12,7 @@ from slotwise.tasks.store.attempts import amend, lock_unreported
 from slotwise.tasks.store.change import Change, storable
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import ATTEMPT_OVER, find_member
-from slotwise.tasks.transitions.results import merge_details, store_chunks
+from slotwise.tasks.transitions.results import end_with_command, merge_details, store_chunks
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
@@ -46,6 +46,8 @@ async def store_late(
 
 def _add_result(attempt: Attempt, result: Attempt, rank: int | None) -> None:
     merge_details(attempt, result, rank)
+    if rank is None:
+        end_with_command(attempt)
     if not rank:
         attempt.scratch_dir = attempt.scratch_dir or storable(result.scratch_dir)
     if result.HasField("exit_code") and not attempt.exit_code:

@@ -110,6 +110,8 @@ def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
     if result.HasField("cpu_time"):
         total = attempt.cpu_time.ToNanoseconds() + result.cpu_time.ToNanoseconds()
         attempt.cpu_time.FromNanoseconds(total)
+    if result.run_time.ToNanoseconds() > attempt.run_time.ToNanoseconds():
+        attempt.run_time.CopyFrom(result.run_time)
     attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
     attempt.killed_by_mem_limit |= result.killed_by_mem_limit
     attempt.output_truncated |= result.output_truncated
@@ -133,7 +135,10 @@ def end_attempt(change: Change, row: ToRun) -> None:
     attempt = row.claims.attempt
     outcome = attempt.state
     set_time(attempt.end_time, change.now)
-    change.record_attempt(row, attempt, _unreported(row.claims, change.spec(row).task))
+    unreported = _unreported(row.claims, change.spec(row).task)
+    if not unreported:
+        end_with_command(attempt)
+    change.record_attempt(row, attempt, unreported)
 
     if outcome == Attempt.SUCCEEDED:
         change.finish(row, TaskState.SUCCEEDED, attempt.message)
@@ -159,6 +164,13 @@ def end_attempt(change: Change, row: ToRun) -> None:
         _queue_again(change, row)
     else:
         change.finish(row, _FINAL_STATE.get(outcome, TaskState.BOT_DIED), attempt.message)
+
+
+def end_with_command(attempt: Attempt) -> None:
+    """Moves the attempt's end back to its command's. A bot's clock is trusted only for a length."""
+    end_ns = attempt.start_time.ToNanoseconds() + attempt.run_time.ToNanoseconds()
+    if attempt.HasField("run_time") and end_ns < attempt.end_time.ToNanoseconds():
+        attempt.end_time.FromMicroseconds(end_ns // 1000)
 
 
 def _unreported(claims: Claims, task: Task) -> bytes:

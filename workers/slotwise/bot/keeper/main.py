@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 from contextlib import suppress
 
 from slotwise.bot.keeper import wire
@@ -72,7 +73,11 @@ class Keeper:
             if isinstance(error, OSError):
                 error = StartError(f"cannot set the command up: {error}", wire.SETUP_FAILED)
             return wire.CommandEnded(
-                error.ending, [str(error)], directory.notices, directory.leave()
+                error.ending,
+                [str(error)],
+                directory.notices,
+                directory.leave(),
+                run_seconds=time.monotonic() - request.claimed_at,
             )
         tree = ProcessTree(pid, self._settings.mark)
         monitor = CommandMonitor(
@@ -87,6 +92,7 @@ class Keeper:
             notices=directory.notices + monitor.notices,
             used_scratch=directory.is_scratch,
             exit_code=tree.exit_code,
+            run_seconds=time.monotonic() - request.claimed_at,
             cpu_seconds=tree.cpu_seconds,
             peak_memory_bytes=tree.peak_memory_bytes,
         )

@@ -47,6 +47,8 @@ class RunCommand(NamedTuple):
     """The file that each stream is copied to, if it has one."""
     straggler_seconds: float
     """How long the processes that a command leaves behind may go on."""
+    claimed_at: float
+    """When the attempt began, by the host's monotonic clock."""
     outbox_path: str
     ticket: dict[str, Any]
     """What a later bot needs to deliver the result. The keeper only writes it to the outbox."""
@@ -75,6 +77,8 @@ class CommandEnded(NamedTuple):
     left_scratch: bool = False
     used_scratch: bool = False
     exit_code: int | None = None
+    run_seconds: float | None = None
+    """The time from the claim until the command's last process was gone."""
     cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
     collected: tuple[dict[str, Any], ...] = ()

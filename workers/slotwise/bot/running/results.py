@@ -36,6 +36,8 @@ def result_of(
     if ended.errors:
         result.message = "; ".join(filter(None, (result.message, *ended.errors)))
     result.notices.extend(ended.notices)
+    if ended.run_seconds is not None:
+        result.run_time.FromNanoseconds(round(ended.run_seconds * 1e9))
     if ended.exit_code is not None:
         result.exit_code = ended.exit_code
         result.peak_memory_bytes = ended.peak_memory_bytes

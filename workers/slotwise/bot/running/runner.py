@@ -143,6 +143,7 @@ class CommandRunner:
             scratch_dir=scratch_dir,
             stream_paths=_stream_paths(attempt, facts),
             straggler_seconds=_STRAGGLER_SECONDS,
+            claimed_at=attempt.claimed_at,
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
         )
