@@ -206,3 +206,18 @@ async def test_bad_items_do_not_hold_up_their_batch(either_pipeline):
 
     assert await pipeline.step() == ["ok", "transient", "fatal", "fatal", "transient", "ok"]
     assert [task_id for task_id in ids if pipeline.backend.of(task_id)] == [ids[0], ids[5]]
+
+
+@pytest.mark.parametrize(("expire", "was_late"), [(HOUR, True), (timedelta(0), False)])
+async def test_an_expiry_says_if_the_deadline_passed_before_the_task_was_sent(
+    pipeline, expire, was_late
+):
+    task_id = await pipeline.submit(slices=[Slice(expire=expire)])
+    await pipeline.database.run("UPDATE task_to_run SET expires_at = now() - interval '1s'")
+    creates_answer(pipeline, StatusCode.RESOURCE_EXHAUSTED)
+    await pipeline.drain()
+
+    message = (await pipeline.get(task_id)).message
+    assert await pipeline.state(task_id) == "EXPIRED"
+    assert ("deadline had passed when a worker sent it" in message) == was_late
+    assert ("RESOURCE_EXHAUSTED" in message) != was_late

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from slotwise.common.ids import instance_name
+from slotwise.common.ids import INDEX_BITS, instance_name, parse_task_id
 from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.common.version import VERSION
 from slotwise.dispatch.backends import Backends
@@ -20,8 +21,13 @@ from slotwise.tasks.reservations import left_out_part
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.batch_reservations_pb2 import BatchCreateReservationsRequest
 from slotwise.v1.payload_pb2 import DebugInfo, TaskPayload
+from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 
 _TEN_YEARS_SECONDS = 10 * 365 * 86400
+_SENT_TOO_LATE = (
+    "it waited too long in the queue: its deadline had passed when a worker sent it to the "
+    "scheduler, and it could not start at once"
+)
 
 # Two encoded messages, end to end, decode as their merge. That saves unpacking each payload.
 _WORKER_VERSION = TaskPayload(debug_info=DebugInfo(worker_version=VERSION)).SerializeToString()
@@ -86,14 +92,28 @@ async def enqueue(
             verdicts[position] = Verdict(Outcome.FATAL, "DATA_LOSS", "the item is unreadable")
     if positions:
         await _fill_left_out(store, request.reservations)
-        created = await _create(backends, slices, items[0].pool, request)
+        created = await _create(store, backends, slices, items[0].pool, request)
         for position, verdict in zip(positions, created, strict=True):
             verdicts[position] = verdict
     return verdicts
 
 
+async def _was_allowed_to_wait(store: TaskStore, payloads: list[TaskPayload]) -> list[bool]:
+    """A backend cannot tell a slice that may not wait from one whose time has run out."""
+    numbers = [parse_task_id(payload.task_id) >> INDEX_BITS for payload in payloads]
+    specs = await store.specs.load(store.database, set(numbers))
+    return [
+        number in specs and specs[number].task.slices[one.slice_index].expire.ToMilliseconds() > 0
+        for number, one in zip(numbers, payloads, strict=True)
+    ]
+
+
 async def _create(
-    backends: Backends, slices: Slices, pool: str, request: BatchCreateReservationsRequest
+    store: TaskStore,
+    backends: Backends,
+    slices: Slices,
+    pool: str,
+    request: BatchCreateReservationsRequest,
 ) -> list[Verdict]:
     try:
         replies = await backends.create(pool, request)
@@ -102,6 +122,7 @@ async def _create(
 
     verdicts = [DONE] * len(replies)
     expiries = {}
+    out_of_time = {}
     for position, reply in enumerate(replies):
         if reply.code is StatusCode.OK:
             continue
@@ -112,6 +133,12 @@ async def _create(
             payload = TaskPayload.FromString(reservation.payload.value)
             details = f"{reply.code.name}: {reply.message}"
             expiries[position] = expiry(payload, ruling.expire, details)
+            if ruling.expire == ExpireSliceRequest.EXPIRED:
+                out_of_time[position] = payload
+
+    allowed = await _was_allowed_to_wait(store, [*out_of_time.values()])
+    for position in compress(out_of_time, allowed):
+        expiries[position].details = _SENT_TOO_LATE
 
     for position, reply in zip(expiries, await slices.expire([*expiries.values()]), strict=True):
         if reply.code is not StatusCode.OK:
