@@ -124,3 +124,22 @@ async def test_a_cancel_of_many_tasks_goes_on_when_its_caller_has_gone(service):
         return not await count("task_to_run")
 
     await eventually(none_left)
+
+
+@pytest.mark.parametrize("strays", [0, 1])
+async def test_a_cancel_by_queue_reaches_unmade_elements_and_spares_those_elsewhere(
+    service, strays
+):
+    await service.submit(array="1-2600", hold=True)
+    await service.HoldTask(id="1[2]")
+    if strays:
+        await service.pipeline.database.run(
+            "UPDATE task_to_run SET queue = 'other', changes = '{\"queue\": 0}' "
+            "WHERE key = (1 << 25) + 3"
+        )
+
+    reply = await service.BatchCancelTasks(filter={"queue": "default"})
+
+    assert reply.cancelled == (await service.counts("1"))["CANCELLED"] == 2600 - strays
+    assert await service.ids(parent="1", states=["WAITING"]) == ["1[2]"] * strays
+    await service.CancelTask(id="1")

@@ -78,3 +78,27 @@ async def test_the_elements_of_an_array_share_one_deadline(service):
     await service.drain()
 
     assert await deadline(service, "1[600]") == await deadline(service, "1[1]") > 0
+
+
+def test_queue_filters_go_by_the_queue_of_each_element(new_farm):
+    def cancelled(array):
+        return [one["id"] for one in farm.json("ls", array, "--state", "cancelled")]
+
+    with new_farm(bots=0) as farm:
+        apply(farm, "spare")
+        for array in "123":
+            farm.cli("bsub", "-H", "-J", "q[1-3]", "true")
+            farm.cli("move", f"{array}[2]", "-q", "dv")
+        assert len(farm.json("ls", "--queue", "other")) == 3
+        assert farm.json("ls", "--queue", "dv") == []
+        for queue, rows in (("other", 3), ("spare", 6)):
+            listed = farm.cli("bjobs", "-noheader", "-o", "queue", "-q", queue).stdout
+            assert listed.split() == [queue] * rows
+
+        farm.cli("bkill", "-q", "other")
+        assert cancelled("3") == ["3[2]"]
+        farm.cli("move", "2[1]", "2[3]", "-q", "dv")
+        assert farm.json("cancel", "--queue", "spare") == {"cancelled": 4}
+        assert (cancelled("1"), cancelled("2")) == (["1[1]", "1[3]"], [])
+        assert farm.json("cancel", "--queue", "other") == {"cancelled": 4}
+        farm.cli("check")

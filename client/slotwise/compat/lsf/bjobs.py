@@ -144,11 +144,12 @@ def bjobs(words: Sequence[str]) -> int:
     columns, delimiter = _parse_format(last(options, "-o")) if "-o" in options else ([], "")
     stats = {stat for flag, named in _STATS_BY_FLAG.items() if flag in options for stat in named}
     with_finished = bool(ids) or "-a" in options or "-d" in options
+    queue = "" if ids else last(options, "-q")
     with connect() as client:
         jobs = list(_by_id(client, ids)) if ids else _by_filter(client, options, with_finished)
         tasks = (
             task
-            for task in _with_elements(client, jobs, with_finished)
+            for task in _with_elements(client, jobs, queue, with_finished)
             if not stats or "-a" in options or _stat(task) in stats
         )
         first = list(itertools.islice(tasks, 1))
@@ -178,12 +179,13 @@ def _by_filter(client: Client, options: Options, with_finished: bool) -> list[Ta
     )
 
 
-def _with_elements(client: Client, jobs: list[Task], with_finished: bool) -> Iterator[Task]:
+def _with_elements(
+    client: Client, jobs: list[Task], queue: str, with_finished: bool
+) -> Iterator[Task]:
     states = () if with_finished else UNFINISHED
     for job in jobs:
-        yield from (
-            client.list_tasks(task_filter(array=job.id, states=states)) if is_array(job) else [job]
-        )
+        elements = task_filter(array=job.id, states=states, queue=queue)
+        yield from client.list_tasks(elements) if is_array(job) else [job]
 
 
 def _none_found(options: Options) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import grpc
 
-from slotwise.client import Client, SlotwiseError, has_ended
+from slotwise.client import Client, SlotwiseError, has_ended, task_filter
 from slotwise.common.errors import InputError, quoted
 from slotwise.compat.lsf import LSF
 from slotwise.compat.lsf.jobs import expand_id, find_jobs
@@ -36,6 +36,7 @@ def bkill(words: Sequence[str]) -> int:
         raise InputError(
             "say what to kill: job ids, 0 for all of yours, or a name after -J, -q or -u"
         )
+    queue = ""
     with connect() as client:
         if not ids:
             user, name, queue = (given.get(option, "") for option in ("-u", "-J", "-q"))
@@ -43,16 +44,21 @@ def bkill(words: Sequence[str]) -> int:
             ids = ids if arguments else ids[-1:]
         if not ids:
             say("No matching job found" if given else "No unfinished job found")
-        killed = [_kill(client, task_id, force=signal in ("KILL", "9")) for task_id in ids]
+        killed = [_kill(client, task_id, queue, force=signal in ("KILL", "9")) for task_id in ids]
     return 0 if killed and all(killed) else LSF.failure_code
 
 
-def _kill(client: Client, task_id: str, *, force: bool) -> bool:
+def _kill(client: Client, task_id: str, queue: str, *, force: bool) -> bool:
+    """Given a queue, it spares the elements of an array that are in another."""
     try:
         if has_ended(client.get(task_id)):
             say(f"Job <{task_id}>: Job has already finished")
             return False
-        client.cancel(task_id, force=force)
+        if not queue:
+            client.cancel(task_id, force=force)
+        elif not client.cancel_matching(task_filter(array=task_id, queue=queue), force=force):
+            say(f"Job <{task_id}>: No matching job found")
+            return False
     except SlotwiseError as error:
         if error.code not in _REFUSALS:
             raise

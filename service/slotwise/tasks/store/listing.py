@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, select, union_all
+from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, or_, select, union_all
 
-from slotwise.common.ids import INDEX_BITS, INDEX_MASK, task_key
+from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
 from slotwise.db.bulk import integers
 from slotwise.db.schema.tasks import task, task_result, task_to_run
 from slotwise.db.statements import Query
+from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import UNFINISHED, TaskState
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
@@ -21,6 +22,11 @@ _MATCHING_ELEMENTS = Query(
         "AND state = ANY(%(states)s::text[]) AND %(queue)s::text IN ('', queue)"
         for table in ("task_to_run", "task_result")
     ),
+)
+_ELEMENT_OUTSIDE_QUEUE = Query(
+    int,
+    """SELECT key FROM task_to_run
+    WHERE key > %(key)s::bigint AND key <= %(last)s::bigint AND queue <> %(queue)s::text LIMIT 1""",
 )
 
 
@@ -43,6 +49,18 @@ def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnE
     return conditions
 
 
+def _in_queue(table: Table, queue: str) -> ColumnElement[bool]:
+    """An array is in its own queue, and in that of each of its elements."""
+    key = table.c.key
+    has_element = (
+        select(element.c.key)
+        .where(element.c.key > key, element.c.key <= key + INDEX_MASK, element.c.queue == queue)
+        .exists()
+        for element in (task_to_run.alias(), task_result.alias())
+    )
+    return or_(table.c.queue == queue, table.c.array_counts.is_not(None) & or_(*has_element))
+
+
 def _in_states(
     table: Table, states: set[str], wanted: TaskFilter, namespaces: Collection[str], before: int
 ) -> Select[Any]:
@@ -53,7 +71,7 @@ def _in_states(
         .where(table.c.state.in_(sorted(states)), key < task_key(before))
     )
     if wanted.queue:
-        query = query.where(table.c.queue == wanted.queue)
+        query = query.where(_in_queue(table, wanted.queue))
     asks_more = wanted.pool or wanted.namespace or wanted.name or wanted.tags or namespaces
     if asks_more or (wanted.user and table is task_result):
         query = query.join(task, key == task.c.id.op("<<")(bits))
@@ -86,6 +104,15 @@ async def list_tasks(
         query = select(number).where(number < before, *_conditions(wanted, namespaces))
     rows = await store.database.report(query.order_by(number.desc()).limit(limit))
     return [task_key(row.id) for row in rows]
+
+
+async def has_element_outside(change: Change, key: int, queue: str) -> bool:
+    """Whether an unfinished element of a locked array is in any other queue."""
+    return bool(
+        await change.connection.fetch(
+            _ELEMENT_OUTSIDE_QUEUE, key=key, last=last_key(key), queue=queue
+        )
+    )
 
 
 async def matching_elements(store: TaskStore, keys: Iterable[int], wanted: TaskFilter) -> set[int]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from slotwise.common.ids import format_task_id, head_key
@@ -13,12 +13,12 @@ from slotwise.tasks.queries.finder import TaskFinder, check_filter
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.rules import RulesCache, check_caps
 from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.listing import has_element_outside
 from slotwise.tasks.store.rows import (
     UNFINISHED,
     UNMADE,
     ArrayRow,
     LiveRow,
-    ToRun,
     is_running,
     unmade,
 )
@@ -61,34 +61,63 @@ class TaskControl:
         return await asyncio.shield(cancelling)
 
     async def _cancel_all(self, wanted: TaskFilter, caller: Caller, force: bool) -> int:
+        order = _CancelOrder({*map(Task.State.Name, wanted.states)}, wanted.queue, force)
         cancelled = position = 0
         while wanted.states:
             found = await self._finder.find(wanted, caller, position, PAGE_SIZE + 1)
             keys = [key for _, key in found[:PAGE_SIZE]]
-            cancelled += await self._cancel_page(
-                keys, {*map(Task.State.Name, wanted.states)}, force
-            )
+            cancelled += await self._cancel_page(keys, order)
             if len(found) <= PAGE_SIZE:
                 break
             position = found[PAGE_SIZE][0]
         return cancelled
 
-    async def _cancel_page(self, keys: list[int], states: Collection[str], force: bool) -> int:
-        page = await self._cancel_plain(keys, states, force)
+    async def _cancel_page(self, keys: list[int], order: "_CancelOrder") -> int:
+        page = await self._cancel_plain(keys, order)
         for key, size in page.arrays:
-            page.cancelled += size * await self.cancel(key, force)
+            if not order.queue:
+                page.cancelled += size * await self.cancel(key, order.force)
+            elif await self._cancel_array_if_all_in_queue(key, order):
+                page.cancelled += size
+            else:
+                page.cancelled += await self._cancel_elements_in_queue(key, order)
         if page.unmade:
-            # Elements are made in order, so after the last of these they all have rows.
-            *others, last = page.unmade
-            page.cancelled += await self.cancel(last, force)
-            rest = await self._cancel_plain(others, states, force)
-            page.cancelled += rest.cancelled
+            # Elements are made in order, so once the last of these has a row they all do.
+            await apply_to_task(self._store, page.unmade[-1], lambda change, row: None)
+            page.cancelled += (await self._cancel_plain(page.unmade, order)).cancelled
         return page.cancelled
 
-    async def _cancel_plain(self, keys: list[int], states: Collection[str], force: bool) -> "_Page":
+    async def _cancel_array_if_all_in_queue(self, key: int, order: "_CancelOrder") -> bool:
+        # The array's lock keeps any element from moving between the look and the cancel.
+        async with change_tasks(self._store, [key], Detail.SUMMARY) as change:
+            head = change.rows.get(key)
+            if not head or head.queue != order.queue:
+                return False
+            if await has_element_outside(change, key, order.queue):
+                return False
+            cancel(change, head, order.force)
+        await self.cancel(key, order.force)
+        return True
+
+    async def _cancel_elements_in_queue(self, key: int, order: "_CancelOrder") -> int:
+        """Cancels the part of an array that is in the queue, and leaves the rest to run."""
+        order = replace(order, states=UNFINISHED)
+        cancelled, cursor = 0, key
+        while True:
+            heads = await self._finder.existing([key])
+            while keys := await self._store.elements_after(cursor):
+                cancelled += (await self._cancel_plain(keys, order)).cancelled
+                cursor = keys[-1]
+            if not any(unmade(head.live) and head.row.queue == order.queue for head in heads):
+                return cancelled
+            await expand(self._store, key, follow_up=False)
+            # An array may list its indexes in any order, so new rows can come before the cursor.
+            cursor = key
+
+    async def _cancel_plain(self, keys: list[int], order: "_CancelOrder") -> "_Page":
         """Cancels a page in a transaction of its own, so that no claim or result waits for it."""
         async with change_tasks(self._store, keys, Detail.SUMMARY) as change:
-            return _cancel_plain(change, keys, states, force)
+            return _cancel_plain(change, keys, order)
 
     async def change(self, view: View, transition: Transition) -> None:
         """Applies a hold or a move, and refuses if the task is running or has ended."""
@@ -143,6 +172,15 @@ def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
     return wanted
 
 
+@dataclass(frozen=True, slots=True)
+class _CancelOrder:
+    """The parts of a filter that are checked again under each row's lock, and how to cancel."""
+
+    states: Collection[str]
+    queue: str
+    force: bool
+
+
 @dataclass(slots=True)
 class _Page:
     """What one transaction cancelled, and the arrays and unmade elements that it left."""
@@ -153,20 +191,20 @@ class _Page:
     unmade: list[int] = field(default_factory=list)
 
 
-def _cancel_plain(change: Change, keys: list[int], states: Collection[str], force: bool) -> _Page:
-    page = _Page()
+def _cancel_plain(change: Change, keys: list[int], order: _CancelOrder) -> _Page:
+    page, states, force = _Page(), order.states, order.force
     for key in keys:
         row = change.rows.get(key)
         if row is None:
             if unmade(change.rows.get(head_key(key))):
                 page.unmade.append(key)
-        # A task that was found pending may have started since.
+        # A task that was found pending may have started since, or moved.
         elif row.state in states and not (row.cancel_forced if force else row.cancel_requested):
-            if isinstance(row, ToRun):
+            if isinstance(row, ArrayRow):
+                page.arrays.append((key, _unfinished_elements(row)))
+            elif order.queue in ("", row.queue):
                 page.cancelled += 1
                 cancel(change, row, force)
-            else:
-                page.arrays.append((key, _unfinished_elements(row)))
     return page
 
 
