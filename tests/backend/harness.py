@@ -272,7 +272,7 @@ class Running(Client):
 
     def look(self, question):
         """Reads the leader's memory."""
-        return self.backend.office.leader.ask(question)
+        return self.backend.current.leader.ask(question)
 
     async def count(self, table):
         return (await self.database.rows(f"SELECT count(*) FROM {table}"))[0][0]

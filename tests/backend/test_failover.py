@@ -202,7 +202,7 @@ async def test_an_outage_longer_than_the_session_timeout_loses_no_session(launch
             admin.execute(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [name]
             )
-            await eventually(lambda: backend.backend.office.holder is None)
+            await eventually(lambda: backend.backend.current.active is None)
             assert await code_of(bot.check_in()) == "UNAVAILABLE"
             await asyncio.sleep(1.5)
         finally:
@@ -271,10 +271,10 @@ def wait_in_a_tick(url, condition):
 async def test_a_long_tick_costs_neither_the_term_nor_a_bot(launch, empty_url):
     backend = await launch(leader_timeout=1, session_timeout=2)
     bot = await busy_bot(backend)
-    leader = backend.backend.office.leader
+    leader = backend.backend.current.leader
     await leader.change(lambda _: wait_in_a_tick(empty_url, "expires_at > %s + interval '4s'"))
     await assert_nothing_was_lost(bot, backend)
-    assert backend.backend.office.leader is leader
+    assert backend.backend.current.leader is leader
 
 
 async def test_a_leader_whose_loop_hangs_lets_its_term_run_out(launch, empty_url):

@@ -103,12 +103,12 @@ async def test_after_churn_the_live_the_rebuilt_and_the_replayed_core_decide_ali
     backend, seed, short_segments
 ):
     await churn(backend, random.Random(seed), steps=70)
-    await eventually(lambda: backend.look(lambda state: not state.drain_deadlines.next_ms()))
+    await eventually(lambda: backend.look(lambda state: not state.bots.drain_deadlines.next_ms()))
     data = await backend.recording()
     live, now_ms = await backend.look(lambda state: (state.core, state.now_ms + 1000))
     await backend.stop()
     leader = Leader(backend.database, backend.settings, Term(None, "default", 0, 1))
-    parsing = asyncio.create_task(leader.requests.run())
+    parsing = asyncio.create_task(leader.parser.run())
     rebuilt = await loading.load(backend.database, backend.settings, leader)
     parsing.cancel()
     await backend.start()

@@ -80,7 +80,7 @@ class World:
         running = asyncio.create_task(self._backend.run(stop))
         self._backend_life.push_async_callback(lambda: running)
         self._backend_life.callback(stop.set)
-        await eventually(lambda: self._backend.office.holder)
+        await eventually(lambda: self._backend.current.active)
         ((address,),) = await self.database.rows("SELECT address FROM leader")
         self._channel = await self._backend_life.enter_async_context(open_async_channel(address))
 
@@ -183,7 +183,7 @@ class World:
             if state.bots[name].session:
                 sessions.close_session(state, state.bots[name], "silent", may_still_run=True)
 
-        await self._backend.office.leader.change(time_out)
+        await self._backend.current.leader.change(time_out)
 
     def _busy_bot(self):
         return self.random.choices(

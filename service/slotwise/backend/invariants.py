@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from slotwise.backend.leader import loading
-from slotwise.backend.model.records import Bot, Holding, Lease, Reservation, Run
+from slotwise.backend.model.records import Assignment, Bot, Charge, Lease, Reservation
 from slotwise.backend.store import audit
 from slotwise.backend.store.changes import RECONFIGURED, ValueKind
 from slotwise.db.database import Database
@@ -13,37 +13,39 @@ from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Snapshot
 
 MAX_VIOLATIONS = 100
-"""Listed for each invariant."""
+"""The most violations that are listed for each invariant."""
 
 
 @dataclass(slots=True)
-class _Pool:
+class _StoredPool:
     bots: dict[str, Bot]
-    placed: list[tuple[Reservation, Run]]
+    placed: list[tuple[Reservation, Assignment]]
     snapshot: Snapshot
-    """Without the pending reservations."""
+    """The scheduler's view of the pool, without the pending reservations."""
     reconfigured_ms: int
     ended_but_live: set[str]
     recording_gaps: list[int]
 
-    def leases(self, holding: Holding = Holding.ROOM) -> Iterator[tuple[str, Lease]]:
-        for reservation, run in self.placed:
-            yield from ((reservation.job.id, one) for one in run.leases if one.holding is holding)
+    def leases(self, charge: Charge = Charge.ROOM) -> Iterator[tuple[str, Lease]]:
+        for reservation, assignment in self.placed:
+            yield from (
+                (reservation.job.id, one) for one in assignment.leases if one.charge is charge
+            )
 
 
-def _leases_have_sessions(pool: _Pool) -> Iterator[str]:
+def _leases_have_sessions(pool: _StoredPool) -> Iterator[str]:
     for name, lease in pool.leases():
         if lease.host not in pool.bots or pool.bots[lease.host].session is None:
             yield f"{name} has a lease on {lease.host}, which has no session"
 
 
-def _hosts_hold_their_leases(pool: _Pool) -> Iterator[str]:
+def _hosts_fit_their_leases(pool: _StoredPool) -> Iterator[str]:
     used: Counter[tuple[str, str]] = Counter()
     grown = set()
     for _, lease in pool.leases():
-        for resource, amount in lease.run.allocation.hosts[lease.rank].records:
+        for resource, amount in lease.assignment.allocation.hosts[lease.rank].records:
             used[lease.host, resource] += amount
-            if lease.run.started_ms > pool.reconfigured_ms:
+            if lease.assignment.started_ms > pool.reconfigured_ms:
                 grown.add((lease.host, resource))
     for host, resource in sorted(grown):
         total = pool.bots[host].host.resources.get(resource, 0) if host in pool.bots else 0
@@ -51,10 +53,10 @@ def _hosts_hold_their_leases(pool: _Pool) -> Iterator[str]:
             yield f"{host} has {total} {resource}, and {used[host, resource]} are leased"
 
 
-def _devices_are_leased_once(pool: _Pool) -> Iterator[str]:
+def _devices_are_leased_once(pool: _StoredPool) -> Iterator[str]:
     holders = defaultdict(list)
     for name, lease in pool.leases():
-        for resource, numbers in lease.run.allocation.hosts[lease.rank].devices:
+        for resource, numbers in lease.assignment.allocation.hosts[lease.rank].devices:
             for number in numbers:
                 holders[f"{resource} {number} of {lease.host}"].append(name)
     for device, names in holders.items():
@@ -78,53 +80,57 @@ def _caps(snapshot: Snapshot) -> dict[str, tuple[int, int]]:
     return caps
 
 
-def _caps_hold(pool: _Pool) -> Iterator[str]:
-    """Lowering a cap stops nothing, so only use that has grown since then counts."""
-    older = tuple(run for run in pool.snapshot.running if run.started_at_ms <= pool.reconfigured_ms)
+def _caps_hold(pool: _StoredPool) -> Iterator[str]:
+    """Finds use above a cap. Lowering a cap stops nothing, so only use added since then counts."""
+    older = tuple(
+        assignment
+        for assignment in pool.snapshot.running
+        if assignment.started_at_ms <= pool.reconfigured_ms
+    )
     before = _caps(replace(pool.snapshot, running=older))
     for name, (used, cap) in _caps(pool.snapshot).items():
         if used > max(cap, before.get(name, (0, 0))[0]):
             yield f"{name}: {used} in use, of {cap}"
 
 
-def _held_room_will_be_freed(pool: _Pool) -> Iterator[str]:
-    for reservation, run in pool.placed:
-        if not run.holding:
+def _charges_will_end(pool: _StoredPool) -> Iterator[str]:
+    for reservation, assignment in pool.placed:
+        if not assignment.charged:
             yield f"{reservation.job.id} is stored as running, and has no lease"
-    for name, lease in pool.leases(Holding.CAPS):
-        if not lease.run.hold_until_ms:
+    for name, lease in pool.leases(Charge.CAPS):
+        if not lease.assignment.charged_until_ms:
             yield f"{name} is held for the lost bot {lease.host} with no end"
 
 
-def _ends_are_final(pool: _Pool) -> Iterator[str]:
-    lingering = {reservation.job.id for reservation, run in pool.placed if run.ended}
+def _ends_are_final(pool: _StoredPool) -> Iterator[str]:
+    lingering = {reservation.job.id for reservation, assignment in pool.placed if assignment.ended}
     for name in sorted(pool.ended_but_live - lingering):
         yield f"{name} has ended, and is still queued or running"
 
 
-def _recording_is_whole(pool: _Pool) -> Iterator[str]:
+def _recording_is_whole(pool: _StoredPool) -> Iterator[str]:
     for position in pool.recording_gaps:
         yield f"bytes are missing before position {position}"
 
 
-_INVARIANTS: dict[str, Callable[[_Pool], Iterator[str]]] = {
+_INVARIANTS: dict[str, Callable[[_StoredPool], Iterator[str]]] = {
     "every lease has a session": _leases_have_sessions,
-    "no host is over-committed": _hosts_hold_their_leases,
+    "no host is over-committed": _hosts_fit_their_leases,
     "no device is leased twice": _devices_are_leased_once,
     "no licence, limit or quota is over-committed": _caps_hold,
-    "all that is held will be freed": _held_room_will_be_freed,
+    "all that is held will be freed": _charges_will_end,
     "an ended reservation is not live": _ends_are_final,
     "the recording has no gap": _recording_is_whole,
 }
 
 
-def _restore_pool(rows: audit.AuditedRows) -> _Pool:
+def _restore_pool(rows: audit.AuditedRows) -> _StoredPool:
     bots = list(map(loading.restore_bot, rows.bots))
     placed = list(map(loading.restore_reservation, rows.placed))
     values = loading.restore_values(rows.values)
-    return _Pool(
+    return _StoredPool(
         bots={bot.name: bot for bot in bots},
-        placed=[(one, one.run) for one in placed if one.run],
+        placed=[(one, one.assignment) for one in placed if one.assignment],
         snapshot=loading.snapshot_of(rows.farm_text, placed, bots, values),
         reconfigured_ms=values[ValueKind.MARK].get(RECONFIGURED, 0),
         ended_but_live=rows.ended_but_live,

@@ -11,7 +11,7 @@ import structlog
 from slotwise.backend import metrics
 from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.backend.leader.loading import load
-from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.leader.samples import keep_samples
 from slotwise.backend.leader.upkeep import (
     delete_old_rows,
@@ -68,7 +68,7 @@ class Backend:
     """One backend process: its gRPC server, and its attempts to lead the pool."""
 
     def __init__(self, settings: BackendSettings, database: Database) -> None:
-        self.office = Office(settings)
+        self.current = CurrentLeader(settings)
         self._settings = settings
         self._database = database
         self._term: Term | None = None
@@ -79,12 +79,12 @@ class Backend:
         self._server = RpcServer(
             settings, Authenticator(database, self._listener), database.storage
         )
-        reservations = ReservationsService(self.office)
+        reservations = ReservationsService(self.current)
         for module, name, service in (
             (reservations_pb2, "Reservations", reservations),
             (batch_reservations_pb2, "BatchReservations", reservations),
-            (bots_pb2, "Bots", BotsService(self.office)),
-            (pools_pb2, "Pools", PoolsService(self.office, database)),
+            (bots_pb2, "Bots", BotsService(self.current)),
+            (pools_pb2, "Pools", PoolsService(self.current, database)),
         ):
             self._server.add(module.DESCRIPTOR.services_by_name[name], service)
 
@@ -125,13 +125,13 @@ class Backend:
 
     async def _lead(self, term: Term) -> None:
         self._term = term
-        leader = self.office.holder = Leader(self._database, self._settings, term)
+        leader = self.current.active = Leader(self._database, self._settings, term)
         loaded = asyncio.Event()
         try:
             await _until_one_ends(
                 self._keep(leader),
                 self._load_and_run(leader, loaded),
-                leader.requests.run(),
+                leader.parser.run(),
                 self._give_up_if_cut_off(leader, loaded),
                 delete_old_rows(self._database, self._settings, term),
                 excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
@@ -141,7 +141,7 @@ class Backend:
         except OUTAGE_ERRORS as error:
             raise DeposedError(f"the database failed: {error}") from None
         finally:
-            self.office.holder = None
+            self.current.active = None
             leader.close()
             await self._set_leading(False)
 

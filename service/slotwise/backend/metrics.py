@@ -4,7 +4,7 @@ from prometheus_client import Gauge, Histogram
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 
-SESSION_SECONDS = Histogram(
+CYCLE_SECONDS = Histogram(
     "slotwise_scheduler_session_seconds", "Time of one scheduler session.", buckets=_BUCKETS
 )
 COMMIT_SECONDS = Histogram(

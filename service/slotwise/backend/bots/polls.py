@@ -2,8 +2,8 @@
 
 from slotwise.backend.bots import sessions
 from slotwise.backend.model.records import Bot, Lease, Poll
-from slotwise.backend.model.wire import placed
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.model.wire import forms_of
+from slotwise.backend.state.pool import PoolState, ms
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
 
@@ -11,26 +11,25 @@ _MAX_OFFER_BYTES = 2 * 1024 * 1024
 """The most bytes of new leases in a reply, under gRPC's default limit. The rest go in the next."""
 
 
-def answer_polls(state: State) -> None:
-    for bot, poll in state.replaced_polls:
+def answer_polls(state: PoolState) -> None:
+    for bot, poll in state.answers.replaced:
         if poll.answer.done():
             continue
         if poll.refusal:
             poll.answer.set_exception(poll.refusal)
         else:
             poll.answer.set_result(_reply(state, bot, poll, with_news=False))
-    state.replaced_polls.clear()
-    for bot in state.to_answer:
+    for bot in state.answers.bots:
         if bot.poll and not bot.poll.answer.done():
             bot.poll.answer.set_result(_reply(state, bot, bot.poll, with_news=True))
             bot.strays_told, bot.poll = bot.poll.strays, None
             if bot.polling_until_ms is not None:
                 bot.polling_until_ms = state.awake_ms + ms(state.settings.poll_gap)
         sessions.arm(state, bot)
-    state.to_answer.clear()
+    state.answers.clear()
 
 
-def describe(state: State, bot: Bot, *, brief: bool = False) -> bots_pb2.BotSession:
+def describe(state: PoolState, bot: Bot, *, brief: bool = False) -> bots_pb2.BotSession:
     reply = bots_pb2.BotSession(
         name=bot.session or "", bot_id=bot.name, status=bot.description.status
     )
@@ -41,7 +40,7 @@ def describe(state: State, bot: Bot, *, brief: bool = False) -> bots_pb2.BotSess
     return reply
 
 
-def _reply(state: State, bot: Bot, poll: Poll, *, with_news: bool) -> bots_pb2.BotSession:
+def _reply(state: PoolState, bot: Bot, poll: Poll, *, with_news: bool) -> bots_pb2.BotSession:
     """Builds a poll's answer. A replaced poll gets no new lease, as its caller may not read it."""
     reply = describe(state, bot, brief=poll.brief)
     room_bytes = _MAX_OFFER_BYTES if with_news else 0
@@ -67,7 +66,7 @@ def _fill(entry: bots_pb2.Lease, lease: Lease) -> int:
     """Adds the lease's payload and placement to `entry`, and returns about how many bytes."""
     body = lease.reservation.body
     assert body is not None
-    forms = placed(lease.run.allocation)
+    forms = forms_of(lease.assignment.allocation)
     entry.payload.CopyFrom(reservations_pb2.Reservation.FromString(body).payload)
     entry.placement.CopyFrom(forms.placement)
     entry.placement.rank = lease.rank

@@ -9,7 +9,7 @@ from slotwise.backend.model.records import Bot, Lease, Poll
 from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, check_description
 from slotwise.backend.model.wire import host_of
 from slotwise.backend.reservations import assignments
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.state.pool import PoolState, ms
 from slotwise.common.errors import printable, quoted
 from slotwise.common.ids import instance_name
 from slotwise.common.units import format_duration
@@ -24,12 +24,13 @@ _REDIAL_MS = 50
 """How long a bot that hung up still counts as polling. It may have done so just to send news."""
 
 
-def open_session(state: State, message: bots_pb2.BotSession, token_id: int) -> Bot:
+def open_session(state: PoolState, message: bots_pb2.BotSession, token_id: int) -> Bot:
     check_description(message, state.core.farm)
     name = message.bot_id
     bot = state.bots.get(name)
     if bot is None:
-        bot = state.bots[name] = Bot(name, token_id, message, host_of(name, message.worker))
+        bot = Bot(name, token_id, message, host_of(name, message.worker))
+        state.bots.add(bot)
     elif bot.session:
         _check_owner(bot, token_id)
         close_session(state, bot, f"bot {name} restarted", may_still_run=False)
@@ -55,14 +56,14 @@ def _ended(bot: Bot) -> RefusedError:
     return failed_precondition(f"this session of {quoted(bot.name)} has ended; open a new one")
 
 
-def _owner(state: State, session: str) -> Bot | None:
+def _owner(state: PoolState, session: str) -> Bot | None:
     try:
         return state.bots.get(bytes.fromhex(session.rpartition("/")[2].partition("-")[0]).decode())
     except ValueError:
         return None
 
 
-def _find(state: State, session: str, token_id: int) -> Bot:
+def _find(state: PoolState, session: str, token_id: int) -> Bot:
     bot = _owner(state, session)
     if bot is None:
         raise not_found("name", f"there is no session {quoted(session)}")
@@ -72,7 +73,7 @@ def _find(state: State, session: str, token_id: int) -> Bot:
     return bot
 
 
-def _describe(state: State, bot: Bot, message: bots_pb2.BotSession) -> None:
+def _describe(state: PoolState, bot: Bot, message: bots_pb2.BotSession) -> None:
     bot.description = bots_pb2.BotSession(
         status=message.status,
         status_message=printable(message.status_message[:MAX_MESSAGE_LENGTH]),
@@ -81,21 +82,21 @@ def _describe(state: State, bot: Bot, message: bots_pb2.BotSession) -> None:
     )
     host = host_of(bot.name, message.worker)
     if bot.leases and host.resources != bot.host.resources:
-        state.mark_reconfigured()
+        state.configuration.mark_reconfigured(state.now_ms)
     bot.host = host
-    state.learn_resources(host.resources)
-    state.save_bot(bot)
+    state.configuration.learn_resources(host.resources)
+    state.bots.save(bot)
 
 
-def _hear(state: State, bot: Bot) -> None:
+def _hear(state: PoolState, bot: Bot) -> None:
     bot.heard_ms, bot.last_seen_ms = state.awake_ms, state.now_ms
-    state.unheard.discard(bot)
+    state.regrouping.unheard.discard(bot)
     if bot.online:
         bot.online_ms, bot.lately_online = state.awake_ms, True
 
 
 def _redescribe(
-    state: State, bot: Bot, message: bots_pb2.BotSession, mask: Collection[str]
+    state: PoolState, bot: Bot, message: bots_pb2.BotSession, mask: Collection[str]
 ) -> bool:
     """Takes in the bot's status and description, and returns whether they changed."""
     old = bot.description
@@ -116,7 +117,7 @@ def _redescribe(
 
 
 def update(
-    state: State,
+    state: PoolState,
     request: bots_pb2.UpdateBotSessionRequest,
     token_id: int,
     poll: Poll,
@@ -128,21 +129,21 @@ def update(
     reported = _redescribe(state, bot, message, mask)
     _hear(state, bot)
     if bot.poll:
-        state.replaced_polls.append((bot, bot.poll))
+        state.answers.add_replaced(bot, bot.poll)
     bot.poll = poll
-    state.absent.discard(bot)
+    state.regrouping.absent.discard(bot)
     if bot.polling_until_ms is None:
-        state.changed_hosts[bot] = None
+        state.bots.mark_changed(bot)
     bot.polling_until_ms = poll.until_ms
     if not mask or "leases" in mask:
         reported |= _take_leases(state, bot, message, poll)
         leaving = bot.description.status == bots_pb2.BOT_TERMINATING
         if leaving and all(_is_over(message, lease) for lease in message.leases):
             bot.poll = None
-            state.replaced_polls.append((bot, poll))
+            state.answers.add_replaced(bot, poll)
             close_session(state, bot, f"bot {bot.name} shut down", may_still_run=False)
     if reported and not message.hold:
-        state.to_answer[bot] = None
+        state.answers.add(bot)
     arm(state, bot)
 
 
@@ -156,7 +157,7 @@ def _is_over(message: bots_pb2.BotSession, report: bots_pb2.Lease) -> bool:
     return let_go or report.state == bots_pb2.COMPLETED
 
 
-def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Poll) -> bool:
+def _take_leases(state: PoolState, bot: Bot, message: bots_pb2.BotSession, poll: Poll) -> bool:
     """Takes in the leases that an update lists. Returns whether any was acknowledged or ended."""
     reported = False
     listed: dict[str, int] = {}
@@ -191,7 +192,7 @@ def _take_leases(state: State, bot: Bot, message: bots_pb2.BotSession, poll: Pol
     return reported
 
 
-def _repeat(state: State, bot: Bot, poll: Poll, *, told: bool) -> None:
+def _repeat(state: PoolState, bot: Bot, poll: Poll, *, told: bool) -> None:
     """Sends a revocation at once, or after a pause if the bot has been told before.
 
     A bot lists a revoked lease while it stops the command, and also if our reply was lost.
@@ -199,10 +200,10 @@ def _repeat(state: State, bot: Bot, poll: Poll, *, told: bool) -> None:
     if told:
         poll.until_ms = min(poll.until_ms, state.awake_ms + _REPEAT_REVOCATION_MS)
     else:
-        state.to_answer[bot] = None
+        state.answers.add(bot)
 
 
-def _miss(state: State, bot: Bot, lease: Lease) -> None:
+def _miss(state: PoolState, bot: Bot, lease: Lease) -> None:
     """Handles a lease that an update leaves out. The update may just have been sent before it."""
     if lease.revocation_sent and not lease.acknowledged:
         assignments.release(state, lease)
@@ -210,10 +211,10 @@ def _miss(state: State, bot: Bot, lease: Lease) -> None:
     if lease.unreported_since_ms is None:
         lease.unreported_since_ms = state.awake_ms
     if not lease.acknowledged or (lease.revocation and not lease.revocation_sent):
-        state.to_answer[bot] = None
+        state.answers.add(bot)
 
 
-def hang_up(state: State, session: str, poll: Poll) -> None:
+def hang_up(state: PoolState, session: str, poll: Poll) -> None:
     """Closes a poll whose caller has stopped waiting for the answer."""
     bot = _owner(state, session)
     if bot and bot.poll is poll:
@@ -223,25 +224,25 @@ def hang_up(state: State, session: str, poll: Poll) -> None:
         arm(state, bot)
 
 
-def close_session(state: State, bot: Bot, cause: str, *, may_still_run: bool) -> None:
+def close_session(state: PoolState, bot: Bot, cause: str, *, may_still_run: bool) -> None:
     for lease in list(bot.leases.values()):
         assignments.lose(state, lease, cause, may_still_run=may_still_run)
     if bot.poll:
-        state.replaced_polls.append((bot, bot.poll))
+        state.answers.add_replaced(bot, bot.poll)
         bot.poll.refusal = _ended(bot)
     bot.session = bot.poll = bot.polling_until_ms = None
-    state.unheard.discard(bot)
-    state.save_bot(bot)
+    state.regrouping.unheard.discard(bot)
+    state.bots.save(bot)
     log.info("a bot's session ended", bot=bot.name, cause=cause)
 
 
-def excuse_unheard(state: State, spell_ms: int) -> None:
+def excuse_unheard(state: PoolState, spell_ms: int) -> None:
     """Takes `spell_ms`, in which no bot could find this leader, off the unheard bots' silence."""
-    for bot in state.unheard:
+    for bot in state.regrouping.unheard:
         bot.heard_ms = min(state.awake_ms, bot.heard_ms + spell_ms)
 
 
-def _due_times_ms(state: State, bot: Bot) -> Iterator[int]:
+def _due_times_ms(state: PoolState, bot: Bot) -> Iterator[int]:
     settings = state.settings
     if bot.poll:
         yield bot.poll.until_ms
@@ -259,18 +260,18 @@ def _due_times_ms(state: State, bot: Bot) -> Iterator[int]:
         yield oldest_ms + ms(settings.ack_timeout)
 
 
-def arm(state: State, bot: Bot) -> None:
+def arm(state: PoolState, bot: Bot) -> None:
     later_ms = state.awake_ms + ms(state.settings.bot_retention)
-    state.bot_deadlines.arm(bot, min(_due_times_ms(state, bot), default=later_ms))
+    state.bots.deadlines.arm(bot, min(_due_times_ms(state, bot), default=later_ms))
 
 
-def review(state: State, bot: Bot) -> None:
+def review(state: PoolState, bot: Bot) -> None:
     """Acts on a bot's timeouts that have run out. A bot with an open poll is never lost."""
     settings, awake_ms = state.settings, state.awake_ms
     silent_ms = awake_ms - bot.heard_ms
     if bot.poll:
         if bot.poll.until_ms <= awake_ms:
-            state.to_answer[bot] = None
+            state.answers.add(bot)
     elif bot.session and silent_ms >= ms(settings.session_timeout):
         cause = f"bot {bot.name} was silent for {format_duration(settings.session_timeout)}"
         close_session(state, bot, cause, may_still_run=True)
@@ -280,17 +281,16 @@ def review(state: State, bot: Bot) -> None:
     gone_ms = 0 if bot.online or bot.online_ms is None else awake_ms - bot.online_ms
     if bot.lately_online and not bot.online and gone_ms >= ms(settings.online_window):
         bot.lately_online = False
-        state.save_bot(bot)
+        state.bots.save(bot)
     in_use = bot.session or bot.draining or bot.lost_leases or bot.lately_online
     if in_use or silent_ms < ms(settings.bot_retention):
-        if not (bot.poll and bot in state.to_answer):
+        if not (bot.poll and bot in state.answers.bots):
             arm(state, bot)
     else:
-        del state.bots[bot.name]
-        state.changes.bots[bot.name] = None
+        state.bots.forget(bot)
 
 
-def _abandon_unreported(state: State, bot: Bot) -> None:
+def _abandon_unreported(state: PoolState, bot: Bot) -> None:
     timeout = state.settings.ack_timeout
     for lease in list(bot.leases.values()):
         since_ms = lease.unreported_since_ms
@@ -302,4 +302,4 @@ def _abandon_unreported(state: State, bot: Bot) -> None:
         assignments.abandon(
             state, lease, f"bot {bot.name} {fault} its lease for {format_duration(timeout)}"
         )
-        state.to_answer[bot] = None
+        state.answers.add(bot)

@@ -1,8 +1,6 @@
 """Operators' changes to a pool: its farm file, shared counts and stopped queues."""
 
-from slotwise.backend.model.validation import ShapeChecker
-from slotwise.backend.state.pool import State
-from slotwise.backend.store.changes import PoolRow, ValueKind
+from slotwise.backend.state.pool import PoolState
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
 from slotwise.farmfile.counts import changed_counts, farm_with_counts
@@ -14,31 +12,34 @@ from slotwise.v1 import pools_pb2
 
 
 def apply_farm(
-    state: State, farm: Farm, text: str, *, validate_only: bool
+    state: PoolState, farm: Farm, text: str, *, validate_only: bool
 ) -> pools_pb2.ApplyFarmResponse:
-    """The file's counts replace those that `set_shared_count` set, and the difference says so."""
+    """Applies a farm file. Its counts replace those of `set_shared_count`, as the reply shows."""
     _refuse_to_strand_work(state, farm)
     _refuse_unfit_devices(state, farm)
     differences = diff_farms(farm_with_counts(state.core.farm, state.core.shared_counts), farm)
-    if not validate_only and (differences or text != state.pool_row.farm_text):
-        for queue in sorted(state.stopped_queues - farm.queues.keys()):
+    if not validate_only and (differences or text != state.configuration.row.farm_text):
+        for queue in sorted(state.configuration.stopped_queues - farm.queues.keys()):
             set_stopped(state, queue, stopped=False)
         counted = set(state.core.shared_counts)
-        state.changes.queues_remapped |= _aliases(state.core.farm) != _aliases(farm)
-        state.tell(FarmApplied(farm))
+        remap = _aliases(state.core.farm) != _aliases(farm)
+        state.scheduler.tell(FarmApplied(farm), state.now_ms)
         for resource in counted - state.core.shared_counts.keys():
-            state.changes.values[ValueKind.SHARED_COUNT, resource] = None
+            state.configuration.save_shared_count(resource, None)
         for resource in sorted(changed_counts(farm, state.core.shared_counts)):
             set_shared_count(state, resource, farm.resources[resource].shared or 0)
-        state.shapes = ShapeChecker(farm)
-        known = state.pool_row.known_resources | state.core.known_resources()
-        state.publish(PoolRow(text, state.pool_row.farm_version + 1, known))
-        state.mark_reconfigured()
-    return pools_pb2.ApplyFarmResponse(changes=differences, version=state.pool_row.farm_version)
+        state.configuration.set_farm(farm, text, state.core.known_resources(), remap=remap)
+        state.configuration.mark_reconfigured(state.now_ms)
+    return pools_pb2.ApplyFarmResponse(
+        changes=differences, version=state.configuration.row.farm_version
+    )
 
 
-def _refuse_unfit_devices(state: State, farm: Farm) -> None:
-    """This is no rule of `Farm`, as files that were stored or recorded before must still open."""
+def _refuse_unfit_devices(state: PoolState, farm: Farm) -> None:
+    """Refuses a device that is an amount of space, or of which a bot has too many units.
+
+    `Farm` does not check this, because files that were stored or recorded before must still open.
+    """
     devices = set(filter(farm.is_device, ["gpu", *farm.resources]))
     if sizes := sorted(devices & MEMORY_RESOURCES):
         raise failed_precondition(
@@ -53,7 +54,7 @@ def _refuse_unfit_devices(state: State, farm: Farm) -> None:
                 )
 
 
-def _refuse_to_strand_work(state: State, new: Farm) -> None:
+def _refuse_to_strand_work(state: PoolState, new: Farm) -> None:
     old = state.core.farm
     if _routes(old) == _routes(new):
         return
@@ -83,7 +84,7 @@ def _aliases(farm: Farm) -> object:
     return {name: space.queues for name, space in farm.namespaces.items() if space.queues}
 
 
-def set_shared_count(state: State, resource: str, count: int) -> None:
+def set_shared_count(state: PoolState, resource: str, count: int) -> None:
     farm = state.core.farm
     if not farm.is_shared(resource):
         hint = did_you_mean(resource, filter(farm.is_shared, farm.resources))
@@ -91,16 +92,15 @@ def set_shared_count(state: State, resource: str, count: int) -> None:
             "resource", f"the farm file has no shared resource {quoted(resource)}{hint}"
         )
     if state.core.shared_counts.get(resource) != count:
-        state.tell(SharedCountSet(resource, count))
-        state.changes.values[ValueKind.SHARED_COUNT, resource] = count
-        state.mark_reconfigured()
+        state.scheduler.tell(SharedCountSet(resource, count), state.now_ms)
+        state.configuration.save_shared_count(resource, count)
+        state.configuration.mark_reconfigured(state.now_ms)
 
 
-def set_stopped(state: State, queue: str, *, stopped: bool) -> None:
+def set_stopped(state: PoolState, queue: str, *, stopped: bool) -> None:
     queues = state.core.farm.queues
     if queue not in queues:
         raise not_found("queue", f"there is no queue {quoted(queue)}{did_you_mean(queue, queues)}")
-    if stopped != (queue in state.stopped_queues):
-        state.stopped_queues ^= {queue}
-        state.tell(QueueStopped(queue) if stopped else QueueResumed(queue))
-        state.changes.values[ValueKind.STOPPED_QUEUE, queue] = stopped or None
+    if stopped != (queue in state.configuration.stopped_queues):
+        state.configuration.set_stopped(queue, stopped=stopped)
+        state.scheduler.tell(QueueStopped(queue) if stopped else QueueResumed(queue), state.now_ms)

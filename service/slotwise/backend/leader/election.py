@@ -13,7 +13,7 @@ from slotwise.db.database import OUTAGE_ERRORS, Database
 
 _RENEWALS_PER_TIMEOUT = 4
 _HUNG_TIMEOUTS = 10
-"""Renewals stop once the leader has left their news unread for this many timeouts."""
+"""Renewals stop if the leader's loop has not taken in their results for this many timeouts."""
 
 
 class DeposedError(Exception):
@@ -30,7 +30,7 @@ def _monotonic_ms() -> int:
 
 
 class Term:
-    """One spell of leading, and its two clocks."""
+    """One spell of leading a pool. It renews itself, fences commits, and keeps two clocks."""
 
     def __init__(self, database: Database, pool: str, epoch: int, timeout: float) -> None:
         self.epoch = epoch
@@ -153,7 +153,7 @@ class Candidate:
         self._last_sight: tuple[object, float] = (None, 0.0)
 
     async def try_to_lead(self) -> Term | None:
-        """Each term has a new epoch, which shuts out any commit still in flight from the last."""
+        """Starts a term if it may. The new epoch shuts out commits in flight from the last term."""
         seen = await leadership.read(self._database, self._pool)
         # The address counts only at start-up, or two backends that share one would take turns.
         if self._own_epoch is None:

@@ -11,13 +11,18 @@ from typing import Any
 from slotwise.backend.bots import sessions
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.model import wire
-from slotwise.backend.model.records import Bot, Holding, Reservation, Run
+from slotwise.backend.model.records import Assignment, Bot, Charge, Reservation
 from slotwise.backend.model.requirements import Requirement, requirement_of
-from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.parsing.parser import wait_for_all
 from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.state.bots import BotTable
+from slotwise.backend.state.configuration import PoolConfiguration
+from slotwise.backend.state.journal import Journal
+from slotwise.backend.state.matches import BotMatcher
+from slotwise.backend.state.pool import PoolState, ms
+from slotwise.backend.state.reservations import ReservationTable
+from slotwise.backend.state.scheduler import SchedulerFeed
 from slotwise.backend.store.archive import Archive
 from slotwise.backend.store.changes import ValueKind
 from slotwise.backend.store.reads import BotRow, ReservationRow, ValueRow
@@ -37,7 +42,7 @@ _PARSE_SECONDS = 1.0
 
 
 def restore_reservation(row: ReservationRow, requirement: Requirement | None = None) -> Reservation:
-    """What a placed one holds does not depend on its requirement, which `check` leaves out."""
+    """Rebuilds a reservation. `check` passes no requirement, as what is leased is the same."""
     message = reservations_pb2.Reservation.FromString(row.body)
     created_ms = row.created_ms
     job = wire.job_of(row.id, message, created_ms, row.sequence, row.not_before_ms, requirement)
@@ -45,26 +50,32 @@ def restore_reservation(row: ReservationRow, requirement: Requirement | None = N
     reservation = Reservation(job, created_ms, timeouts, row.body, requirement)
     if row.placement is not None:
         assert row.started_ms is not None
-        run = assignments.new_run(reservation, wire.allocation_of(row.placement), row.started_ms)
-        for lease in run.leases:
+        assignment = assignments.new_assignment(
+            reservation, wire.allocation_of(row.placement), row.started_ms
+        )
+        for lease in assignment.leases:
             lease.sent = True
         if row.progress is not None:
-            restore_run(run, json.loads(row.progress))
+            restore_assignment(assignment, json.loads(row.progress))
     return reservation
 
 
-def restore_run(run: Run, progress: dict[str, Any]) -> None:
-    for lease, (holding, awaited, revocation) in zip(run.leases, progress["leases"], strict=True):
-        lease.holding, lease.awaited = Holding(holding), awaited
+def restore_assignment(assignment: Assignment, progress: dict[str, Any]) -> None:
+    for lease, (charge, awaited, revocation) in zip(
+        assignment.leases, progress["leases"], strict=True
+    ):
+        lease.charge, lease.awaited = Charge(charge), awaited
         if revocation is not None:
             lease.revocation = Revocation.FromString(bytes.fromhex(revocation))
-    run.awaited = sum(lease.awaited for lease in run.leases)
-    run.holding = sum(lease.holding is not Holding.NOTHING for lease in run.leases)
+    assignment.awaited = sum(lease.awaited for lease in assignment.leases)
+    assignment.charged = sum(lease.charge is not Charge.NOTHING for lease in assignment.leases)
     if progress["outcome"] is not None:
-        run.outcome = assignments.Outcome.FromString(bytes.fromhex(progress["outcome"]))
-    run.ready, run.decided = progress["ready"], progress["decided"]
-    run.settled, run.evicted_for = progress["settled"], progress["evicted_for"]
-    run.hold_until_ms = progress["hold_until_ms"]
+        assignment.outcome = assignments.ReservationOutcome.FromString(
+            bytes.fromhex(progress["outcome"])
+        )
+    assignment.ready, assignment.decided = progress["ready"], progress["decided"]
+    assignment.settled, assignment.evicted_for = progress["settled"], progress["evicted_for"]
+    assignment.charged_until_ms = progress["hold_until_ms"]
 
 
 def restore_bot(row: BotRow) -> Bot:
@@ -89,10 +100,18 @@ def snapshot_of(
 ) -> Snapshot:
     pending, running = [], []
     for reservation in reservations:
-        if run := reservation.run:
-            gone = tuple(lease.host for lease in run.leases if lease.holding is Holding.NOTHING)
+        if assignment := reservation.assignment:
+            gone = tuple(
+                lease.host for lease in assignment.leases if lease.charge is Charge.NOTHING
+            )
             running.append(
-                RunningJob(reservation.job, run.allocation, run.started_ms, run.evicted_for, gone)
+                RunningJob(
+                    reservation.job,
+                    assignment.allocation,
+                    assignment.started_ms,
+                    assignment.evicted_for,
+                    gone,
+                )
             )
         else:
             pending.append(reservation.job)
@@ -118,14 +137,14 @@ async def _load_reservations(leader: Leader) -> dict[str, Reservation]:
             requirement = requirements.get(row.requirement) if row.requirement else None
             reservation = reservations[row.id] = restore_reservation(row, requirement)
             reservation.mark_stored(len(reservations))
-            if reservation.run is None:
+            if reservation.assignment is None:
                 shape = reservation.job.shape
-                reservation.reading = leader.requests.read(shape.request, shape.user)
+                reservation.parse = leader.parser.submit(shape.request, shape.user)
     return reservations
 
 
-async def load(database: Database, settings: BackendSettings, leader: Leader) -> State:
-    """Nobody else writes during the term, so the pages need no common snapshot."""
+async def load(database: Database, settings: BackendSettings, leader: Leader) -> PoolState:
+    """Reads the pool into memory. Nobody else writes in the term, so this needs no snapshot."""
     pool, term = settings.pool, leader.term
     pool_row = await leader.reader.pool_row()
     values = restore_values(await leader.reader.values())
@@ -133,32 +152,32 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
     reservations = await _load_reservations(leader)
     recorded_bytes, recorded_until_ms = await Archive(database, pool).end()
     term.advance_to(recorded_until_ms)
-    await wait_for_all(
-        {one.reading for one in reservations.values() if one.reading}, _PARSE_SECONDS
-    )
+    await wait_for_all({one.parse for one in reservations.values() if one.parse}, _PARSE_SECONDS)
     ready = []
     for reservation in reservations.values():
-        if reservation.reading and reservation.reading.result is None:
-            leader.unread.add(reservation, is_new=False)
+        if reservation.parse and reservation.parse.result is None:
+            leader.unparsed.add(reservation, is_new=False)
         else:
             ready.append(reservation)
 
-    def build() -> State:
+    def build() -> PoolState:
         snapshot = snapshot_of(pool_row.farm_text, ready, bots.values(), values)
         core = Core.restore(snapshot, stopwatch=time.monotonic)
         for running in snapshot.running:
             term.advance_to(running.started_at_ms)
         now_ms = term.now_ms()
-        state = State(
+        journal = Journal()
+        recorder = Recorder(core, now_ms) if settings.recording else None
+        bot_table = BotTable(bots, journal)
+        state = PoolState(
             settings=settings,
             core=core,
-            recorder=Recorder(core, now_ms) if settings.recording else None,
-            pool_row=pool_row,
-            shapes=ShapeChecker(core.farm),
-            reservations=reservations,
-            unread=leader.unread,
-            bots=bots,
-            stopped_queues=set(snapshot.stopped_queues),
+            journal=journal,
+            scheduler=SchedulerFeed(core, recorder, journal),
+            configuration=PoolConfiguration(pool_row, core.farm, snapshot.stopped_queues, journal),
+            reservations=ReservationTable(reservations, leader.unparsed, journal),
+            bots=bot_table,
+            matcher=BotMatcher(bot_table),
             recorded_bytes=recorded_bytes,
             now_ms=now_ms,
             awake_ms=term.awake_ms(),
@@ -170,37 +189,35 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
     state = await asyncio.to_thread(build)
     state.now_ms, state.awake_ms = term.now_ms(), term.awake_ms()
     _resume_bots(state)
-    state.learn_resources(state.core.known_resources())
+    state.configuration.learn_resources(state.core.known_resources())
     return state
 
 
-def _resume_reservations(state: State) -> None:
+def _resume_reservations(state: PoolState) -> None:
     ready_timeout = max(state.core.farm.scheduler.ready_timeout, state.settings.session_timeout)
     for reservation_id, reservation in state.reservations.items():
-        run = reservation.run
-        if run is None:
+        assignment = reservation.assignment
+        if assignment is None:
             if reservation.timeouts:
                 queueing.arm(state, reservation, state.now_ms)
             continue
-        for lease in run.leases:
-            if lease.holding is Holding.ROOM:
+        for lease in assignment.leases:
+            if lease.charge is Charge.ROOM:
                 state.bots[lease.host].leases[reservation_id] = lease
-            elif lease.holding is Holding.CAPS:
+            elif lease.charge is Charge.CAPS:
                 state.bots[lease.host].lost_leases[reservation_id] = lease
-        assignments.arm(state, reservation, run)
-        if len(run.leases) > 1 and not run.ready:
-            state.gang_deadlines.arm(reservation, state.awake_ms + ms(ready_timeout))
+        assignments.arm(state, reservation, assignment)
+        if len(assignment.leases) > 1 and not assignment.ready:
+            state.reservations.gang_deadlines.arm(reservation, state.awake_ms + ms(ready_timeout))
 
 
-def _resume_bots(state: State) -> None:
-    """Nobody could hear a bot while the pool had no leader, so its timeouts start afresh."""
-    state.absent = {bot for bot in state.bots.values() if bot.session}
-    state.unheard = state.absent.copy()
-    state.regroup_by_ms = state.awake_ms + ms(state.settings.regroup_timeout)
+def _resume_bots(state: PoolState) -> None:
+    """Starts the bots' timeouts afresh, since nobody could hear them while there was no leader."""
+    state.regrouping.begin(state.bots, state.awake_ms + ms(state.settings.regroup_timeout))
     for bot in state.bots.values():
         away_ms = 0 if bot.session else state.now_ms - bot.last_seen_ms
         bot.heard_ms = state.awake_ms - away_ms
         bot.online_ms = state.awake_ms if bot.lately_online else None
         sessions.arm(state, bot)
         if bot.drain_deadline_ms is not None:
-            state.drain_deadlines.arm(bot, bot.drain_deadline_ms)
+            state.bots.drain_deadlines.arm(bot, bot.drain_deadline_ms)

@@ -11,26 +11,25 @@ from slotwise.backend import metrics
 from slotwise.backend.bots import drains, sessions
 from slotwise.backend.bots.polls import answer_polls
 from slotwise.backend.leader.election import Term
-from slotwise.backend.parsing.parser import Reading, RequestReader
+from slotwise.backend.parsing.parser import RequestParse, RequestParser
 from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.reservations.scheduling import schedule
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state.pool import State
-from slotwise.backend.state.unparsed import Unread
+from slotwise.backend.state.pool import PoolState
+from slotwise.backend.state.unparsed import UnparsedReservations
 from slotwise.backend.store.archive import Archive
-from slotwise.backend.store.changes import Changes
 from slotwise.backend.store.reads import PoolReader
 from slotwise.db.bulk import Writes
 from slotwise.db.database import Database
 from slotwise.recording.recorder import Chunk
 from slotwise.server.errors import RefusedError, overloaded, unavailable
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 _TICK_WEIGHT = 2000
 """About how many reservations one tick creates, cancels or times out."""
 _LONG_SECONDS = 0.05
-"""Questions that have taken this long leave the rest to the next tick."""
+"""The most time that a tick spends on questions. The rest wait for the next tick."""
 _PAUSE_SECONDS = 0.003
 MAX_BACKLOG = 100_000
 _SLOW_SNAPSHOT_RESERVATIONS = 200_000
@@ -39,7 +38,7 @@ _LONGEST_SLEEP_MS = 3_600_000
 
 @dataclass(slots=True)
 class _Work:
-    do: Callable[[State], Any]
+    do: Callable[[PoolState], Any]
     answer: asyncio.Future[Any]
     ids: Sequence[str] = ()
     weight: int = 1
@@ -50,14 +49,14 @@ def _not_leading(pool: str) -> RefusedError:
 
 
 class Leader:
-    """One term's loop. It takes calls from the moment it is made, and keeps them until `run`."""
+    """The loop that leads a pool for one term. Calls that come before `run` wait for it."""
 
     def __init__(self, database: Database, settings: BackendSettings, term: Term) -> None:
         self.term = term
         self.reader = PoolReader(database, settings.pool)
         self._pool = settings.pool
         self._archive = Archive(database, settings.pool)
-        self._state: State | None = None
+        self._state: PoolState | None = None
         self._closed = False
         self._woken = asyncio.Event()
         self._alarm: tuple[int, asyncio.TimerHandle] | None = None
@@ -66,17 +65,20 @@ class Leader:
         self._backlog = 0
         self._questions: deque[_Work] = deque()
         self._under_way: list[_Work] = []
-        self.unread = Unread()
-        self.requests = RequestReader(self._note_parsed)
+        self.unparsed = UnparsedReservations()
+        self.parser = RequestParser(self._note_parsed)
 
-    def _note_parsed(self, reading: Reading) -> None:
-        self.unread.note_finished(reading)
+    def _note_parsed(self, parse: RequestParse) -> None:
+        self.unparsed.note_finished(parse)
         self._woken.set()
 
     def change(
-        self, do: Callable[[State], Result], ids: Sequence[str] = (), weight: int = 1
-    ) -> asyncio.Future[Result]:
-        """`do` may refuse only before it changes anything. `ids` go into `State.ended_before`."""
+        self, do: Callable[[PoolState], Answer], ids: Sequence[str] = (), weight: int = 1
+    ) -> asyncio.Future[Answer]:
+        """Queues `do` for a tick. It may refuse only before it changes anything.
+
+        It may ask `ReservationTable.has_ended` about the reservations in `ids`.
+        """
         if self._backlog > MAX_BACKLOG:
             raise overloaded(f"the backend has {MAX_BACKLOG:,} changes waiting; try again shortly")
         work = self._work(do, ids, weight)
@@ -84,33 +86,39 @@ class Leader:
         self._backlog += weight
         return work.answer
 
-    def hear_bot(self, do: Callable[[State], Result]) -> asyncio.Future[Result]:
-        """As `change`, but ahead of any backlog."""
+    def hear_bot(self, do: Callable[[PoolState], Answer]) -> asyncio.Future[Answer]:
+        """Queues a bot's change for the next tick, ahead of any backlog."""
         work = self._work(do)
         self._from_bots.append(work)
         return work.answer
 
-    def ask(self, do: Callable[[State], Result]) -> asyncio.Future[Result]:
+    def ask(self, do: Callable[[PoolState], Answer]) -> asyncio.Future[Answer]:
         """Reads memory at a moment when all of it is committed."""
         work = self._work(do)
         self._questions.append(work)
         return work.answer
 
-    def _work(self, do: Callable[[State], Any], ids: Sequence[str] = (), weight: int = 1) -> _Work:
+    def _work(
+        self, do: Callable[[PoolState], Any], ids: Sequence[str] = (), weight: int = 1
+    ) -> _Work:
         if self._closed:
             raise _not_leading(self._pool)
         self._woken.set()
         return _Work(do, asyncio.get_running_loop().create_future(), ids, weight)
 
-    async def run(self, state: State) -> None:
-        """Any exception leaves memory in doubt: the next term rebuilds it."""
+    async def run(self, state: PoolState) -> None:
+        """Ticks until something raises. Memory is then in doubt, so the next term rebuilds it."""
         self._state = state
         while True:
             self._woken.clear()
             began = time.monotonic()
             await self._tick(state)
-            waiting = self._from_others or self._questions or state.unread.ready
-            if waiting or state.changed_hosts or (state.session_due and not state.absent):
+            waiting = self._from_others or self._questions or state.reservations.unparsed.ready
+            if (
+                waiting
+                or state.bots.changed
+                or (state.scheduler.cycle_due and not state.regrouping.absent)
+            ):
                 # A call takes many turns of the event loop to arrive, so a long tick leaves a gap.
                 was_long = time.monotonic() - began > _LONG_SECONDS
                 await asyncio.sleep(_PAUSE_SECONDS if was_long else 0)
@@ -118,7 +126,7 @@ class Leader:
                 self._set_alarm(state)
                 await self._woken.wait()
 
-    async def _tick(self, state: State) -> None:
+    async def _tick(self, state: PoolState) -> None:
         from_others = self._take_from_others()
         await self._look_up_ended(state, from_others)
         await self.term.confirm()
@@ -136,10 +144,8 @@ class Leader:
             _resolve(work.answer, result)
         self._under_way = []
         answer_polls(state)
-        if state.end_watchers:
-            for reservation_id in ended:
-                for watcher in state.end_watchers.pop(reservation_id, ()):
-                    _resolve(watcher, None)
+        for watcher in state.end_watchers.take(ended):
+            _resolve(watcher, None)
         until = time.monotonic() + _LONG_SECONDS
         while self._questions and time.monotonic() < until:
             work = self._questions.popleft()
@@ -156,16 +162,16 @@ class Leader:
         self._under_way += taken
         return taken
 
-    async def _look_up_ended(self, state: State, taken: list[_Work]) -> None:
+    async def _look_up_ended(self, state: PoolState, taken: list[_Work]) -> None:
         ids = [one for work in taken for one in work.ids if one not in state.reservations]
-        state.ended_before = await self.reader.ended(ids) if ids else {}
+        state.reservations.start_tick(await self.reader.ended(ids) if ids else {})
 
-    async def _commit(self, state: State) -> Sequence[str]:
-        """Returns the ids of the reservations that ended."""
-        changes, chunks = state.changes, await _take_recording(state)
-        if not (changes or chunks):
+    async def _commit(self, state: PoolState) -> Sequence[str]:
+        """Stores the tick's changes, and returns the ids of the reservations that ended."""
+        chunks = await _take_recording(state)
+        if not (state.journal.changes or chunks):
             return ()
-        state.changes = Changes()
+        changes = state.journal.take()
         if ids := [key for key, one in changes.reservations.items() if one.body is None]:
             for key, body in (await self.reader.bodies(ids)).items():
                 changes.reservations[key].body = body
@@ -178,15 +184,15 @@ class Leader:
             reservation.mark_stored(len(state.reservations))
         return list(changes.ended)
 
-    def _set_alarm(self, state: State) -> None:
+    def _set_alarm(self, state: PoolState) -> None:
         now_ms, awake_ms = self.term.now_ms(), self.term.awake_ms()
         times = (
-            (state.regroup_by_ms if state.absent else None, awake_ms),
-            (None if state.absent else state.core.next_wake_ms(), now_ms),
-            (state.reservation_deadlines.next_ms(), now_ms),
-            (state.drain_deadlines.next_ms(), now_ms),
-            (state.bot_deadlines.next_ms(), awake_ms),
-            (state.gang_deadlines.next_ms(), awake_ms),
+            (state.regrouping.until_ms if state.regrouping.absent else None, awake_ms),
+            (None if state.regrouping.absent else state.core.next_wake_ms(), now_ms),
+            (state.reservations.deadlines.next_ms(), now_ms),
+            (state.bots.drain_deadlines.next_ms(), now_ms),
+            (state.bots.deadlines.next_ms(), awake_ms),
+            (state.reservations.gang_deadlines.next_ms(), awake_ms),
         )
         wait_ms = min([_LONGEST_SLEEP_MS, *(due - now for due, now in times if due is not None)])
         if self._alarm:
@@ -209,25 +215,25 @@ class Leader:
         answers = [work.answer for work in queued]
         if state := self._state:
             answers += [bot.poll.answer for bot in state.bots.values() if bot.poll]
-            answers += [poll.answer for _, poll in state.replaced_polls]
-            answers += [watcher for some in state.end_watchers.values() for watcher in some]
+            answers += [poll.answer for _, poll in state.answers.replaced]
+            answers += state.end_watchers
         for answer in answers:
             _resolve(answer, _Failure(_not_leading(self._pool)))
         self._state = None
 
 
-class Office:
-    """Where the services find the current term's leader."""
+class CurrentLeader:
+    """The place where the services find the present term's leader, if this process leads."""
 
     def __init__(self, settings: BackendSettings) -> None:
         self.settings = settings
-        self.holder: Leader | None = None
+        self.active: Leader | None = None
 
     @property
     def leader(self) -> Leader:
-        if self.holder is None:
+        if self.active is None:
             raise _not_leading(self.settings.pool)
-        return self.holder
+        return self.active
 
 
 @dataclass(slots=True)
@@ -235,7 +241,7 @@ class _Failure:
     error: Exception
 
 
-def _attempt(work: _Work, state: State, harmless: type[Exception]) -> object:
+def _attempt(work: _Work, state: PoolState, harmless: type[Exception]) -> object:
     try:
         return work.do(state)
     except harmless as error:
@@ -253,21 +259,21 @@ def _resolve(answer: asyncio.Future[Any], result: object) -> None:
         answer.set_result(result)
 
 
-async def _take_recording(state: State) -> list[Chunk]:
-    if state.recorder is None:
+async def _take_recording(state: PoolState) -> list[Chunk]:
+    if state.scheduler.recorder is None:
         return []
     if len(state.reservations) < _SLOW_SNAPSHOT_RESERVATIONS:
-        return state.recorder.take()
+        return state.scheduler.recorder.take()
     # A snapshot may be due, and calls must be taken in while it is made.
-    return await asyncio.to_thread(state.recorder.take)
+    return await asyncio.to_thread(state.scheduler.recorder.take)
 
 
-def _review_deadlines(state: State) -> None:
-    for bot in state.bot_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
+def _review_deadlines(state: PoolState) -> None:
+    for bot in state.bots.deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
         sessions.review(state, bot)
-    for reservation in state.gang_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
+    for reservation in state.reservations.gang_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
         assignments.time_out_gang(state, reservation)
-    for bot in state.drain_deadlines.take_due(state.now_ms, _TICK_WEIGHT):
+    for bot in state.bots.drain_deadlines.take_due(state.now_ms, _TICK_WEIGHT):
         drains.enforce(state, bot)
-    for reservation in state.reservation_deadlines.take_due(state.now_ms, _TICK_WEIGHT):
+    for reservation in state.reservations.deadlines.take_due(state.now_ms, _TICK_WEIGHT):
         queueing.review(state, reservation)

@@ -5,7 +5,7 @@ import contextlib
 
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state.pool import State
+from slotwise.backend.state.pool import PoolState
 from slotwise.backend.store.samples import LoadSample, add_sample
 from slotwise.db.database import OUTAGE_ERRORS, Database
 
@@ -18,7 +18,7 @@ async def keep_samples(leader: Leader, database: Database, settings: BackendSett
             await add_sample(database, settings.pool, sample)
 
 
-def _sample(state: State) -> LoadSample:
+def _sample(state: PoolState) -> LoadSample:
     roots = [queue for queue in state.core.queues(state.now_ms) if not queue.parent]
     slots = sum(bot.host.resources.get("slots", 0) for bot in state.bots.values() if bot.session)
     return LoadSample(

@@ -7,11 +7,11 @@ from functools import partial
 
 from slotwise.backend import metrics
 from slotwise.backend.bots import sessions
+from slotwise.backend.bots.status import bot_state
 from slotwise.backend.leader.election import Term
 from slotwise.backend.leader.loop import Leader
-from slotwise.backend.rpc.reports import bot_state
 from slotwise.backend.settings import BackendSettings
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.state.pool import PoolState, ms
 from slotwise.backend.store import retention
 from slotwise.backend.store.archive import Archive
 from slotwise.db.database import OUTAGE_ERRORS, Database
@@ -22,7 +22,7 @@ _DELETE_SECONDS = 10.0
 _GAUGE_SECONDS = 5.0
 _ROLL_CALL_SECONDS = 1.0
 _LONGEST_EXCUSE_MS = 24 * 3_600_000
-"""A backend that is used with no API at all must still notice a dead bot in the end."""
+"""The most silence that is excused, so that a backend with no API still notices dead bots."""
 
 
 async def delete_old_rows(database: Database, settings: BackendSettings, term: Term) -> None:
@@ -44,10 +44,12 @@ async def delete_old_rows(database: Database, settings: BackendSettings, term: T
 async def excuse_bots_while_no_api_is_up(
     leader: Leader, roll_call: RollCall, settings: BackendSettings
 ) -> None:
-    """A bot learns of a new leader from an API, so until one is up its silence says nothing."""
+    """Stops counting bots' silence while no API is up to tell them where the new leader is."""
     seconds = min(_ROLL_CALL_SECONDS, settings.session_timeout / 4)
     excused_ms = 0
-    while excused_ms < _LONGEST_EXCUSE_MS and await leader.ask(lambda state: bool(state.unheard)):
+    while excused_ms < _LONGEST_EXCUSE_MS and await leader.ask(
+        lambda state: bool(state.regrouping.unheard)
+    ):
         since_ms = leader.term.awake_ms()
         if not await roll_call.call(seconds):
             spell_ms = leader.term.awake_ms() - since_ms
@@ -72,7 +74,7 @@ def _clear_gauges() -> None:
         gauge.clear()
 
 
-def _set_gauges(state: State) -> None:
+def _set_gauges(state: PoolState) -> None:
     pool = state.settings.pool
     queues = state.core.queues(state.now_ms)
     counts = Counter(bot_state(bot) for bot in state.bots.values())

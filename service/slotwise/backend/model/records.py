@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from slotwise.backend.model.requirements import Requirement
-from slotwise.backend.parsing.parser import Reading
+from slotwise.backend.parsing.parser import RequestParse
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, Host, Job
 from slotwise.v1 import scheduling_pb2
@@ -36,18 +36,18 @@ class Reservation:
     only the database keeps it."""
     requirement: Requirement | None = None
     stored: bool = False
-    run: "Run | None" = None
-    reading: Reading | None = None
+    assignment: "Assignment | None" = None
+    parse: RequestParse | None = None
     """The parse of its request. This reference keeps the result cached while it is queued."""
 
     def mark_stored(self, reservations: int) -> None:
         """Notes that it is committed, and drops the body if that many bodies would be too big."""
         self.stored = True
-        if self.run is None and reservations * len(self.body or b"") > _KEPT_BODIES_BYTES:
+        if self.assignment is None and reservations * len(self.body or b"") > _KEPT_BODIES_BYTES:
             self.body = None
 
 
-class Holding(StrEnum):
+class Charge(StrEnum):
     """What a lease still counts against in the scheduler."""
 
     ROOM = "room"
@@ -63,10 +63,10 @@ class Lease:
     """One bot's part of a placed reservation. A gang has one for each host."""
 
     reservation: Reservation
-    run: "Run"
+    assignment: "Assignment"
     rank: int
     host: str
-    holding: Holding = Holding.ROOM
+    charge: Charge = Charge.ROOM
     awaited: bool = True
     """The reservation does not end before this lease does."""
     revocation: scheduling_pb2.Revocation | None = None
@@ -82,14 +82,14 @@ class Lease:
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class Assignment:
     """A reservation's place on its hosts. It lasts until none of its leases is charged."""
 
     allocation: Allocation
     started_ms: int
     leases: list[Lease] = field(default_factory=list)
     awaited: int = 0
-    holding: int = 0
+    charged: int = 0
     """`awaited` and `charged` count the leases that are awaited, and that still have a charge."""
     ready: bool = False
     """Every member of the gang has claimed the task."""
@@ -99,7 +99,7 @@ class Run:
     settled: bool = True
     """The API has the result of every lease that is over, so the task needs no reconciling."""
     evicted_for: str = ""
-    hold_until_ms: int = 0
+    charged_until_ms: int = 0
     """When lost members stop counting against their caps."""
 
     @property

@@ -101,7 +101,7 @@ def host_of(name: str, worker: worker_pb2.Worker) -> Host:
     )
 
 
-class Placed(NamedTuple):
+class AllocationForms(NamedTuple):
     """An allocation in each form that it is sent or stored in. Many assignments share one."""
 
     placement: scheduling_pb2.Placement
@@ -111,7 +111,7 @@ class Placed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16384)
-def placed(allocation: Allocation) -> Placed:
+def forms_of(allocation: Allocation) -> AllocationForms:
     placement = scheduling_pb2.Placement(annotations=dict(allocation.annotations))
     for resource, amount in allocation.shared:
         placement.allocation.shared[resource] += amount
@@ -122,7 +122,7 @@ def placed(allocation: Allocation) -> Placed:
     outcome = reservations_pb2.Reservation(
         assigned_bot_id=allocation.hosts[0].host, allocation=placement.allocation
     )
-    return Placed(placement, placement.SerializeToString(), outcome.SerializeToString())
+    return AllocationForms(placement, placement.SerializeToString(), outcome.SerializeToString())
 
 
 @functools.lru_cache(maxsize=1024)

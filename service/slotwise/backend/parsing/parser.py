@@ -26,7 +26,7 @@ _RESTART_SECONDS = 1.0
 _RECENT = 64
 
 
-class Reading:
+class RequestParse:
     """The parse of one request's text. It stays cached for as long as something refers to it."""
 
     def __init__(self, text: str) -> None:
@@ -41,90 +41,90 @@ class Reading:
         return len(self.text) > _IN_PROCESS_LENGTH
 
 
-async def wait_for_all(readings: Iterable[Reading], seconds: float | None) -> None:
+async def wait_for_all(parses: Iterable[RequestParse], seconds: float | None) -> None:
     """Waits until all the parses are done, or the time is up."""
-    if unfinished := [reading for reading in readings if reading.result is None]:
+    if unfinished := [parse for parse in parses if parse.result is None]:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                for reading in unfinished:
-                    await reading.done.wait()
+                for parse in unfinished:
+                    await parse.done.wait()
 
 
-class _Line:
+class _ParseQueue:
     """A queue of parses in which users take turns. It skips those that nobody wants any more."""
 
     def __init__(self) -> None:
-        self._by_user: dict[str, deque[weakref.ref[Reading]]] = {}
+        self._by_user: dict[str, deque[weakref.ref[RequestParse]]] = {}
         self._joined = asyncio.Event()
 
-    def add(self, reading: Reading, user: str) -> None:
-        self._by_user.setdefault(user, deque()).append(weakref.ref(reading))
+    def add(self, parse: RequestParse, user: str) -> None:
+        self._by_user.setdefault(user, deque()).append(weakref.ref(parse))
         self._joined.set()
 
-    async def next(self) -> Reading:
+    async def next(self) -> RequestParse:
         while True:
             while not self._by_user:
                 self._joined.clear()
                 await self._joined.wait()
             user = next(iter(self._by_user))
             waiting = self._by_user.pop(user)
-            reading = waiting.popleft()()
+            parse = waiting.popleft()()
             if waiting:
                 self._by_user[user] = waiting
-            if reading:
-                return reading
+            if parse:
+                return parse
 
 
-class RequestReader:
+class RequestParser:
     """The leader's parser, which parses each distinct text once. It works only during `run`."""
 
-    def __init__(self, on_finish: Callable[[Reading], object]) -> None:
+    def __init__(self, on_finish: Callable[[RequestParse], object]) -> None:
         self._on_finish = on_finish
-        self._readings: weakref.WeakValueDictionary[str, Reading] = weakref.WeakValueDictionary()
-        self._recent: deque[Reading] = deque(maxlen=_RECENT)
-        self._short, self._long = _Line(), _Line()
+        self._parses: weakref.WeakValueDictionary[str, RequestParse] = weakref.WeakValueDictionary()
+        self._recent: deque[RequestParse] = deque(maxlen=_RECENT)
+        self._short, self._long = _ParseQueue(), _ParseQueue()
         self._stopped = False
 
-    def read(self, text: str, user: str) -> Reading:
-        reading = self._readings.get(text)
-        if reading is None:
-            reading = self._readings[text] = Reading(text)
-            self._recent.append(reading)
-            (self._long if reading.is_long else self._short).add(reading, user)
+    def submit(self, text: str, user: str) -> RequestParse:
+        parse = self._parses.get(text)
+        if parse is None:
+            parse = self._parses[text] = RequestParse(text)
+            self._recent.append(parse)
+            (self._long if parse.is_long else self._short).add(parse, user)
         if self._stopped:
-            reading.done.set()
-        return reading
+            parse.done.set()
+        return parse
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._read_short())
-                group.create_task(self._read_long())
+                group.create_task(self._parse_short())
+                group.create_task(self._parse_long())
         finally:
             # Callers that wait go on to find that the term is over.
             self._stopped = True
-            for reading in list(self._readings.values()):
-                reading.done.set()
+            for parse in list(self._parses.values()):
+                parse.done.set()
 
-    def _finish(self, reading: Reading, result: Request | str) -> None:
-        reading.result = result if isinstance(result, str) else adopt_parsed(reading.text, result)
-        reading.done.set()
-        self._on_finish(reading)
+    def _finish(self, parse: RequestParse, result: Request | str) -> None:
+        parse.result = result if isinstance(result, str) else adopt_parsed(parse.text, result)
+        parse.done.set()
+        self._on_finish(parse)
 
-    async def _read_short(self) -> None:
+    async def _parse_short(self) -> None:
         spent_seconds = 0.0
         while True:
-            reading = await self._short.next()
+            parse = await self._short.next()
             began = time.monotonic()
-            self._finish(reading, parsing.parse(reading.text))
+            self._finish(parse, parsing.parse(parse.text))
             spent_seconds += time.monotonic() - began
             if spent_seconds > _SLICE_SECONDS:
                 spent_seconds = 0
                 await asyncio.sleep(0)
 
-    async def _read_long(self) -> None:
+    async def _parse_long(self) -> None:
         """Parses long requests in a child, which starts with the first and again if it dies."""
-        reading = await self._long.next()
+        parse = await self._long.next()
         while True:
             child = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", parsing.__name__),
@@ -134,8 +134,8 @@ class RequestReader:
             )
             try:
                 while True:
-                    self._finish(reading, await _ask(child, reading.text))
-                    reading = await self._long.next()
+                    self._finish(parse, await _ask(child, parse.text))
+                    parse = await self._long.next()
             except (asyncio.IncompleteReadError, ConnectionError):
                 log.warning("the process that parses long requests died; starting another")
             finally:
@@ -143,9 +143,9 @@ class RequestReader:
                     child.kill()
                 await child.communicate(b"")
             # The request goes to the back of the queue, in case it killed the child.
-            self._long.add(reading, user="")
+            self._long.add(parse, user="")
             await asyncio.sleep(_RESTART_SECONDS)
-            reading = await self._long.next()
+            parse = await self._long.next()
 
 
 async def _ask(child: asyncio.subprocess.Process, text: str) -> Request | str:

@@ -9,11 +9,10 @@ from google.rpc import code_pb2
 from slotwise.backend.model import wire
 from slotwise.backend.model.records import Reservation
 from slotwise.backend.model.requirements import Requirement
-from slotwise.backend.parsing.parser import Reading
+from slotwise.backend.parsing.parser import RequestParse
 from slotwise.backend.reservations import assignments
-from slotwise.backend.reservations.matching import last_online_ms, was_lately_online
 from slotwise.backend.reservations.scheduling import schedule
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.state.pool import PoolState, ms
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import parse_task_id
 from slotwise.remoteworkers import reservations_pb2
@@ -26,7 +25,7 @@ _VALUES_NAMED = 20
 _DEMAND = "reservation.demand"
 
 
-class Wanted(NamedTuple):
+class NewReservation(NamedTuple):
     """A reservation to create, which has passed the checks that need nothing from the leader."""
 
     id: str
@@ -34,29 +33,35 @@ class Wanted(NamedTuple):
     body: bytes
     requirement: Requirement | None
     """The long part, if it was split off `message` and `body`."""
-    reading: Reading
+    parse: RequestParse
 
 
-def create(state: State, batch: Sequence[Wanted | RefusedError]) -> list[RefusedError | None]:
+def create(
+    state: PoolState, batch: Sequence[NewReservation | RefusedError]
+) -> list[RefusedError | None]:
     refusals: list[RefusedError | None] = []
     matched: dict[int, tuple[Shape, bool]] = {}
     impatient: dict[int, Reservation] = {}
-    for position, wanted in enumerate(batch):
-        if isinstance(wanted, RefusedError):
-            refusals.append(wanted)
+    for position, new in enumerate(batch):
+        if isinstance(new, RefusedError):
+            refusals.append(new)
             continue
         try:
-            reservation = _admit(state, wanted, matched)
+            reservation = _admit(state, new, matched)
         except RefusedError as refusal:
             refusals.append(refusal)
             continue
         refusals.append(None)
-        if reservation and _is_now_or_never(wanted.message) and reservation not in state.unread:
+        if (
+            reservation
+            and _is_now_or_never(new.message)
+            and reservation not in state.reservations.unparsed
+        ):
             impatient[position] = reservation
     if impatient:
         schedule(state, max_starts=None)
     for position, reservation in impatient.items():
-        if reservation.run is None:
+        if reservation.assignment is None:
             _withdraw(state, reservation)
             refusals[position] = RefusedError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, "no bot can take it now, and it may not wait"
@@ -69,78 +74,79 @@ def _is_now_or_never(message: reservations_pb2.Reservation) -> bool:
 
 
 def _admit(
-    state: State, wanted: Wanted, matched: dict[int, tuple[Shape, bool]]
+    state: PoolState, new: NewReservation, matched: dict[int, tuple[Shape, bool]]
 ) -> Reservation | None:
     """Queues a new reservation. Returns None if its id was cancelled before it was created.
 
     `matched` notes, for each shape in the batch so far, whether a bot for it was lately online.
     """
-    existed = wanted.id in state.reservations or state.ended_before.get(wanted.id)
+    existed = new.id in state.reservations or state.reservations.has_ended(new.id)
     if existed:
-        raise RefusedError(grpc.StatusCode.ALREADY_EXISTS, f"the reservation {wanted.id} exists")
+        raise RefusedError(grpc.StatusCode.ALREADY_EXISTS, f"the reservation {new.id} exists")
     if existed is False:
-        state.changes.end(
-            wanted.id, assignments.cancelled().SerializeToString(), wanted.body, wanted.requirement
+        state.reservations.replace_tombstone(
+            new.id, assignments.cancelled().SerializeToString(), new.body, new.requirement
         )
-        state.ended_before[wanted.id] = True
         return None
-    job = _job(state, wanted)
-    shape, parsed = job.shape, wanted.reading.result
+    job = _job(state, new)
+    shape, parsed = job.shape, new.parse.result
     if id(shape) not in matched:
-        state.shapes.check(shape, _DEMAND)
+        state.configuration.shapes.check(shape, _DEMAND)
         if parsed is not None:
-            state.shapes.check_request(shape, parsed, _DEMAND)
-        matched[id(shape)] = (shape, was_lately_online(state, shape))
-    if not matched[id(shape)][1] and not wanted.message.HasField("match_timeout"):
+            state.configuration.shapes.check_request(shape, parsed, _DEMAND)
+        matched[id(shape)] = (shape, _was_lately_online(state, shape))
+    if not matched[id(shape)][1] and not new.message.HasField("match_timeout"):
         raise failed_precondition(_no_bot(shape))
-    timeouts = wire.timeouts_of(wanted.message, state.now_ms)
-    reservation = Reservation(job, state.now_ms, timeouts, wanted.body, wanted.requirement)
-    state.reservations[job.id] = reservation
-    reservation.reading = wanted.reading
+    timeouts = wire.timeouts_of(new.message, state.now_ms)
+    reservation = Reservation(job, state.now_ms, timeouts, new.body, new.requirement)
+    state.reservations.add(reservation)
+    reservation.parse = new.parse
     if parsed is None:
-        state.unread.add(reservation, is_new=True)
+        state.reservations.unparsed.add(reservation, is_new=True)
     else:
-        state.tell(JobAdded(job))
-    state.save(reservation)
-    if timeouts and (parsed is not None or not _is_now_or_never(wanted.message)):
+        state.scheduler.tell(JobAdded(job), state.now_ms)
+    if timeouts and (parsed is not None or not _is_now_or_never(new.message)):
         arm(state, reservation, state.now_ms)
     return reservation
 
 
-def let_in_parsed(state: State, limit: int) -> None:
+def _was_lately_online(state: PoolState, shape: Shape) -> bool:
+    online_ms = state.matcher.last_online_ms(shape, state.awake_ms)
+    return online_ms is not None and state.awake_ms - online_ms <= ms(state.settings.online_window)
+
+
+def let_in_parsed(state: PoolState, limit: int) -> None:
     """Gives the scheduler the reservations whose request was parsed after they were stored."""
     checked: Shape | None = None
-    for reservation, is_new in state.unread.take_ready(limit):
-        assert reservation.reading and reservation.reading.result is not None
-        shape, parsed = reservation.job.shape, reservation.reading.result
+    for reservation, is_new in state.reservations.unparsed.take_ready(limit):
+        assert reservation.parse and reservation.parse.result is not None
+        shape, parsed = reservation.job.shape, reservation.parse.result
         try:
             if shape is not checked and (is_new or isinstance(parsed, str)):
-                state.shapes.check_request(shape, parsed, _DEMAND)
+                state.configuration.shapes.check_request(shape, parsed, _DEMAND)
                 checked = shape
         except RefusedError as refusal:
             ending = assignments.outcome(code_pb2.INVALID_ARGUMENT, refusal.status().message)
-            state.record_end(reservation, ending.SerializeToString(), reconcile=True)
-            state.forget(reservation)
+            state.reservations.record_end(reservation, ending.SerializeToString(), reconcile=True)
+            state.reservations.forget(reservation)
             continue
-        state.tell(JobAdded(reservation.job))
+        state.scheduler.tell(JobAdded(reservation.job), state.now_ms)
         if reservation.timeouts:
             # A reservation that may not wait gets one chance, in this tick's cycle.
-            state.reservation_deadlines.arm(reservation, state.now_ms + 1)
+            state.reservations.deadlines.arm(reservation, state.now_ms + 1)
 
 
-def _job(state: State, wanted: Wanted) -> Job:
-    demand = wanted.message.demand
+def _job(state: PoolState, new: NewReservation) -> Job:
+    demand = new.message.demand
     try:
         sequence = parse_task_id(demand.task_id)
     except InputError:
-        sequence = state.arrivals = state.arrivals + 1
+        sequence = state.reservations.next_arrival()
     not_before_ms = 0
     if demand.backoffs:
         backoff = state.core.farm.scheduler.backoff(demand.backoffs)
         not_before_ms = wire.queued_at_ms(demand, state.now_ms) + ms(backoff)
-    return wire.job_of(
-        wanted.id, wanted.message, state.now_ms, sequence, not_before_ms, wanted.requirement
-    )
+    return wire.job_of(new.id, new.message, state.now_ms, sequence, not_before_ms, new.requirement)
 
 
 def _no_bot(shape: Shape) -> str:
@@ -152,7 +158,7 @@ def _no_bot(shape: Shape) -> str:
     return printable(f"no bot with {', '.join(needs)} is online" if needs else "no bot is online")
 
 
-def arm(state: State, reservation: Reservation, unmatched_since_ms: int) -> None:
+def arm(state: PoolState, reservation: Reservation, unmatched_since_ms: int) -> None:
     """Sets the time at which a queued reservation's timeouts are next looked at.
 
     `unmatched_since_ms` is the earliest that its wait for a matching bot can have begun.
@@ -162,13 +168,13 @@ def arm(state: State, reservation: Reservation, unmatched_since_ms: int) -> None
     if match_ms is not None and (due_ms is None or unmatched_since_ms + match_ms < due_ms):
         due_ms = unmatched_since_ms + match_ms
     if due_ms is not None:
-        state.reservation_deadlines.arm(reservation, due_ms)
+        state.reservations.deadlines.arm(reservation, due_ms)
 
 
-def review(state: State, reservation: Reservation) -> None:
+def review(state: PoolState, reservation: Reservation) -> None:
     """Acts on a reservation's timeouts that have run out."""
-    if reservation.run:
-        assignments.review(state, reservation, reservation.run)
+    if reservation.assignment:
+        assignments.review(state, reservation, reservation.assignment)
         return
     assert reservation.timeouts is not None
     start_by_ms, match_ms, _, _ = reservation.timeouts
@@ -180,7 +186,7 @@ def review(state: State, reservation: Reservation) -> None:
     if match_ms is None:
         arm(state, reservation, state.now_ms)
         return
-    online_ms = last_online_ms(state, reservation.job.shape)
+    online_ms = state.matcher.last_online_ms(reservation.job.shape, state.awake_ms)
     if online_ms == state.awake_ms:
         arm(state, reservation, state.now_ms + max(0, _MIN_MATCH_CHECK_MS - match_ms))
         return
@@ -194,66 +200,71 @@ def review(state: State, reservation: Reservation) -> None:
         arm(state, reservation, since_ms)
 
 
-def _withdraw(state: State, reservation: Reservation) -> None:
-    if not state.unread.discard(reservation):
-        state.tell(JobEnded(reservation.job.id, finished=False))
-    state.forget(reservation)
+def _withdraw(state: PoolState, reservation: Reservation) -> None:
+    if not state.reservations.unparsed.discard(reservation):
+        state.scheduler.tell(JobEnded(reservation.job.id, finished=False), state.now_ms)
+    state.reservations.forget(reservation)
 
 
-def _end(state: State, reservation: Reservation, ending: assignments.Outcome) -> None:
+def _end(
+    state: PoolState, reservation: Reservation, ending: assignments.ReservationOutcome
+) -> None:
     reconcile = ending.state != reservations_pb2.RESERVATION_CANCELLED
-    state.record_end(reservation, ending.SerializeToString(), reconcile=reconcile)
+    state.reservations.record_end(reservation, ending.SerializeToString(), reconcile=reconcile)
     _withdraw(state, reservation)
 
 
 def cancel(
-    state: State, reservation_id: str, *, only_if_pending: bool = False, force: bool = False
+    state: PoolState, reservation_id: str, *, only_if_pending: bool = False, force: bool = False
 ) -> reservations_pb2.CancelResult.ValueType | RefusedError:
     reservation = state.reservations.get(reservation_id)
     if reservation is None:
-        if state.ended_before.get(reservation_id):
+        if state.reservations.has_ended(reservation_id):
             return reservations_pb2.TASK_ALREADY_FINISHED
-        state.ended_before[reservation_id] = False
-        state.changes.end(reservation_id, b"", None, None)
+        state.reservations.add_tombstone(reservation_id)
         return unknown(reservation_id)
-    run = reservation.run
-    if run is None:
+    assignment = reservation.assignment
+    if assignment is None:
         _end(state, reservation, assignments.cancelled())
         return reservations_pb2.CANCELED
-    if run.ended:
+    if assignment.ended:
         return reservations_pb2.TASK_ALREADY_FINISHED
     if only_if_pending:
         return reservations_pb2.TASK_ALREADY_ASSIGNED
-    assignments.decide(state, run, assignments.cancelled(), Revocation(cause=Revocation.CANCELLED))
+    assignments.decide(
+        state, assignment, assignments.cancelled(), Revocation(cause=Revocation.CANCELLED)
+    )
     if force:
-        assignments.end_grace(state, run)
-    return reservations_pb2.CANCELLING if run.awaited else reservations_pb2.CANCELED
+        assignments.end_grace(state, assignment)
+    return reservations_pb2.CANCELLING if assignment.awaited else reservations_pb2.CANCELED
 
 
 def unknown(reservation_id: str) -> RefusedError:
     return not_found("name", f"there is no reservation {reservation_id}")
 
 
-def pending_reason(state: State, reservation_id: str) -> PendingReason | None:
+def pending_reason(state: PoolState, reservation_id: str) -> PendingReason | None:
     why = state.core.reason_of(reservation_id)
     return PendingReason(reason=why.reason, message=why.message) if why else None
 
 
-def progress(state: State, reservation_id: str, *, with_reason: bool) -> assignments.Outcome | None:
+def progress(
+    state: PoolState, reservation_id: str, *, with_reason: bool
+) -> assignments.ReservationOutcome | None:
     """Returns the fields that the backend sets, or None if the reservation is not in memory."""
     reservation = state.reservations.get(reservation_id)
     if reservation is None:
         return None
-    run = reservation.run
-    if run is None:
+    assignment = reservation.assignment
+    if assignment is None:
         reason = pending_reason(state, reservation_id) if with_reason else None
-        return assignments.Outcome(
+        return assignments.ReservationOutcome(
             state=reservations_pb2.RESERVATION_PENDING, pending_reason=reason
         )
-    view = assignments.Outcome.FromString(wire.placed(run.allocation).outcome)
-    if run.ended and run.outcome:
-        view.MergeFrom(run.outcome)
-    elif all(lease.acknowledged or not lease.awaited for lease in run.leases):
+    view = assignments.ReservationOutcome.FromString(wire.forms_of(assignment.allocation).outcome)
+    if assignment.ended and assignment.outcome:
+        view.MergeFrom(assignment.outcome)
+    elif all(lease.acknowledged or not lease.awaited for lease in assignment.leases):
         view.state = reservations_pb2.RESERVATION_ACTIVE
     else:
         view.state = reservations_pb2.RESERVATION_ASSIGNED

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 
 from slotwise.backend.bots import polls, sessions
-from slotwise.backend.leader.loop import Office
+from slotwise.backend.leader.loop import CurrentLeader
 from slotwise.backend.model.records import Poll
 from slotwise.backend.model.validation import MAX_LEASES, check_bot_id, check_parent
-from slotwise.backend.state.pool import State, ms
+from slotwise.backend.state.pool import PoolState, ms
 from slotwise.remoteworkers import bots_pb2
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import Call, allow
@@ -17,9 +17,9 @@ _MAX_DEADLINE_MARGIN_SECONDS = 5.0
 
 
 class BotsService:
-    def __init__(self, office: Office) -> None:
-        self._office = office
-        self._settings = office.settings
+    def __init__(self, current: CurrentLeader) -> None:
+        self._current = current
+        self._settings = current.settings
 
     @allow(Role.BOT)
     async def create_bot_session(
@@ -28,7 +28,7 @@ class BotsService:
         check_parent(self._settings.pool, request.parent)
         check_bot_id(request.bot_session.bot_id)
 
-        def open_session(state: State) -> bots_pb2.BotSession:
+        def open_session(state: PoolState) -> bots_pb2.BotSession:
             earlier = state.bots.get(request.bot_session.bot_id)
             was_open = bool(earlier and earlier.session)
             bot = sessions.open_session(state, request.bot_session, call.caller.token_id)
@@ -36,7 +36,7 @@ class BotsService:
             reply.replaced_another = was_open
             return reply
 
-        return await self._office.leader.hear_bot(open_session)
+        return await self._current.leader.hear_bot(open_session)
 
     @allow(Role.BOT)
     async def update_bot_session(
@@ -44,8 +44,8 @@ class BotsService:
     ) -> bots_pb2.BotSession:
         if len(request.bot_session.leases) > MAX_LEASES:
             raise invalid("bot_session.leases", f"at most {MAX_LEASES:,} are allowed")
-        leader = self._office.leader
-        until_ms = leader.term.awake_ms() + ms(self._hold_seconds(call))
+        leader = self._current.leader
+        until_ms = leader.term.awake_ms() + ms(self._poll_seconds(call))
         poll = Poll(asyncio.get_running_loop().create_future(), request.bot_session.hold, until_ms)
         token_id = call.caller.token_id
         try:
@@ -57,7 +57,7 @@ class BotsService:
                 leader.hear_bot(lambda state: sessions.hang_up(state, request.name, poll))
             raise
 
-    def _hold_seconds(self, call: Call) -> float:
+    def _poll_seconds(self, call: Call) -> float:
         seconds = min(self._settings.poll_timeout, self._settings.session_timeout / 2)
         if call.seconds_left is None:
             return seconds

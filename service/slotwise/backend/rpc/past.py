@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 from slotwise.backend.model.wire import milliseconds
 from slotwise.backend.rpc import replaying
-from slotwise.backend.rpc.replaying import Question
+from slotwise.backend.rpc.replaying import ReplayQuestion
 from slotwise.backend.store.archive import Archive
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
@@ -23,7 +23,7 @@ def _note(text: str) -> pools_pb2.Explanation:
     return pools_pb2.Explanation(notes=[text])
 
 
-class Historian:
+class WaitReplayer:
     """The explainer of past waits. It replays the recording for one caller at a time."""
 
     def __init__(self, archive: Archive) -> None:
@@ -38,7 +38,9 @@ class Historian:
             return _note("too many others are asking about the past; try again shortly")
         start_ms = milliseconds(request.start_time)
         end_ms = milliseconds(request.end_time) if request.HasField("end_time") else now_ms
-        question = Question(b"", request.task_id, caller.namespaces, seconds / 2, end_ms, None)
+        question = ReplayQuestion(
+            b"", request.task_id, caller.namespaces, seconds / 2, end_ms, None
+        )
         self._waiting += 1
         try:
             async with asyncio.timeout(seconds), self._turn:
@@ -54,7 +56,9 @@ class Historian:
         finally:
             self._waiting -= 1
 
-    async def _ask(self, question: Question, start_ms: int, end_ms: int) -> pools_pb2.Explanation:
+    async def _ask(
+        self, question: ReplayQuestion, start_ms: int, end_ms: int
+    ) -> pools_pb2.Explanation:
         position = await self._archive.segment_before(start_ms)
         if position is None:
             return _note("nothing is recorded")
@@ -76,7 +80,7 @@ class Historian:
         return reply
 
 
-async def _answer_in_child(question: Question) -> pools_pb2.Explanation:
+async def _answer_in_child(question: ReplayQuestion) -> pools_pb2.Explanation:
     """Replays in a child process, as a thread would compete with the leader's loop."""
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-P", "-m", replaying.__name__, stdin=PIPE, stdout=PIPE

@@ -8,13 +8,13 @@ from google.protobuf.empty_pb2 import Empty
 
 from slotwise.backend.bots import drains
 from slotwise.backend.leader import configuration
-from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation, wire
 from slotwise.backend.rpc import reports
-from slotwise.backend.rpc.past import Historian
-from slotwise.backend.rpc.reasons import Reasons, placed_reason
+from slotwise.backend.rpc.past import WaitReplayer
+from slotwise.backend.rpc.reasons import ReasonLister, placed_reason
 from slotwise.backend.rpc.replaying import MAX_SECONDS
-from slotwise.backend.state.pool import State
+from slotwise.backend.state.pool import PoolState
 from slotwise.backend.store.archive import Archive
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import quoted
@@ -41,24 +41,24 @@ _TIMELINE_ASIDE_SECONDS = 5
 
 
 class PoolsService:
-    def __init__(self, office: Office, database: Database) -> None:
-        self._office = office
-        self._pool = office.settings.pool
+    def __init__(self, current: CurrentLeader, database: Database) -> None:
+        self._current = current
+        self._pool = current.settings.pool
         self._archive = Archive(database, self._pool)
-        self._historian = Historian(self._archive)
-        self._reasons = Reasons()
+        self._replayer = WaitReplayer(self._archive)
+        self._reasons = ReasonLister()
 
     def _leader(self, pool: str) -> Leader:
         if (pool or DEFAULT) != self._pool:
             problem = f"this backend serves {self._pool}, not {quoted(pool or DEFAULT)}"
             raise not_found("pool", problem)
-        return self._office.leader
+        return self._current.leader
 
     @allow(*READERS)
     async def get_farm(self, request: pools_pb2.GetFarmRequest, call: Call) -> pools_pb2.FarmFile:
         row, counts = await self._leader(request.pool).ask(
             lambda state: (
-                state.pool_row,
+                state.configuration.row,
                 changed_counts(state.core.farm, state.core.shared_counts),
             )
         )
@@ -139,7 +139,7 @@ class PoolsService:
     ) -> pools_pb2.ListPendingReasonsResponse:
         check_batch("reservation_ids", request.reservation_ids)
 
-        def reasons(state: State) -> pools_pb2.ListPendingReasonsResponse:
+        def reasons(state: PoolState) -> pools_pb2.ListPendingReasonsResponse:
             ids = (
                 one
                 for one in request.reservation_ids
@@ -159,11 +159,11 @@ class PoolsService:
         )
         if not request.task_id:
             return present
-        if self._office.settings.recording:
+        if self._current.settings.recording:
             is_aside = present.reason and not request.HasField("trace_time")
             seconds = _TIMELINE_ASIDE_SECONDS if is_aside else MAX_SECONDS
             now_ms = leader.term.now_ms()
-            reply = await self._historian.explain(request, call.caller, now_ms, seconds)
+            reply = await self._replayer.explain(request, call.caller, now_ms, seconds)
         else:
             reply = pools_pb2.Explanation(notes=["recording is off, so the past is not known"])
         reply.MergeFrom(present)
@@ -178,13 +178,13 @@ class PoolsService:
             raise denied(f"this token can't use the namespace {quoted(shape.namespace)}")
 
         leader = self._leader(request.pool)
-        parsed = leader.requests.read(shape.request, call.caller.name)
+        parsed = leader.parser.submit(shape.request, call.caller.name)
         await parsed.done.wait()
 
-        def check(state: State) -> pools_pb2.CheckDemandResponse:
+        def check(state: PoolState) -> pools_pb2.CheckDemandResponse:
             assert parsed.result is not None
-            state.shapes.check(shape, "demand")
-            state.shapes.check_request(shape, parsed.result, "demand")
+            state.configuration.shapes.check(shape, "demand")
+            state.configuration.shapes.check_request(shape, parsed.result, "demand")
             reply = pools_pb2.CheckDemandResponse()
             if why := state.core.check(shape):
                 reply.obstacle.reason, reply.obstacle.message = why
@@ -209,7 +209,9 @@ class PoolsService:
         yield pools_pb2.RecordingChunk(data=frames.end_mark())
 
 
-def _explain_present(state: State, reservation_id: str, caller: Caller) -> pools_pb2.Explanation:
+def _explain_present(
+    state: PoolState, reservation_id: str, caller: Caller
+) -> pools_pb2.Explanation:
     visible = reports.is_visible(state, reservation_id, caller)
     if visible and (why := placed_reason(state, reservation_id)):
         return pools_pb2.Explanation(reason=why.reason, message=why.message)

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from slotwise.backend.model.records import Holding, Run
-from slotwise.backend.state.pool import State
+from slotwise.backend.model.records import Assignment, Charge
+from slotwise.backend.state.pool import PoolState
 from slotwise.common.units import format_duration
 from slotwise.scheduler.model.decisions import GroupKey
 from slotwise.v1.scheduling_pb2 import PendingReason
@@ -15,14 +15,14 @@ _FRESH_SECONDS = 0.05
 _NEXT = PendingReason(reason="NEXT", message="it fits, and starts when its turn comes")
 
 
-class Reasons:
+class ReasonLister:
     """The source of reasons for listings: fresh ones within its budget, then the last known."""
 
     def __init__(self) -> None:
         self._second = 0
         self._spent_seconds = 0.0
 
-    def of(self, state: State, ids: Iterable[str]) -> Iterator[tuple[str, PendingReason]]:
+    def of(self, state: PoolState, ids: Iterable[str]) -> Iterator[tuple[str, PendingReason]]:
         by_group: dict[GroupKey, PendingReason | None] = {}
         for one in ids:
             if group := state.core.group_of(one):
@@ -34,7 +34,7 @@ class Reasons:
             if reason:
                 yield one, reason
 
-    def _queued_reason(self, state: State, reservation_id: str) -> PendingReason | None:
+    def _queued_reason(self, state: PoolState, reservation_id: str) -> PendingReason | None:
         start = time.monotonic()
         if int(start) != self._second:
             self._second, self._spent_seconds = int(start), 0.0
@@ -51,26 +51,27 @@ class Reasons:
         return PendingReason(reason=why.reason, message=why.message) if why else None
 
 
-def placed_reason(state: State, reservation_id: str) -> PendingReason | None:
+def placed_reason(state: PoolState, reservation_id: str) -> PendingReason | None:
     """Says why a placed task has not started on its hosts. Returns None if it is not placed."""
-    run = state.reservations[reservation_id].run
-    if run is None:
+    assignment = state.reservations[reservation_id].assignment
+    if assignment is None:
         return None
-    if run.decided or run.ended:
-        cause = run.outcome.status.message if run.outcome else ""
-        message = f"its place on {_listed([lease.host for lease in run.leases])} was given up"
+    if assignment.decided or assignment.ended:
+        cause = assignment.outcome.status.message if assignment.outcome else ""
+        hosts = [lease.host for lease in assignment.leases]
+        message = f"its place on {_listed(hosts)} was given up"
         return PendingReason(reason="ASSIGNED", message=message + (f": {cause}" if cause else ""))
-    return PendingReason(reason="ASSIGNED", message=_not_started(state, run))
+    return PendingReason(reason="ASSIGNED", message=_not_started(state, assignment))
 
 
-def _not_started(state: State, run: Run) -> str:
-    leases = [lease for lease in run.leases if lease.holding is Holding.ROOM]
+def _not_started(state: PoolState, assignment: Assignment) -> str:
+    leases = [lease for lease in assignment.leases if lease.charge is Charge.ROOM]
     late = [lease.host for lease in leases if not lease.acknowledged]
     bots = []
     for name in late or [lease.host for lease in leases]:
         silent_seconds = (state.awake_ms - state.bots[name].heard_ms) / 1000
         bots.append(f"{name} (last heard {format_duration(silent_seconds)} ago)")
-    since = format_duration((state.now_ms - run.started_ms) / 1000)
+    since = format_duration((state.now_ms - assignment.started_ms) / 1000)
     return f"it was placed {since} ago, and waits to be started by {_listed(bots)}"
 
 

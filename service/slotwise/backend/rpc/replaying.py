@@ -15,7 +15,7 @@ from slotwise.v1 import pools_pb2
 MAX_SECONDS = 20
 
 
-class Question(NamedTuple):
+class ReplayQuestion(NamedTuple):
     stored: bytes
     task: str
     namespaces: tuple[str, ...]
@@ -30,7 +30,7 @@ class Question(NamedTuple):
         return not self.namespaces or job.shape.namespace in self.namespaces
 
 
-def answer(question: Question) -> pools_pb2.Explanation:
+def answer(question: ReplayQuestion) -> pools_pb2.Explanation:
     stored, task, _, seconds, now_ms, trace_ms = question
     try:
         if question.namespaces and not _is_in_view(question):
@@ -50,7 +50,7 @@ def answer(question: Question) -> pools_pb2.Explanation:
     return reply
 
 
-def _is_in_view(question: Question) -> bool:
+def _is_in_view(question: ReplayQuestion) -> bool:
     """Returns whether the caller may see the task. A hidden task looks like an unknown one."""
     for entry in Recording.from_chunks(question.stored).entries():
         if isinstance(entry, Checkpoint):
@@ -66,5 +66,5 @@ def _is_in_view(question: Question) -> bool:
 if __name__ == "__main__":
     # The alarm ends this process even if its parent has died.
     signal.alarm(MAX_SECONDS)
-    reply = answer(Question(*pickle.load(sys.stdin.buffer)))
+    reply = answer(ReplayQuestion(*pickle.load(sys.stdin.buffer)))
     sys.stdout.buffer.write(reply.SerializeToString())

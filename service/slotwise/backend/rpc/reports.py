@@ -3,30 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from slotwise.backend.bots.status import bot_state
 from slotwise.backend.model.records import Bot
-from slotwise.backend.state.pool import State
-from slotwise.remoteworkers import bots_pb2
+from slotwise.backend.state.pool import PoolState
 from slotwise.scheduler.model.views import LimitView
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
-
-
-def bot_state(bot: Bot) -> pools_pb2.Bot.State.ValueType:
-    status = bot.description.status
-    if bot.session is None:
-        return pools_pb2.Bot.OFFLINE
-    if status in (bots_pb2.UNHEALTHY, bots_pb2.INITIALIZING, bots_pb2.BOT_STATUS_UNSPECIFIED):
-        return pools_pb2.Bot.UNHEALTHY
-    if bot.draining or status != bots_pb2.OK:
-        return pools_pb2.Bot.DRAINING if bot.leases else pools_pb2.Bot.DRAINED
-    return pools_pb2.Bot.BUSY if bot.leases else pools_pb2.Bot.IDLE
 
 
 def _used(bots: Sequence[Bot]) -> Counter[str]:
     used: Counter[str] = Counter()
     for bot in bots:
         for lease in bot.leases.values():
-            for resource, amount in lease.run.allocation.hosts[lease.rank].records:
+            for resource, amount in lease.assignment.allocation.hosts[lease.rank].records:
                 used[resource] += amount
     return used
 
@@ -50,7 +39,7 @@ def describe_bot(bot: Bot) -> pools_pb2.Bot:
     return view
 
 
-def list_bots(state: State, after: str, count: int) -> pools_pb2.ListBotsResponse:
+def list_bots(state: PoolState, after: str, count: int) -> pools_pb2.ListBotsResponse:
     names = sorted(name for name in state.bots if name > after)
     return pools_pb2.ListBotsResponse(
         bots=[describe_bot(state.bots[name]) for name in names[:count]],
@@ -65,7 +54,7 @@ def _may_see(caller: Caller, limit: LimitView) -> bool:
     return not caller.namespaces or limit.per != "user" or limit.subject == caller.name
 
 
-def _open_queues(state: State, caller: Caller) -> set[str]:
+def _open_queues(state: PoolState, caller: Caller) -> set[str]:
     """Returns the queues in which the caller's namespaces could have work."""
     farm = state.core.farm
     if not caller.namespaces:
@@ -81,7 +70,7 @@ def _why_out_of_service(bot: Bot) -> str:
     return pools_pb2.Bot.State.Name(state).lower()
 
 
-def usage(state: State, caller: Caller) -> pools_pb2.PoolUsage:
+def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
     online = [bot for bot in state.bots.values() if bot.session]
     capacity: Counter[str] = Counter()
     for bot in online:
@@ -121,12 +110,12 @@ def usage(state: State, caller: Caller) -> pools_pb2.PoolUsage:
     return reply
 
 
-def is_visible(state: State, reservation_id: str, caller: Caller) -> bool:
+def is_visible(state: PoolState, reservation_id: str, caller: Caller) -> bool:
     reservation = state.reservations.get(reservation_id)
     return reservation is not None and caller.sees(reservation.job.shape.namespace)
 
 
-def explain(state: State, reservation_id: str, caller: Caller) -> pools_pb2.Explanation:
+def explain(state: PoolState, reservation_id: str, caller: Caller) -> pools_pb2.Explanation:
     """Explains a wait. The reply is empty unless the reservation is pending and visible."""
     visible = is_visible(state, reservation_id, caller)
     found = state.core.explain(reservation_id, state.now_ms) if visible else None

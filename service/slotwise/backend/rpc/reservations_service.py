@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
-from slotwise.backend.leader.loop import Leader, Office
+from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation
 from slotwise.backend.model.requirements import split_off
 from slotwise.backend.parsing.parser import wait_for_all
 from slotwise.backend.reservations import queueing
-from slotwise.backend.reservations.queueing import Wanted
-from slotwise.backend.state.pool import State
+from slotwise.backend.reservations.queueing import NewReservation
+from slotwise.backend.state.pool import PoolState
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
 from slotwise.remoteworkers.reservations_pb2 import Reservation
@@ -34,9 +34,9 @@ _OUTPUT_FIELDS = (
 
 
 class ReservationsService:
-    def __init__(self, office: Office) -> None:
-        self._office = office
-        self._pool = office.settings.pool
+    def __init__(self, current: CurrentLeader) -> None:
+        self._current = current
+        self._pool = current.settings.pool
         self._prefix = reservation_name(self._pool, "")
 
     @allow(Role.WORKER)
@@ -59,7 +59,7 @@ class ReservationsService:
             seconds = min(seconds, call.seconds_left * 0.9)
         if seconds:
             reservation_id = validation.reservation_id(self._prefix, request.name)
-            await _wait_for_end(self._office.leader, reservation_id, seconds)
+            await _wait_for_end(self._current.leader, reservation_id, seconds)
         return await self._get_one(request.name)
 
     @allow(Role.WORKER)
@@ -70,7 +70,7 @@ class ReservationsService:
         if request.intent not in (reservations_pb2.ONLY_IF_PENDING, reservations_pb2.ANY):
             raise invalid("intent", "must be ONLY_IF_PENDING or ANY")
         gentle = request.intent == reservations_pb2.ONLY_IF_PENDING
-        result = await self._office.leader.change(
+        result = await self._current.leader.change(
             lambda state: queueing.cancel(state, reservation_id, only_if_pending=gentle),
             [reservation_id],
         )
@@ -97,14 +97,14 @@ class ReservationsService:
     ) -> batch_pb2.BatchReservationsResponse:
         items = self._ids(request.parent, request.names)
 
-        def cancel(state: State) -> list[object]:
+        def cancel(state: PoolState) -> list[object]:
             return [
                 queueing.cancel(state, one, force=request.force) if isinstance(one, str) else one
                 for one in items
             ]
 
         ids = [one for one in items if isinstance(one, str)]
-        return _response(await self._office.leader.change(cancel, ids, len(items)))
+        return _response(await self._current.leader.change(cancel, ids, len(items)))
 
     def _ids(self, parent: str, names: Sequence[str]) -> list[str | RefusedError]:
         validation.check_parent(self._pool, parent)
@@ -120,22 +120,24 @@ class ReservationsService:
     async def _create(
         self, parent: str, messages: Sequence[Reservation], *, patient: bool
     ) -> list[RefusedError | None]:
-        """A batch mixes users, so it does not wait for requests that are slow to parse."""
+        """Creates reservations. Only a `patient` call waits for slow parses: batches mix users."""
         validation.check_parent(self._pool, parent)
-        leader = self._office.leader
-        batch = [self._wanted(leader, message) for message in messages]
-        good = [wanted for wanted in batch if isinstance(wanted, Wanted)]
-        size_bytes = sum([len(wanted.body) for wanted in good])
+        leader = self._current.leader
+        batch = [self._checked(leader, message) for message in messages]
+        good = [new for new in batch if isinstance(new, NewReservation)]
+        size_bytes = sum([len(new.body) for new in good])
         size_bytes += sum([len(one.requirement.body) for one in good if one.requirement])
         weight = len(batch) + size_bytes // _BYTES_PER_WEIGHT
-        ids = [wanted.id for wanted in good]
-        readings = {one.reading for one in good if patient or not one.reading.is_long}
-        await wait_for_all(readings, None if patient else _PARSE_SECONDS)
+        ids = [new.id for new in good]
+        parses = {one.parse for one in good if patient or not one.parse.is_long}
+        await wait_for_all(parses, None if patient else _PARSE_SECONDS)
         return await leader.change(lambda state: queueing.create(state, batch), ids, weight)
 
-    def _wanted(self, leader: Leader, message: Reservation) -> Wanted | RefusedError:
+    def _checked(self, leader: Leader, message: Reservation) -> NewReservation | RefusedError:
         try:
-            wanted_id = validation.reservation_id(self._prefix, message.name, "reservation.name")
+            reservation_id = validation.reservation_id(
+                self._prefix, message.name, "reservation.name"
+            )
             validation.check_reservation(message)
             body = message.SerializeToString()
             validation.check_size("reservation", len(body))
@@ -144,8 +146,8 @@ class ReservationsService:
         request = message.demand.request
         if requirement := split_off(message, len(body)):
             request, body = requirement.request, message.SerializeToString()
-        reading = leader.requests.read(request, message.demand.user)
-        return Wanted(wanted_id, message, body, requirement, reading)
+        parse = leader.parser.submit(request, message.demand.user)
+        return NewReservation(reservation_id, message, body, requirement, parse)
 
     async def _get_one(self, name: str) -> Reservation:
         (found,) = await self._get([validation.reservation_id(self._prefix, name)], True)
@@ -156,7 +158,7 @@ class ReservationsService:
     async def _get(
         self, items: Sequence[str | RefusedError], with_reasons: bool
     ) -> list[Reservation | RefusedError]:
-        leader = self._office.leader
+        leader = self._current.leader
         ids = [one for one in items if isinstance(one, str)]
         live = await leader.ask(
             lambda state: {
@@ -193,13 +195,11 @@ def _response(results: Sequence[object]) -> batch_pb2.BatchReservationsResponse:
 async def _wait_for_end(leader: Leader, reservation_id: str, seconds: float) -> None:
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def watch(state: State) -> bool:
+    def watch(state: PoolState) -> bool:
         reservation = state.reservations.get(reservation_id)
-        if reservation is None or (reservation.run and reservation.run.ended):
+        if reservation is None or (reservation.assignment and reservation.assignment.ended):
             return False
-        watchers = state.end_watchers.setdefault(reservation_id, set())
-        watchers -= {watcher for watcher in watchers if watcher.done()}
-        watchers.add(ended)
+        state.end_watchers.add(reservation_id, ended)
         return True
 
     try:

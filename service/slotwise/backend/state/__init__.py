@@ -1,1 +1,1 @@
-"""The leader's memory of its pool. Each part is a class that alone changes its own fields."""
+"""The leader's memory of its pool, in parts that each keep their own fields in step."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from slotwise.backend.model.records import Bot, Holding, Reservation, Run
+from slotwise.backend.model.records import Assignment, Bot, Charge, Reservation
 from slotwise.backend.model.requirements import Requirement
-from slotwise.backend.model.wire import placed
+from slotwise.backend.model.wire import forms_of
 from slotwise.backend.store.lookup import by_keys_sql
 from slotwise.db.bulk import Writes, insert_sql, rows_sql, upsert_sql
 from slotwise.db.notifications import Channel
@@ -172,35 +172,40 @@ def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
     }
     if reservation.requirement:
         row["requirement"] = reservation.requirement.digest
-    if run := reservation.run:
-        row["started_ms"] = run.started_ms
-        row["placement"] = placed(run.allocation).stored_placement
-        if run.ready or run.outcome or run.evicted_for or run.awaited < len(run.leases):
-            row["progress"] = _progress(run)
+    if assignment := reservation.assignment:
+        row["started_ms"] = assignment.started_ms
+        row["placement"] = forms_of(assignment.allocation).stored_placement
+        if (
+            assignment.ready
+            or assignment.outcome
+            or assignment.evicted_for
+            or assignment.awaited < len(assignment.leases)
+        ):
+            row["progress"] = _progress(assignment)
     return row
 
 
-def _progress(run: Run) -> str:
+def _progress(assignment: Assignment) -> str:
     """The `progress` column: JSON that says what has happened to the leases."""
     leases = [
         (
-            lease.holding,
+            lease.charge,
             lease.awaited,
             lease.revocation.SerializeToString().hex()
-            if lease.revocation and lease.holding is Holding.ROOM
+            if lease.revocation and lease.charge is Charge.ROOM
             else None,
         )
-        for lease in run.leases
+        for lease in assignment.leases
     ]
     return json.dumps(
         {
             "leases": leases,
-            "ready": run.ready,
-            "outcome": run.outcome.SerializeToString().hex() if run.outcome else None,
-            "decided": run.decided,
-            "settled": run.settled,
-            "evicted_for": run.evicted_for,
-            "hold_until_ms": run.hold_until_ms,
+            "ready": assignment.ready,
+            "outcome": assignment.outcome.SerializeToString().hex() if assignment.outcome else None,
+            "decided": assignment.decided,
+            "settled": assignment.settled,
+            "evicted_for": assignment.evicted_for,
+            "hold_until_ms": assignment.charged_until_ms,
         }
     )
 
