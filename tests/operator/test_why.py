@@ -110,3 +110,14 @@ def test_why_and_ls_name_the_frozen_bot_that_a_task_was_given_to(make_farm):
     bot.thaw()
     client.wait(task, timeout=60)
     assert "waits to be started" not in farm.cli("why", task).stdout
+
+
+def test_why_names_the_offline_bot_that_a_task_asks_for(make_farm):
+    farm = make_farm(bots=2)
+    gone, _ = farm.all("bot")
+    gone.stop()
+    task = farm.cli("submit", "-d", f"id={gone.name}", "--wait-for-capacity", "true").stdout.strip()
+    wait_until(lambda: farm.client().get(task).pending_reason.reason == "NO_HOST_MATCHES")
+
+    why = farm.json("why", task)["message"]
+    assert why.startswith(f"the bot {gone.name}, which has the dimensions that it asks for, is off")

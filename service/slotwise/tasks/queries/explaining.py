@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from slotwise.common.errors import quoted
-from slotwise.common.ids import format_task_id, head_key
+from slotwise.common.errors import InputError, quoted
+from slotwise.common.ids import format_task_id, head_key, parse_task_id
 from slotwise.common.times import to_duration
 from slotwise.common.units import format_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
 from slotwise.tasks.queries.finder import TaskFinder
+from slotwise.tasks.queries.lost_bots import lost_holder_causes, offline_causes
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.relay import LeaderRelay
 from slotwise.tasks.reservations import fill_demand
@@ -29,6 +31,7 @@ from slotwise.v1.task_pb2 import Slice, Task
 _ASIDE_SECONDS = 2.0
 _SHORTEST_HOLD_SECONDS = 1
 _DEPENDENCIES_NAMED = 10
+_BOTS_READ_AT_ONCE = 1000
 
 _DISPATCHING = PendingReason(
     reason="DISPATCHING",
@@ -73,7 +76,7 @@ class Explainer:
 
     async def explain(self, view: View, at: Timestamp | None, call: Call) -> pools_pb2.Explanation:
         if view.is_array:
-            view = await self._telling_element(view)
+            view = replace(await self._telling_element(view), spec=view.spec)
         row, task = view.live, view.to_task()
         request = pools_pb2.ExplainWaitRequest(
             pool=task.pool, task_id=task.id, start_time=task.create_time, trace_time=at
@@ -98,7 +101,34 @@ class Explainer:
                 raise
             return pools_pb2.Explanation(reason=_NO_BACKEND.reason, message=_NO_BACKEND.message)
         _add_own_part(explanation, task)
+        if isinstance(row, ToRun) and row.reapable and at is None:
+            causes = lost_holder_causes(await self._holders(explanation, call))
+            dimensions = view.spec.task.slices[row.slice_index].dimensions
+            if dimensions and explanation.reason == "NO_HOST_MATCHES":
+                causes += offline_causes(await self._bots(task.pool, call), dimensions)
+            explanation.message = "; ".join([*causes, explanation.message])
         return explanation
+
+    async def _holders(self, explanation: pools_pb2.Explanation, call: Call) -> list[Task]:
+        keys = []
+        for holder in explanation.holders:
+            # Another client of the backend may name its work in any way.
+            with suppress(InputError):
+                keys.append(parse_task_id(holder))
+        views = await self._finder.existing(keys)
+        return [view.to_task() for view in views if call.caller.sees(view.spec.task.namespace)]
+
+    async def _bots(self, pool: str, call: Call) -> list[pools_pb2.Bot]:
+        request = pools_pb2.ListBotsRequest(pool=pool, page_size=_BOTS_READ_AT_ONCE)
+        bots: list[pools_pb2.Bot] = []
+        with suppress(RefusedError):
+            while True:
+                page = await self._relay.ask_leader("ListBots", request, _aside(call))
+                bots += page.bots
+                if not page.next_page_token:
+                    break
+                request.page_token = page.next_page_token
+        return bots
 
     async def notes(self, task: Task, call: Call) -> list[str]:
         """What a submitter should know at once: how requests were read, and what can never run."""
