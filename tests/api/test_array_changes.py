@@ -143,3 +143,15 @@ async def test_a_cancel_by_queue_reaches_unmade_elements_and_spares_those_elsewh
     assert reply.cancelled == (await service.counts("1"))["CANCELLED"] == 2600 - strays
     assert await service.ids(parent="1", states=["WAITING"]) == ["1[2]"] * strays
     await service.CancelTask(id="1")
+
+
+async def test_a_retry_of_an_array_names_the_elements_whose_move_it_does_not_keep(service):
+    await service.submit(array="1-2", hold=True)
+    await service.MoveTask(id="1[2]", priority=7)
+    await service.CancelTask(id="1")
+
+    (whole,) = (await service.RetryTask(id="1")).tasks
+    (alone,) = (await service.RetryTask(id="1[2]")).tasks
+
+    assert "the priority 100, unlike 1[2];" in whole.notes[0]
+    assert (alone.priority, alone.notes) == (7, [])

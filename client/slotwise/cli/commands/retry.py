@@ -48,4 +48,7 @@ def _retry(client: Client, task_id: str, with_dependants: bool, request_id: str)
             say(f"To run them after task {reply.tasks[0].id}: {again}")
         elif typer.confirm(f"Run them after task {reply.tasks[0].id}?", default=True, err=True):
             reply = client.retry(task_id, with_dependants=True, request_id=key)
+    for task in reply.tasks:
+        for note in task.notes:
+            say(note)
     return list(reply.tasks)

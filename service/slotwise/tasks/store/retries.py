@@ -35,6 +35,15 @@ _FAILED_ELEMENTS = Query(
     WHERE key > %(key)s::bigint AND key <= %(last)s::bigint AND state || '' <> 'SUCCEEDED'
     """,
 )
+_MOVED_ELEMENTS = Query(
+    int,
+    """SELECT element.key FROM task_result AS element, task_result AS head
+    WHERE head.key = %(key)s::bigint AND element.key > %(key)s::bigint
+        AND element.key <= %(last)s::bigint AND element.state || '' <> 'SUCCEEDED'
+        AND (coalesce(element.queue_alias, element.queue), element.priority)
+            <> (coalesce(head.queue_alias, head.queue), head.priority)
+    ORDER BY element.key LIMIT %(limit)s::integer""",
+)
 _RETRIES = Query(int, "SELECT id FROM task WHERE retry_of = ANY(%(keys)s::bigint[])")
 
 
@@ -69,6 +78,11 @@ async def unmet_dependencies(database: Database, key: int) -> set[int]:
 
 async def failed_elements(database: Database, key: int) -> list[int]:
     return await database.fetch(_FAILED_ELEMENTS, key=key, last=last_key(key))
+
+
+async def moved_elements(database: Database, key: int, limit: int) -> list[int]:
+    """The first failed elements that ended with another queue or priority than their array."""
+    return await database.fetch(_MOVED_ELEMENTS, key=key, last=last_key(key), limit=limit)
 
 
 async def retries_of(database: Database, key: int) -> list[int]:

@@ -12,7 +12,7 @@ from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
-from slotwise.tasks.submit.retry import task_to_repeat
+from slotwise.tasks.submit.retry import notes_on_retry, task_to_repeat
 from slotwise.tasks.submit.submitter import Submitter
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import RetryTaskRequest, RetryTaskResponse
@@ -54,8 +54,11 @@ class Retrier:
             # A repeat of the call finds none left to retry, and must still name them.
             keys += await dependent_retries(self._store.database, keys[0])
         stored = await self._owned_by(list(dict.fromkeys(keys)), caller)
+        tasks = [one.to_task() for one in stored]
+        for task in tasks:
+            task.notes.extend(await notes_on_retry(self._store, task))
         return RetryTaskResponse(
-            tasks=[one.to_task() for one in stored],
+            tasks=tasks,
             skipped_dependants=[format_task_id(d.key) for d in dependants if d.key not in batch],
         )
 

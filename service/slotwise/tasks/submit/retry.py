@@ -1,6 +1,7 @@
 """Working out the new task that runs an ended one again."""
 
 from slotwise.common.arrays import format_indices
+from slotwise.common.errors import quoted
 from slotwise.common.ids import (
     array_index,
     format_task_id,
@@ -12,6 +13,8 @@ from slotwise.tasks.queries.views import View, read_views
 from slotwise.tasks.store import retries
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
+
+_MOVED_NAMED = 5
 
 
 async def task_to_repeat(store: TaskStore, view: View) -> Task:
@@ -37,6 +40,22 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
             latest = await _latest_retry(store, on_key)
             task.after.add(id=format_task_id(latest), condition=dependency.condition)
     return task
+
+
+async def notes_on_retry(store: TaskStore, retry: Task) -> list[str]:
+    """Says so if elements that had been moved go back to their array's queue and priority."""
+    key = parse_task_id(retry.retry_of)
+    if not retry.array or array_index(key) is not None:
+        return []
+    moved = await retries.moved_elements(store.database, key, _MOVED_NAMED + 1)
+    if not moved:
+        return []
+    names = ", ".join(map(format_task_id, moved[:_MOVED_NAMED]))
+    more = " and more" if len(moved) > _MOVED_NAMED else ""
+    return [
+        f"every element of task {retry.id} has the queue {quoted(retry.queue)} and the priority "
+        f"{retry.priority}, unlike {names}{more}; an element retried by its own id keeps its own"
+    ]
 
 
 async def _failed_indices(store: TaskStore, key: int) -> str:
