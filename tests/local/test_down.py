@@ -109,3 +109,29 @@ def test_a_result_outlasts_a_disk_that_is_full_for_both_postgres_and_the_bot(sma
         local.cli("up")
         assert attempts(local, task_id) == ["SUCCEEDED"]
         assert local.cli("logs", task_id).stdout.split() == [str(n) for n in range(1, 100001)]
+
+
+@needs_root
+@pytest.mark.timeout(300)
+def test_down_returns_when_a_full_disk_has_blocked_a_command_that_prints(small_disk, tmp_path):
+    with local_farm(small_disk / "home") as local:
+        local.cli("up")
+        script = f"[ -e go ] && exit; {GATED}; head -c 20000000 /dev/urandom"
+        task_id = submit(local, tmp_path, script, "--collect", "never")
+        pids(tmp_path)
+        filler = small_disk / "filler"
+        try:
+            with suppress(OSError):
+                filler.write_bytes(bytes(shutil.disk_usage(small_disk).free + 2**20))
+            (tmp_path / "go").touch()
+            wait_until(lambda: list(small_disk.glob("home/bot/*/outbox/*.output")))
+            said = local.cli("down", timeout=100).stderr
+        finally:
+            filler.unlink()
+        cause, awaited, *_, last = said.splitlines()
+        assert "is full" in cause and awaited.startswith("Waiting for")
+        assert last.startswith("Not delivered yet") and last.endswith(f": task {task_id}.")
+        local.cli("up")
+        assert attempts(local, task_id) == ["EVICTED", "SUCCEEDED"]
+        evicted, succeeded = local.json("show", task_id)["attempts"]
+        assert "matched nothing" in str(succeeded) and "matched nothing" not in str(evicted)

@@ -36,10 +36,12 @@ def undelivered(home: Home) -> Undelivered:
     )
 
 
-def stop_bot(home: Home, on_wait: Callable[[list[str]], None] | None) -> list[Task] | None:
+def stop_bot(
+    home: Home, on_wait: Callable[[list[str] | None], None], *, lets_finish: bool
+) -> list[Task] | None:
     """Returns the tasks that this interrupted, or None if the servers could not say.
 
-    With `on_wait`, running tasks finish first, and it is told which they are.
+    `on_wait` is told first which tasks are running, or None if the servers cannot say.
     """
     farm, bot = running_farm(), read_started(home).get("bot")
     if not (farm and bot and bot.process()):
@@ -50,10 +52,9 @@ def stop_bot(home: Home, on_wait: Callable[[list[str]], None] | None) -> list[Ta
         farm.server, farm.token, tls_ca=farm.tls_ca, retry_seconds=_RETRY_SECONDS
     ) as client:
         running = _running_on(client, name)
-        if on_wait and running:
-            on_wait(running)
+        on_wait(running)
         # A bot that only has results to deliver would wait for ever on a farm that can't take them.
-        while on_wait and _has_commands(home, running) and not _exits(bot, _LOOK_AGAIN_SECONDS):
+        while lets_finish and _has_commands(home, running) and not _exits(bot, _LOOK_AGAIN_SECONDS):
             running = _running_on(client, name)
         signal_supervisor(home, signal.SIGUSR2)
         while home.is_supervised() and not _exits(bot, _POLL_SECONDS):

@@ -11,6 +11,9 @@ from typing import Any, Self
 
 from slotwise.common.errors import InputError
 
+# PostgreSQL takes room for its log 16 MB at a time, and stops when it can't.
+_FULL_DISK_BYTES = 32 * 2**20
+
 
 @dataclass(frozen=True, slots=True)
 class LocalFarm:
@@ -69,6 +72,10 @@ class Home:
     def outboxes(self) -> list[Path]:
         """Where its bot keeps undelivered results: a folder for each name that the bot has had."""
         return list(self.bot.glob("*/outbox"))
+
+    def is_disk_full(self) -> bool:
+        disk = os.statvfs(self.path)
+        return disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES
 
     def is_supervised(self) -> bool:
         try:

@@ -1,4 +1,5 @@
 from collections.abc import Collection
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -18,7 +19,7 @@ def down(
     """Stop the local farm. Its tasks are kept, and those that it interrupts start again at `up`."""
     home = Home.find()
     try:
-        interrupted = stop_bot(home, _say_awaited if wait else None)
+        interrupted = stop_bot(home, partial(_say_awaited, home, wait), lets_finish=wait)
     except KeyboardInterrupt:
         say("The farm is still up, and its bot takes no new work. Run `slotwise down` or `up`.")
         raise
@@ -38,8 +39,14 @@ def down(
     )
 
 
-def _say_awaited(ids: list[str]) -> None:
-    _say_ids("Waiting for", ids)
+def _say_awaited(home: Home, lets_finish: bool, ids: list[str] | None) -> None:
+    if ids != [] and home.is_disk_full():
+        say(f"The disk that holds {home.path} is full, so the bot may not get its output stored.")
+        if ids is None:
+            say("Waiting for the bot to end its tasks and try.")
+        _say_ids("Waiting for", ids or ())
+    elif lets_finish:
+        _say_ids("Waiting for", ids or ())
 
 
 def _say_ids(heading: str, ids: Collection[str]) -> None:

@@ -1,5 +1,4 @@
 import os
-import shutil
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
@@ -18,8 +17,6 @@ from slotwise.terminal.output import JsonOption, print_fields, print_json, say, 
 from slotwise.v1.admin_pb2 import FarmStatus
 
 _TROUBLED_SECONDS = 3
-# PostgreSQL takes room for its log 16 MB at a time, and stops when it can't.
-_FULL_DISK_BYTES = 32 * 2**20
 
 
 def status(json: JsonOption = False) -> None:
@@ -84,7 +81,7 @@ def _add_local_farm(report: dict[str, Any]) -> None:
     report["supervisor_pid"] = home.supervisor_pid()
     if not report["supervisor_pid"]:
         report["warnings"].append("the supervisor has died; `slotwise up` starts another")
-    if shutil.disk_usage(home.path).free < _FULL_DISK_BYTES:
+    if home.is_disk_full():
         report["warnings"].append(f"the disk that holds {home.path} is full")
     for role in read_plan(home):
         if role not in pids:

@@ -83,6 +83,8 @@ class CommandEnded(NamedTuple):
     peak_memory_bytes: int = 0
     collected: tuple[dict[str, Any], ...] = ()
     """The fields of each `CollectedFile`."""
+    collect_notices: tuple[str, ...] = ()
+    """Notices that hold only if the collected files are kept."""
     real_paths: dict[str, str] = {}  # noqa: RUF012
 
 

@@ -6,6 +6,8 @@ import signal
 import sys
 from typing import Any
 
+import psutil
+
 from slotwise.bot.keeper import wire
 from slotwise.bot.output import OutputQueue
 
@@ -23,6 +25,7 @@ class KeeperHandle(asyncio.Protocol):
         self.alive = True
         self._fate = "was killed"
         self._suspensions = 0
+        self._may_pause = True
         self._transport: asyncio.Transport
         self._received = bytearray()
         self._reply: asyncio.Future[Any] | None = None
@@ -34,6 +37,7 @@ class KeeperHandle(asyncio.Protocol):
 
     async def run(self, request: wire.RunCommand, output: OutputQueue) -> wire.CommandEnded:
         self._running = output, request.scratch_dir
+        self._may_pause = True
         try:
             ended: wire.CommandEnded = await self.ask(request)
             return ended
@@ -68,6 +72,16 @@ class KeeperHandle(asyncio.Protocol):
             self._fate = "was suspended again and again, so the bot ended both"
             self.close()
 
+    def read_on_if_command_is_gone(self) -> None:
+        """Ends a pause in reading, because the news of the command's end is behind its output.
+
+        What is left of that output is no more than the pipes and the keeper hold.
+        """
+        is_paused = self.alive and not self._transport.is_reading()
+        if is_paused and not psutil.Process(self.pid).children():
+            self._may_pause = False
+            self._resume()
+
     def _death(self) -> KeeperDiedError:
         return KeeperDiedError(f"the process that watched the command {self._fate}")
 
@@ -88,7 +102,7 @@ class KeeperHandle(asyncio.Protocol):
                 output, scratch_dir = self._running
                 if isinstance(message, wire.InScratch):
                     output.announce_scratch_dir(scratch_dir)
-                elif not output.write(message.stream, message.data) and not output.on_room:
+                elif not output.write(message.stream, message.data) and self._may_pause:
                     self._transport.pause_reading()
                     output.on_room = self._resume
 

@@ -34,7 +34,7 @@ class KeeperSupply:
         self._started = 0
         self._all: set[KeeperHandle] = set()
         self._idle: list[KeeperHandle] = []
-        self._checker = asyncio.create_task(self._wake_suspended_forever())
+        self._checker = asyncio.create_task(self._check_keepers_forever())
 
     async def acquire(self) -> KeeperHandle:
         while self._idle:
@@ -98,11 +98,12 @@ class KeeperSupply:
         while self._idle:
             os.waitpid(self._idle.pop().pid, 0)
 
-    async def _wake_suspended_forever(self) -> None:
+    async def _check_keepers_forever(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             for keeper in self._all:
                 keeper.wake_if_suspended()
+                keeper.read_on_if_command_is_gone()
 
     def _spawn(self, descriptor: int) -> int:
         roots = [os.path.dirname(path) for path in slotwise.__path__]

@@ -36,6 +36,8 @@ def result_of(
     if ended.errors:
         result.message = "; ".join(filter(None, (result.message, *ended.errors)))
     result.notices.extend(ended.notices)
+    if keeps_files(result):
+        result.notices.extend(ended.collect_notices)
     if ended.run_seconds is not None:
         result.run_time.FromNanoseconds(round(ended.run_seconds * 1e9))
     if ended.exit_code is not None:
@@ -47,6 +49,10 @@ def result_of(
     if ended.left_scratch:
         result.notices.extend(_left_in_scratch(attempt, request))
     return result
+
+
+def keeps_files(result: Attempt) -> bool:
+    return result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
 
 
 def _left_in_scratch(attempt: ClaimedAttempt, request: wire.RunCommand) -> list[str]:

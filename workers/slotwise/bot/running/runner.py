@@ -19,7 +19,7 @@ from slotwise.bot.keeper_control.task_fields import task_fields
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import task_environment
-from slotwise.bot.running.results import result_of
+from slotwise.bot.running.results import keeps_files, result_of
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.settings import SUBMITTER, BotSettings
 from slotwise.v1.task_pb2 import Attempt
@@ -150,7 +150,7 @@ class CommandRunner:
 
 
 def _has_files_to_store(ended: wire.CommandEnded, result: Attempt) -> bool:
-    return bool(ended.collected) and result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
+    return bool(ended.collected) and keeps_files(result)
 
 
 def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str]:

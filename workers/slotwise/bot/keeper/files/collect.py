@@ -124,7 +124,7 @@ def add_collected(ended: CommandEnded, patterns: Iterable[str]) -> CommandEnded:
     found = CollectedFiles(patterns)
     return ended._replace(
         errors=ended.errors + found.errors,
-        notices=ended.notices + found.notices,
+        collect_notices=tuple(found.notices),
         collected=tuple(file._asdict() for file in found.files),
         real_paths=found.real_paths,
     )
