@@ -150,3 +150,9 @@ def test_a_request_id_gives_the_same_task_after_a_named_file_has_changed(slotwis
     first = slotwise.submit(*words)
     write_script(tmp_path / "test.sh", 2000)
     assert slotwise.submit(*words) == first
+
+
+@pytest.mark.parametrize(("grace", "shown"), [("30s", []), ("2m", ["2m"]), ("0s", ["0s"])])
+def test_show_gives_a_grace_that_is_not_the_default(slotwise, grace, shown):
+    task_id = slotwise("submit", "--grace", grace, "true").out.strip()
+    assert re.findall(r"^Grace +(.*)", slotwise("show", task_id).out, re.MULTILINE) == shown

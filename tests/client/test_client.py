@@ -27,6 +27,26 @@ def client(farm):
     client.cancel_matching(task_filter(user="pat"))
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        "get",
+        "wait",
+        "wait_all",
+        "read_output",
+        "cancel",
+        "hold",
+        "release",
+        "move",
+        "retry",
+        "fetch",
+    ],
+)
+def test_a_number_for_an_id_is_named(client, method):
+    with pytest.raises(InputError, match="task_id takes text, not 1; pass it to str"):
+        getattr(client, method)(1)
+
+
 def test_the_blocking_client_has_every_method_of_the_asynchronous_one():
     assert {name for name in vars(AsyncClient) if not name.startswith("_")} <= set(vars(Client))
 

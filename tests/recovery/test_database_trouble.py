@@ -95,6 +95,8 @@ def test_a_frozen_database_is_named_even_to_a_token_that_the_api_has_not_seen(si
     for token in (stranger, farm.admin_token):
         assert "the database is not answering" in status(farm, token=token)["warnings"][0]
     assert_all_say(farm, "the database is not answering")
+    said = farm.cli("status", check=False, timeout=PATIENCE_SECONDS).stderr
+    assert said.endswith("the database is not answering\n")
     postgres.thaw()
     assert_recovers(farm)
 

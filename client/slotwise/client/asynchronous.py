@@ -13,6 +13,7 @@ from slotwise.client import following
 from slotwise.client.calls import Calls
 from slotwise.client.connection import find_connection
 from slotwise.client.errors import BatchError, SlotwiseError
+from slotwise.client.following import checked_id
 from slotwise.client.options import whole_number
 from slotwise.client.retries import RetryPolicy
 from slotwise.client.specs import PathLike, Strings, TaskSpec, strings, to_message
@@ -57,7 +58,7 @@ def task_filter(
         queue=queue,
         name=name,
         tags=strings(tags),
-        parent=array,
+        parent=checked_id(array),
     )
 
 
@@ -181,7 +182,7 @@ class AsyncClient:
         return (await self._calls.unary(AdminStub(self._calls.channel).GetCaller, Empty())).name
 
     async def get(self, task_id: str, *, outlast_outages: bool = False) -> Task:
-        calls, request = self._calls, pb.GetTaskRequest(id=task_id)
+        calls, request = self._calls, pb.GetTaskRequest(id=checked_id(task_id))
         return await calls.unary(calls.tasks.GetTask, request, outlast_outages=outlast_outages)
 
     async def list_tasks(
@@ -201,7 +202,7 @@ class AsyncClient:
 
     async def wait(self, task_id: str, *, timeout: float | None = None) -> Task:
         """The task once it has ended. After `timeout` seconds, raises `TimeoutError`."""
-        calls, request = self._calls, pb.WaitTaskRequest(id=task_id)
+        calls, request = self._calls, pb.WaitTaskRequest(id=checked_id(task_id))
         async with asyncio.timeout(timeout):
             await calls.confirm_server(task_id)
             return await calls.unary(calls.tasks.WaitTask, request, outlast_outages=True)
@@ -233,7 +234,9 @@ class AsyncClient:
         self, task_id: str, *, attempt: int = 0, follow: bool = True
     ) -> AsyncGenerator[Output, None]:
         """The output of one attempt; by default of the latest, and of any that follow it."""
-        request = pb.StreamOutputRequest(id=task_id, attempt=whole_number(attempt), follow=follow)
+        request = pb.StreamOutputRequest(
+            id=checked_id(task_id), attempt=whole_number(attempt), follow=follow
+        )
         async with aclosing(following.output(self._calls, request)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -247,7 +250,7 @@ class AsyncClient:
 
     async def cancel(self, task_id: str, *, force: bool = False) -> Task:
         """Cancels a task. With `force` a running command gets no grace, or no more of it."""
-        request = pb.CancelTaskRequest(id=task_id, force=force)
+        request = pb.CancelTaskRequest(id=checked_id(task_id), force=force)
         return await self._calls.unary(self._calls.tasks.CancelTask, request)
 
     async def cancel_matching(self, where: pb.TaskFilter, *, force: bool = False) -> int:
@@ -256,14 +259,16 @@ class AsyncClient:
         return (await self._calls.unary(self._calls.tasks.BatchCancelTasks, request)).cancelled
 
     async def hold(self, task_id: str) -> Task:
-        return await self._calls.unary(self._calls.tasks.HoldTask, pb.HoldTaskRequest(id=task_id))
+        return await self._calls.unary(
+            self._calls.tasks.HoldTask, pb.HoldTaskRequest(id=checked_id(task_id))
+        )
 
     async def release(self, task_id: str) -> Task:
-        request = pb.ReleaseTaskRequest(id=task_id)
+        request = pb.ReleaseTaskRequest(id=checked_id(task_id))
         return await self._calls.unary(self._calls.tasks.ReleaseTask, request)
 
     async def move(self, task_id: str, *, queue: str = "", priority: int | None = None) -> Task:
-        request = pb.MoveTaskRequest(id=task_id, queue=queue)
+        request = pb.MoveTaskRequest(id=checked_id(task_id), queue=queue)
         if priority is not None:
             request.priority = whole_number(priority)
         return await self._calls.unary(self._calls.tasks.MoveTask, request)
@@ -273,7 +278,9 @@ class AsyncClient:
     ) -> pb.RetryTaskResponse:
         """Submits an ended task again; of an array, the elements that did not succeed."""
         request = pb.RetryTaskRequest(
-            id=task_id, with_dependants=with_dependants, request_id=request_id or new_request_id()
+            id=checked_id(task_id),
+            with_dependants=with_dependants,
+            request_id=request_id or new_request_id(),
         )
         return await self._calls.unary(self._calls.tasks.RetryTask, request)
 
@@ -288,7 +295,7 @@ class AsyncClient:
         """Downloads what an attempt collected, by default the latest. Returns the files."""
         from slotwise.client.transfers import download_files
 
-        task = await self.get(task) if isinstance(task, str) else task
+        task = task if isinstance(task, Task) else await self.get(task)
         files = _collected(task, attempt)
         if not all(file.sha256 for file in files):
             raise SlotwiseError(
@@ -299,7 +306,7 @@ class AsyncClient:
 
 
 def _each(task_ids: Ids) -> Iterable[str]:
-    return [task_ids] if isinstance(task_ids, str) else task_ids
+    return [task_ids] if isinstance(task_ids, str | int) else task_ids
 
 
 def _collected(task: Task, attempt: int) -> Sequence[File]:

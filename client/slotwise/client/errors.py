@@ -6,6 +6,9 @@ from typing import Any
 import grpc
 from google.rpc import status_pb2
 
+CANNOT_REACH = "cannot reach"
+"""How a message begins when no server answered."""
+
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -64,5 +67,5 @@ def from_rpc_error(error: Any, server: str = "the server") -> SlotwiseError:
             return from_status(status_pb2.Status.FromString(value))
     code, details = error.code(), error.details() or error.code().name
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-        details = f"cannot reach {server}: {details.rpartition('last error: ')[2]}"
+        details = f"{CANNOT_REACH} {server}: {details.rpartition('last error: ')[2]}"
     return SlotwiseError(code, details)

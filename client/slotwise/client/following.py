@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from slotwise.client.calls import Calls
 from slotwise.client.tasks import Output, has_ended
+from slotwise.common.errors import InputError
 from slotwise.common.ids import format_task_id, parse_task_id
 from slotwise.v1.task_pb2 import OutputChunk, Task
 from slotwise.v1.tasks_pb2 import StreamOutputRequest, WatchTasksRequest
@@ -13,9 +14,16 @@ from slotwise.v1.tasks_pb2 import StreamOutputRequest, WatchTasksRequest
 MAX_WATCHED_IDS = 10_000
 
 
+def checked_id(task_id: str) -> str:
+    """Refuses an id that is not text, for which protobuf's own complaint would name no cause."""
+    if not isinstance(task_id, str):
+        raise InputError(f"task_id takes text, not {task_id!r:.60}; pass it to str()")
+    return task_id
+
+
 def canonical_id(task_id: str) -> str:
     """The id as the server writes it."""
-    return format_task_id(parse_task_id(task_id.strip()))
+    return format_task_id(parse_task_id(checked_id(task_id).strip()))
 
 
 async def watch(

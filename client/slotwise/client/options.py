@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from slotwise.client.following import canonical_id
+from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.units import format_duration, format_mebibytes, parse_duration, parse_mebibytes
 from slotwise.v1.task_pb2 import Dependency
@@ -100,6 +101,15 @@ class Duration(Option):
     def show(self, message: Any) -> object:
         seconds = getattr(message, self.field).ToTimedelta().total_seconds()
         return format_duration(seconds) if seconds else None
+
+
+class Grace(Duration):
+    """Every stored task has a grace, so only an unusual one is shown."""
+
+    def show(self, message: Any) -> object:
+        seconds = message.grace.ToTimedelta().total_seconds()
+        is_usual = seconds == DEFAULT_GRACE_SECONDS or not message.HasField("grace")
+        return None if is_usual else format_duration(seconds)
 
 
 class Size(Option):

@@ -69,8 +69,8 @@ class TaskSpec(SliceSpec):
 
     time_limit: Annotated[Seconds | None, o.Duration(
         LIMIT, "1h30m", "Stop the command after this long.", label="Time limit")] = None
-    grace: Annotated[Seconds | None, o.Duration(
-        LIMIT, "30s", "The time between SIGTERM and SIGKILL.")] = None
+    grace: Annotated[Seconds | None, o.Grace(
+        LIMIT, "30s", "The time between SIGTERM and SIGKILL.", label="Grace")] = None
     mem_limit: Annotated[int | str | None, o.Size(
         LIMIT, "16G", "Kill it if it uses more memory.",
         field="mem_limit_mib", label="Memory limit")] = None

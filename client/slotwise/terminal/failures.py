@@ -43,22 +43,23 @@ def _report_usage(error: Exception) -> None:
 def _cause(error: BaseException) -> str:
     import grpc
 
-    from slotwise.client.errors import SlotwiseError, from_rpc_error
+    from slotwise.client.errors import CANNOT_REACH, SlotwiseError, from_rpc_error
 
     if isinstance(error, ExceptionGroup):
         return _cause(error.exceptions[0])
     if isinstance(error, grpc.RpcError):
         error = from_rpc_error(error)
     if isinstance(error, SlotwiseError):
-        way_out = {
-            grpc.StatusCode.UNAVAILABLE: "\nCheck SLOTWISE_SERVER, and `slotwise status`.",
-            grpc.StatusCode.UNAUTHENTICATED: "\nSet SLOTWISE_TOKEN to a token of this farm.",
-        }
+        way_out = ""
+        if error.code == grpc.StatusCode.UNAUTHENTICATED:
+            way_out = "\nSet SLOTWISE_TOKEN to a token of this farm."
+        elif error.code == grpc.StatusCode.UNAVAILABLE and error.message.startswith(CANNOT_REACH):
+            way_out = "\nCheck SLOTWISE_SERVER, and that the farm is up."
         # Users type no field of the API, so it is named only where the cause does not say as much.
         field = (error.field or "").rpartition(".")[2]
         is_plain = field in ("", "id", "ids", "parent", *error.cause.split())
         cause = error.cause if is_plain else f"{field}: {error.cause}"
-        return cause + way_out.get(error.code, "")
+        return cause + way_out
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, UnicodeEncodeError) and error.encoding == "utf-8":

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
+from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import DEFAULT, parse_task_id
 from slotwise.common.units import format_duration
@@ -21,7 +22,6 @@ from slotwise.tasks.submit.enqueue import NewTask, digest
 from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task
 from slotwise.v1.task_pb2 import Dependency, Task
 
-DEFAULT_GRACE_SECONDS = 30
 _QUICK_BYTES = 2**15
 
 

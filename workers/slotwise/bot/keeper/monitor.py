@@ -12,13 +12,13 @@ from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
 from slotwise.bot.keeper.files.streams import OutputStreams
 from slotwise.bot.keeper.task_view import seconds
 from slotwise.bot.keeper.tree import ProcessTree
+from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import quoted
 
 if TYPE_CHECKING:
     from slotwise.v1.task_pb2 import Task
 
 _NEVER = float("inf")
-_DEFAULT_GRACE_SECONDS = 30.0
 _MAX_SIGNALS_READ = 256
 _MAX_UNSENT_BYTES = 2**18
 _MAX_PIPE_BYTES = 2**20
@@ -133,7 +133,7 @@ class CommandMonitor:
             self._tree.signal(signal.SIGKILL if ending == wire.OUT_OF_MEMORY else signal.SIGTERM)
             self._tree.signal(signal.SIGCONT)
         task = self._task
-        grace_seconds = seconds(task.grace) if task.HasField("grace") else _DEFAULT_GRACE_SECONDS
+        grace_seconds = seconds(task.grace) if task.HasField("grace") else DEFAULT_GRACE_SECONDS
         self._kill_at = min(self._kill_at, time.monotonic() + min(grace_seconds, max_grace_seconds))
 
     def _name_stragglers(self) -> None:

@@ -1,0 +1,3 @@
+"""Defaults on which the service, the bots and the client must agree."""
+
+DEFAULT_GRACE_SECONDS = 30
