@@ -19,13 +19,25 @@ SCRIPT = f"echo first; echo $$ $PPID > pids; {until_exists('go')}; seq $LINES; e
 
 
 @pytest.fixture(scope="module")
-def farm(new_farm):
+def patient_farm(new_farm):
+    """Waits for a bot to restart, however busy the machine is."""
+    with new_farm(bots=0) as own:
+        yield own
+
+
+@pytest.fixture(scope="module")
+def hasty_farm(new_farm):
+    """Soon calls a silent bot lost."""
     with new_farm(bots=0, settings={"SLOTWISE_SESSION_TIMEOUT": "8s"}) as own:
         yield own
 
 
+on_hasty_farm = pytest.mark.parametrize("bench", ["hasty_farm"], indirect=True)
+
+
 @pytest.fixture
-def bench(farm, tmp_path, monkeypatch):
+def bench(request, tmp_path, monkeypatch):
+    farm = request.getfixturevalue(getattr(request, "param", "patient_farm"))
     monkeypatch.chdir(tmp_path)
     bench = Bench(farm, tmp_path)
     yield bench
@@ -114,7 +126,9 @@ def billed_seconds(farm):
     return 3600 * sum(row["slot_hours"] for row in rows)
 
 
-@pytest.mark.parametrize("is_given_up", [False, True])
+@pytest.mark.parametrize(
+    ("bench", "is_given_up"), [("patient_farm", False), ("hasty_farm", True)], indirect=["bench"]
+)
 def test_a_result_that_waits_is_timed_and_billed_as_its_command_ran(bench, is_given_up):
     bot = bench.add_bot()
     billed_before = billed_seconds(bench.farm)
@@ -136,6 +150,7 @@ def test_a_result_that_waits_is_timed_and_billed_as_its_command_ran(bench, is_gi
     assert billed_seconds(bench.farm) - billed_before == pytest.approx(ended - began, abs=0.01)
 
 
+@on_hasty_farm
 def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):
     bot = bench.add_bot()
     task_id = start(bench, lines=100_000)
@@ -153,6 +168,7 @@ def test_a_late_result_is_added_to_its_attempt_and_changes_no_state(bench):
     wait_until(lambda: not outbox(bench, bot))
 
 
+@on_hasty_farm
 def test_each_member_of_a_gang_adds_its_own_late_result(bench):
     bots = [bench.add_bot(slots=1, wait=False), bench.add_bot(slots=1)]
     script = (
