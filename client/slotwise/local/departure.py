@@ -12,7 +12,7 @@ from slotwise.client.errors import SlotwiseError
 from slotwise.common.home import Home, running_farm
 from slotwise.local.config import Config
 from slotwise.local.control import signal_supervisor
-from slotwise.local.processes import Started, read_started
+from slotwise.local.processes import StartedProcess, read_started
 from slotwise.v1.task_pb2 import Attempt, Task
 
 _POLL_SECONDS = 0.05
@@ -91,7 +91,7 @@ def _has_commands(home: Home, running: list[str] | None) -> bool:
     return not running or not set(running) <= set().union(*undelivered(home))
 
 
-def _exits(bot: Started, seconds: float) -> bool:
+def _exits(bot: StartedProcess, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while bot.process():
         if time.monotonic() > deadline:

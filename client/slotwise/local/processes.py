@@ -24,7 +24,7 @@ Plan = dict[str, Program]
 
 
 @dataclass(slots=True)
-class Started:
+class StartedProcess:
     pid: int
     seconds_after_boot: float
     """Tells the process from a later one with its id, even if the clock was set in between."""
@@ -54,11 +54,13 @@ def write_plan(home: Home, plan: Plan) -> None:
     write_json(home.plan, {role: asdict(program) for role, program in plan.items()})
 
 
-def read_started(home: Home) -> dict[str, Started]:
-    return {role: Started(**fields) for role, fields in (read_json(home.processes) or {}).items()}
+def read_started(home: Home) -> dict[str, StartedProcess]:
+    return {
+        role: StartedProcess(**fields) for role, fields in (read_json(home.processes) or {}).items()
+    }
 
 
-def write_started(home: Home, started: dict[str, Started]) -> None:
+def write_started(home: Home, started: dict[str, StartedProcess]) -> None:
     write_json(home.processes, {role: asdict(record) for role, record in started.items()})
 
 

@@ -26,7 +26,7 @@ from slotwise.local.config import inherited_environment
 from slotwise.local.processes import (
     Plan,
     Program,
-    Started,
+    StartedProcess,
     read_plan,
     read_started,
     seconds_after_boot,
@@ -59,7 +59,7 @@ class Supervisor:
         self._restart_times: dict[str, float] = {}
         self._plan = read_plan(home)
         self._wants_bot = True
-        self._draining_bot: Started | None = None
+        self._draining_bot: StartedProcess | None = None
 
     def run(self) -> None:
         """Returns when told to stop, or when the plan is gone, with everything stopped."""
@@ -147,7 +147,7 @@ class Supervisor:
                 start_new_session=True,
             )
         born = seconds_after_boot(psutil.Process(child.pid))
-        self._started[role] = Started(child.pid, born, program.digest, quick_exits)
+        self._started[role] = StartedProcess(child.pid, born, program.digest, quick_exits)
         self._save()
         _log(f"started {role} ({child.pid})")
 

@@ -25,7 +25,7 @@ _REQUIREMENT = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Requirement:
+class LabelTest:
     key: str
     values: frozenset[str] | None
     """None for any value."""
@@ -40,7 +40,7 @@ class Requirement:
 class Selector:
     """An empty selector matches everything."""
 
-    requirements: tuple[Requirement, ...]
+    requirements: tuple[LabelTest, ...]
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         return all(requirement.matches(labels) for requirement in self.requirements)
@@ -65,12 +65,12 @@ def parse_selector(text: str) -> Selector:
     return Selector(tuple(requirements))
 
 
-def _requirement(match: re.Match[str]) -> Requirement:
+def _requirement(match: re.Match[str]) -> LabelTest:
     if match["absent"]:
-        return Requirement(match["absent"], None, negated=True)
+        return LabelTest(match["absent"], None, negated=True)
     if match["equality"]:
-        return Requirement(match["key"], frozenset({match["value"]}), match["equality"] == "!=")
+        return LabelTest(match["key"], frozenset({match["value"]}), match["equality"] == "!=")
     if match["set"]:
         values = frozenset(value.strip() for value in match["values"].split(","))
-        return Requirement(match["key"], values, negated=match["set"] == "notin")
-    return Requirement(match["key"], None, negated=False)
+        return LabelTest(match["key"], values, negated=match["set"] == "notin")
+    return LabelTest(match["key"], None, negated=False)

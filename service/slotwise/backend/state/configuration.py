@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from slotwise.backend.model.validation import ShapeChecker
 from slotwise.backend.state.journal import Journal
-from slotwise.backend.store.changes import RECONFIGURED, PoolRow, ValueKind
+from slotwise.backend.store.changes import RECONFIGURED, PublishedPool, ValueKind
 from slotwise.farmfile.model import Farm
 
 
 class PoolConfiguration:
     """The pool's farm file, known resources and stopped queues. Each change is also stored."""
 
-    def __init__(self, row: PoolRow, farm: Farm, stopped: Iterable[str], journal: Journal) -> None:
+    def __init__(
+        self, row: PublishedPool, farm: Farm, stopped: Iterable[str], journal: Journal
+    ) -> None:
         self.row = row
         self.shapes = ShapeChecker(farm)
         self.stopped_queues = set(stopped)
@@ -22,7 +24,9 @@ class PoolConfiguration:
         """`remap` says that a namespace's queue now leads to another of the pool's queues."""
         self.shapes = ShapeChecker(farm)
         known = self.row.known_resources.union(resources)
-        self.row = self._journal.changes.pool_row = PoolRow(text, self.row.farm_version + 1, known)
+        self.row = self._journal.changes.pool_row = PublishedPool(
+            text, self.row.farm_version + 1, known
+        )
         self._journal.changes.queues_remapped |= remap
 
     def learn_resources(self, names: Iterable[str]) -> None:

@@ -63,7 +63,7 @@ RECONFIGURED = "reconfigured_ms"
 
 
 @dataclass(slots=True)
-class PoolRow:
+class PublishedPool:
     """What the leader publishes about its pool for the other roles to read."""
 
     farm_text: str
@@ -84,7 +84,7 @@ class Changes:
     bots: dict[str, Bot | None] = field(default_factory=dict)
     values: dict[tuple[ValueKind, str], Any] = field(default_factory=dict)
     """A value of None deletes the row, here and in `bots`."""
-    pool_row: PoolRow | None = None
+    pool_row: PublishedPool | None = None
 
     def __bool__(self) -> bool:
         return bool(

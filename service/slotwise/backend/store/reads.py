@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
 
-from slotwise.backend.store.changes import PoolRow
+from slotwise.backend.store.changes import PublishedPool
 from slotwise.backend.store.lookup import by_keys_sql
 from slotwise.db.database import Database
 from slotwise.db.schema import backend as tables
@@ -58,8 +58,8 @@ class _WholeRow(NamedTuple):
     outcome: bytes | None
 
 
-def _pool_row(farm_text: str, farm_version: int, known_resources: list[str]) -> PoolRow:
-    return PoolRow(farm_text, farm_version, frozenset(known_resources))
+def _pool_row(farm_text: str, farm_version: int, known_resources: list[str]) -> PublishedPool:
+    return PublishedPool(farm_text, farm_version, frozenset(known_resources))
 
 
 _POOL = Query(
@@ -98,7 +98,7 @@ class PoolReader:
         self._database = database
         self._pool = pool
 
-    async def pool_row(self) -> PoolRow:
+    async def pool_row(self) -> PublishedPool:
         (row,) = await self._database.fetch(_POOL, pool=self._pool)
         return row
 
