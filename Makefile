@@ -9,6 +9,8 @@ CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd pr
 PYTHONS = 3.11 3.12 3.13 3.14
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+# The tests start thousands of processes, and each would otherwise compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: hello test interop lint protos tools pythons bench constraints
