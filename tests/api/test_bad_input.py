@@ -314,3 +314,12 @@ async def test_no_value_from_a_bot_fails_its_neighbours_or_wedges_its_task(servi
     assert len(tasks) == count and all(one.attempts for one in tasks)
     for one in tasks:
         assert await service.output(one.id) in (b"x", b"xx", b"")
+
+
+@pytest.mark.parametrize("field", ["cpu_time", "run_time"])
+@pytest.mark.parametrize("duration", [YEARS_101, {"seconds": -1}, {"nanos": INT32}])
+async def test_a_result_with_an_impossible_duration_is_refused(service, field, duration):
+    ref = await service.start(await service.submit())
+
+    assert not await service.report(ref, **{field: duration})
+    assert await service.report(ref, **{field: {"seconds": 1}})

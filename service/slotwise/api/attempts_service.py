@@ -117,6 +117,7 @@ def _key_of_report(one: ReportResultsRequest.Report) -> int:
         raise invalid("result.state", "it must say how the attempt ended")
     if len(result.collected) > MAX_TASK_FILES:
         raise invalid("result.collected", f"the limit is {MAX_TASK_FILES:,} files")
-    if result.cpu_time.seconds or result.cpu_time.nanos < 0:
-        check_duration(result.cpu_time, "result.cpu_time")
+    for field, duration in (("cpu_time", result.cpu_time), ("run_time", result.run_time)):
+        if duration.seconds or not 0 <= duration.nanos < 10**9:
+            check_duration(duration, f"result.{field}")
     return _key_of_write(one)

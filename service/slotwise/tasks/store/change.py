@@ -8,7 +8,15 @@ from slotwise.db.notifications import Channel
 from slotwise.db.schema import tasks as tables
 from slotwise.db.statements import Statement
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
-from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArrayRow, LiveRow, TaskState, ToRun
+from slotwise.tasks.store.rows import (
+    UNFINISHED,
+    UNMADE,
+    ArrayRow,
+    LiveRow,
+    TaskState,
+    ToRun,
+    seconds_of,
+)
 from slotwise.tasks.store.specs import Spec
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
@@ -41,6 +49,7 @@ class Change:
         self.items: list[NewItem] = []
         self.writes = Writes()
         self._as_read = {key: row.contents() for key, row in rows.items()}
+        """The rows that may still be as they were read. Only these need comparing."""
         self._results: list[dict[str, object]] = []
         self._ended_keys: list[int] = []
         self._attempts: list[dict[str, object]] = []
@@ -68,6 +77,7 @@ class Change:
             head.array_counts[row.state] -= 1
             head.array_counts[state] = head.array_counts.get(state, 0) + 1
         row.state = state
+        self._as_read.pop(row.key, None)
 
     def finish(self, row: LiveRow, state: TaskState, message: str = "") -> None:
         self.set_state(row, state)
@@ -106,8 +116,8 @@ class Change:
                 "queue": row.queue,
                 "slots": slots or 1,
                 "queued_at": row.queued_at,
-                "started_at": attempt.start_time.seconds + attempt.start_time.nanos / 1e9,
-                "ended_at": attempt.end_time.ToNanoseconds() / 1e9,
+                "started_at": seconds_of(attempt.start_time),
+                "ended_at": seconds_of(attempt.end_time),
                 "detail": attempt.SerializeToString(),
             }
         )

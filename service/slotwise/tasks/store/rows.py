@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 import orjson
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.db.schema.tasks import task_to_run
@@ -198,6 +199,11 @@ def is_running(row: LiveRow) -> bool:
 def unmade(row: LiveRow | None) -> int:
     """The number of an array's elements that have no row yet. It is zero for anything else."""
     return row.array_counts.get(UNMADE, 0) if isinstance(row, ArrayRow) else 0
+
+
+def seconds_of(time: Timestamp | Duration) -> float:
+    """Several times faster than protobuf's own conversions, which check the range first."""
+    return time.seconds + time.nanos / 1e9
 
 
 def set_time(timestamp: Timestamp, seconds: float) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from slotwise.common import files
 from slotwise.tasks.store.change import Change, storable
-from slotwise.tasks.store.rows import TaskState, ToRun, set_time
+from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of, set_time
 from slotwise.tasks.transitions.claims import member_of
 from slotwise.tasks.transitions.expire import MAX_RESUBMITS
 from slotwise.tasks.transitions.tries import join_queue, set_deadline, start_try
@@ -110,7 +110,7 @@ def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
     if result.HasField("cpu_time"):
         total = attempt.cpu_time.ToNanoseconds() + result.cpu_time.ToNanoseconds()
         attempt.cpu_time.FromNanoseconds(total)
-    if result.run_time.ToNanoseconds() > attempt.run_time.ToNanoseconds():
+    if seconds_of(result.run_time) > seconds_of(attempt.run_time):
         attempt.run_time.CopyFrom(result.run_time)
     attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
     attempt.killed_by_mem_limit |= result.killed_by_mem_limit
@@ -168,9 +168,10 @@ def end_attempt(change: Change, row: ToRun) -> None:
 
 def end_with_command(attempt: Attempt) -> None:
     """Moves the attempt's end back to its command's. A bot's clock is trusted only for a length."""
-    end_ns = attempt.start_time.ToNanoseconds() + attempt.run_time.ToNanoseconds()
-    if attempt.HasField("run_time") and end_ns < attempt.end_time.ToNanoseconds():
-        attempt.end_time.FromMicroseconds(end_ns // 1000)
+    if attempt.HasField("run_time"):
+        ended_at = seconds_of(attempt.start_time) + seconds_of(attempt.run_time)
+        if ended_at < seconds_of(attempt.end_time):
+            set_time(attempt.end_time, ended_at)
 
 
 def _unreported(claims: Claims, task: Task) -> bytes:
