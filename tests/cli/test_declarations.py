@@ -20,6 +20,7 @@ EXAMPLES = {
     o.Switch: (None, True),
     o.Count: ("7", 7),
     o.Duration: ("1m30s", 90),
+    o.Grace: ("1m30s", 90),
     o.Size: ("2G", 2048),
     o.Texts: ("a", ["a"]),
     o.Variables: ("A=1", {"A": "1"}),
