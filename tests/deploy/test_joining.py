@@ -15,6 +15,7 @@ from tests.support.databases import scratch_database
 from tests.support.farm import SLOTWISE
 from tests.support.local import local_farm
 from tests.support.shell import find_tool, run_script, shell_blocks, user_environment
+from tests.support.waiting import wait_until
 
 SERVER_ADDRESS = "192.0.2.1"
 
@@ -80,6 +81,9 @@ def test_a_bot_joins_a_farm_on_a_server(machines, postgres_url, tmp_path):
         script = f"{set_up}\nenv -0 > settings"
         env = user_environment(SLOTWISE_DATABASE_URL=url)
         subprocess.run([*machines[0], "bash", "-ec", script], cwd=tmp_path, env=env, check=True)
+        # The servers start in the background, and a client does not wait for one that is absent.
+        sockets = [*machines[0], "ss", "-Hltn"]
+        wait_until(lambda: ":7470 " in subprocess.check_output(sockets, text=True))
         lines = (tmp_path / "settings").read_text().split("\0")
         join_and_run_a_task(machines, tmp_path, dict(line.split("=", 1) for line in lines if line))
 
