@@ -4,7 +4,7 @@
 NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
-TEST_WORKERS ?= 4
+TEST_WORKERS ?= 3
 CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd
 PYTHONS = 3.11 3.12 3.13 3.14
 
