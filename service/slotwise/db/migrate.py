@@ -13,7 +13,7 @@ from slotwise.db.statements import Query
 
 log = structlog.get_logger()
 
-SCHEMA_REVISION = "0002"
+SCHEMA_REVISION = "0003"
 """The newest migration. Revisions are numbered, so that any two can be compared."""
 
 _MIGRATION_LOCK = 0x736C6F7477697365
