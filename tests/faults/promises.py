@@ -8,6 +8,7 @@ from tests.faults import workload
 from tests.faults.faults import SESSION_SECONDS
 
 _EXITED = (Attempt.SUCCEEDED, Attempt.FAILED)
+_SLOWEST_START_SECONDS = 8
 
 
 @dataclass
@@ -34,6 +35,10 @@ class Evidence:
     def lost_a_bot(self, attempt):
         """Whether a fault took away one of its bots while it ran, or just before."""
         start, end = (one.ToNanoseconds() / 1e9 for one in (attempt.start_time, attempt.end_time))
+        if attempt.HasField("run_time"):
+            # Its end is then given as its claim plus that length, and a command starts later
+            # than its claim.
+            end += _SLOWEST_START_SECONDS
         return any(
             began <= end and start <= ended + SESSION_SECONDS
             for share in attempt.allocation.hosts
