@@ -27,7 +27,6 @@ def undrain(state: PoolState, name: str) -> Bot:
     bot = _find(state, name)
     bot.draining, bot.drain_deadline_ms = False, None
     state.bots.drain_deadlines.disarm(bot)
-    state.bots.save(bot)
     return bot
 
 

@@ -85,7 +85,6 @@ def _describe(state: PoolState, bot: Bot, message: bots_pb2.BotSession) -> None:
         state.configuration.mark_reconfigured(state.now_ms)
     bot.host = host
     state.configuration.learn_resources(host.resources)
-    state.bots.save(bot)
 
 
 def _hear(state: PoolState, bot: Bot) -> None:
@@ -232,7 +231,6 @@ def close_session(state: PoolState, bot: Bot, cause: str, *, may_still_run: bool
         bot.poll.refusal = _ended(bot)
     bot.session = bot.poll = bot.polling_until_ms = None
     state.regrouping.unheard.discard(bot)
-    state.bots.save(bot)
     log.info("a bot's session ended", bot=bot.name, cause=cause)
 
 
@@ -281,7 +279,6 @@ def review(state: PoolState, bot: Bot) -> None:
     gone_ms = 0 if bot.online or bot.online_ms is None else awake_ms - bot.online_ms
     if bot.lately_online and not bot.online and gone_ms >= ms(settings.online_window):
         bot.lately_online = False
-        state.bots.save(bot)
     in_use = bot.session or bot.draining or bot.lost_leases or bot.lately_online
     if in_use or silent_ms < ms(settings.bot_retention):
         if not (bot.poll and bot in state.answers.bots):

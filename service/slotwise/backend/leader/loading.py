@@ -50,9 +50,7 @@ def restore_reservation(row: ReservationRow, requirement: Requirement | None = N
     reservation = Reservation(job, created_ms, timeouts, row.body, requirement)
     if row.placement is not None:
         assert row.started_ms is not None
-        assignment = assignments.new_assignment(
-            reservation, wire.allocation_of(row.placement), row.started_ms
-        )
+        assignment = reservation.assign(wire.allocation_of(row.placement), row.started_ms)
         for lease in assignment.leases:
             lease.sent = True
         if row.progress is not None:
@@ -206,7 +204,7 @@ def _resume_reservations(state: PoolState) -> None:
                 state.bots[lease.host].leases[reservation_id] = lease
             elif lease.charge is Charge.CAPS:
                 state.bots[lease.host].lost_leases[reservation_id] = lease
-        assignments.arm(state, reservation, assignment)
+        assignments.arm(state, assignment)
         if len(assignment.leases) > 1 and not assignment.ready:
             state.reservations.gang_deadlines.arm(reservation, state.awake_ms + ms(ready_timeout))
 

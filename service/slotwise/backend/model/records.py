@@ -1,11 +1,16 @@
-"""The records that the leader keeps in memory: reservations, leases and bots."""
+"""The records that the leader keeps in memory: reservations, leases and bots.
+
+Assigning to one of a record's `stored_fields` is all that it takes to have it in the next commit.
+"""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from slotwise.backend.model.requirements import Requirement
+from slotwise.backend.model.stored import stored_fields
 from slotwise.backend.parsing.parser import RequestParse
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.events import Allocation, Host, Job
@@ -28,17 +33,34 @@ class Timeouts(NamedTuple):
 class Reservation:
     """The backend's record of a reservation that is queued or still uses something."""
 
-    job: Job
-    created_ms: int
+    job: Final[Job]
+    created_ms: Final[int]
     timeouts: Timeouts | None
     body: bytes | None
     """The message as it was created, less `requirement`. It is None in a long queue, where
     only the database keeps it."""
-    requirement: Requirement | None = None
+    requirement: Final[Requirement | None] = None
     stored: bool = False
     assignment: "Assignment | None" = None
     parse: RequestParse | None = None
     """The parse of its request. This reference keeps the result cached while it is queued."""
+    on_change: "Callable[[Reservation], None] | None" = None
+    """Set by the table that holds it, until it is forgotten."""
+
+    def note_change(self) -> None:
+        if self.on_change:
+            self.on_change(self)
+
+    def assign(self, allocation: Allocation, started_ms: int) -> "Assignment":
+        """Places it, with a lease for each host."""
+        size = len(allocation.hosts)
+        assignment = Assignment(self, allocation, started_ms, awaited=size, charged=size)
+        assignment.leases = [
+            Lease(self, assignment, rank, share.host) for rank, share in enumerate(allocation.hosts)
+        ]
+        self.assignment, self.parse = assignment, None
+        self.note_change()
+        return assignment
 
     def mark_stored(self, reservations: int) -> None:
         """Notes that it is committed, and drops the body if that many bodies would be too big."""
@@ -58,7 +80,8 @@ class Charge(StrEnum):
     NOTHING = "nothing"
 
 
-@dataclass(slots=True, eq=False)
+@stored_fields("charge", "awaited", "revocation")
+@dataclass(eq=False)
 class Lease:
     """One bot's part of a placed reservation. A gang has one for each host."""
 
@@ -80,13 +103,18 @@ class Lease:
     unreported_since_ms: int | None = None
     """When the bot's updates began to leave it out, on the awake clock. None while they list it."""
 
+    def note_change(self) -> None:
+        self.reservation.note_change()
 
-@dataclass(slots=True, eq=False)
+
+@stored_fields("ready", "outcome", "decided", "settled", "evicted_for", "charged_until_ms")
+@dataclass(eq=False)
 class Assignment:
     """A reservation's place on its hosts. It lasts until none of its leases is charged."""
 
-    allocation: Allocation
-    started_ms: int
+    reservation: Reservation
+    allocation: Final[Allocation]
+    started_ms: Final[int]
     leases: list[Lease] = field(default_factory=list)
     awaited: int = 0
     charged: int = 0
@@ -101,6 +129,9 @@ class Assignment:
     evicted_for: str = ""
     charged_until_ms: int = 0
     """When lost members stop counting against their caps."""
+
+    def note_change(self) -> None:
+        self.reservation.note_change()
 
     @property
     def ended(self) -> bool:
@@ -120,7 +151,10 @@ class Poll:
     refusal: Exception | None = None
 
 
-@dataclass(slots=True, eq=False)
+@stored_fields(
+    "token_id", "description", "session", "draining", "drain_deadline_ms", "lately_online"
+)
+@dataclass(eq=False)
 class Bot:
     """A bot's name, and its session if it has one. Times are on the awake clock unless noted."""
 
@@ -130,7 +164,8 @@ class Bot:
     host: Host
     session: str | None = None
     last_seen_ms: int = 0
-    """When the bot was last heard. This and `drain_deadline_ms` are on the database's clock."""
+    """When the bot was last heard. This and `drain_deadline_ms` are on the database's clock.
+    It is stored only along with some other change, so that a heartbeat writes nothing."""
     draining: bool = False
     drain_deadline_ms: int | None = None
     heard_ms: int = 0
@@ -146,6 +181,12 @@ class Bot:
     strays_told: tuple[str, ...] = ()
     in_core: Host | None = None
     """The host as the scheduler was last told of it."""
+    on_change: "Callable[[Bot], None] | None" = None
+    """Set by the table that holds it, until it is forgotten."""
+
+    def note_change(self) -> None:
+        if self.on_change:
+            self.on_change(self)
 
     @property
     def online(self) -> bool:

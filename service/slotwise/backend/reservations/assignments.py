@@ -32,21 +32,8 @@ def cancelled() -> ReservationOutcome:
     return ending
 
 
-def new_assignment(reservation: Reservation, allocation: Allocation, started_ms: int) -> Assignment:
-    size = len(allocation.hosts)
-    reservation.parse = None
-    assignment = reservation.assignment = Assignment(
-        allocation, started_ms, awaited=size, charged=size
-    )
-    assignment.leases = [
-        Lease(reservation, assignment, rank, share.host)
-        for rank, share in enumerate(allocation.hosts)
-    ]
-    return assignment
-
-
 def start(state: PoolState, reservation: Reservation, allocation: Allocation) -> None:
-    assignment = new_assignment(reservation, allocation, state.now_ms)
+    assignment = reservation.assign(allocation, state.now_ms)
     ack_by_ms = state.awake_ms + ms(state.settings.ack_timeout)
     for lease in assignment.leases:
         bot = state.bots[lease.host]
@@ -56,15 +43,14 @@ def start(state: PoolState, reservation: Reservation, allocation: Allocation) ->
         state.bots.deadlines.arm(bot, ack_by_ms)
     if reservation.timeouts:
         state.reservations.deadlines.disarm(reservation)
-        arm(state, reservation, assignment)
+        arm(state, assignment)
     if len(assignment.leases) > 1:
         ready_by_ms = state.awake_ms + ms(state.core.farm.scheduler.ready_timeout)
         state.reservations.gang_deadlines.arm(reservation, ready_by_ms)
-    state.reservations.save(reservation)
 
 
-def _end_by_ms(reservation: Reservation, assignment: Assignment) -> int | None:
-    timeouts = reservation.timeouts
+def _end_by_ms(assignment: Assignment) -> int | None:
+    timeouts = assignment.reservation.timeouts
     if timeouts is None or assignment.ended:
         return None
     if timeouts.execution_ms is None:
@@ -73,15 +59,15 @@ def _end_by_ms(reservation: Reservation, assignment: Assignment) -> int | None:
     return ran_out_ms if timeouts.end_by_ms is None else min(ran_out_ms, timeouts.end_by_ms)
 
 
-def arm(state: PoolState, reservation: Reservation, assignment: Assignment) -> None:
-    for due_ms in (_end_by_ms(reservation, assignment), assignment.charged_until_ms or None):
+def arm(state: PoolState, assignment: Assignment) -> None:
+    for due_ms in (_end_by_ms(assignment), assignment.charged_until_ms or None):
         if due_ms is not None:
-            state.reservations.deadlines.arm(reservation, due_ms)
+            state.reservations.deadlines.arm(assignment.reservation, due_ms)
 
 
-def review(state: PoolState, reservation: Reservation, assignment: Assignment) -> None:
+def review(state: PoolState, assignment: Assignment) -> None:
     """Acts on a placed reservation's timeouts that have run out."""
-    end_by_ms = _end_by_ms(reservation, assignment)
+    end_by_ms = _end_by_ms(assignment)
     if end_by_ms is not None and end_by_ms <= state.now_ms:
         late = outcome(code_pb2.DEADLINE_EXCEEDED, "it ran past its execution or expiry time")
         decide(state, assignment, late, Revocation(cause=Revocation.ABANDONED))
@@ -93,7 +79,7 @@ def review(state: PoolState, reservation: Reservation, assignment: Assignment) -
             if lease.charge is Charge.CAPS:
                 release(state, lease)
     if assignment.charged:
-        arm(state, reservation, assignment)
+        arm(state, assignment)
 
 
 def decide(
@@ -103,7 +89,6 @@ def decide(
     if assignment.decided:
         return
     assignment.decided, assignment.outcome = True, ending
-    state.reservations.save(assignment.leases[0].reservation)
     for lease in assignment.leases:
         if lease.charge is Charge.ROOM:
             lease.revocation = revocation
@@ -121,7 +106,6 @@ def end_grace(state: PoolState, assignment: Assignment) -> None:
             forced.MergeFrom(lease.revocation)
             lease.revocation, lease.revocation_sent = forced, False
             state.answers.add(state.bots[lease.host])
-            state.reservations.save(lease.reservation)
 
 
 def evict(state: PoolState, assignment: Assignment, eviction: Eviction) -> None:
@@ -133,7 +117,7 @@ def evict(state: PoolState, assignment: Assignment, eviction: Eviction) -> None:
 def _evict_unready(state: PoolState, assignment: Assignment, cause: str) -> None:
     message = f"the gang did not become ready: {cause}"
     eviction = Eviction(cause=Eviction.GANG_NOT_READY, message=message)
-    tries = assignment.leases[0].reservation.job.backoffs + 1
+    tries = assignment.reservation.job.backoffs + 1
     if tries <= state.core.farm.scheduler.max_backoffs:
         evict(state, assignment, eviction)
     else:
@@ -159,7 +143,6 @@ def time_out_gang(state: PoolState, reservation: Reservation) -> None:
 def mark_ready(state: PoolState, lease: Lease) -> None:
     if not lease.assignment.ready and len(lease.assignment.leases) > 1:
         lease.assignment.ready = True
-        state.reservations.save(lease.reservation)
 
 
 def stop_polling(state: PoolState, bot: Bot) -> None:
@@ -187,12 +170,11 @@ def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
     if lease.awaited:
         ending = _reported(lease, report)
         if assignment.decided:
-            if (
-                assignment.outcome
-                and not assignment.outcome.HasField("result")
-                and ending.HasField("result")
-            ):
-                assignment.outcome.result.CopyFrom(ending.result)
+            decided = assignment.outcome
+            if decided and not decided.HasField("result") and ending.HasField("result"):
+                with_result = ReservationOutcome(result=ending.result)
+                with_result.MergeFrom(decided)
+                assignment.outcome = with_result
         elif len(assignment.leases) > 1 and (report.ends_gang or ending.status.code):
             decide(state, assignment, ending, Revocation(cause=Revocation.GANG_ENDED))
         elif lease.rank == 0:
@@ -224,8 +206,7 @@ def lose(state: PoolState, lease: Lease, cause: str, *, may_still_run: bool) -> 
         lease.charge = Charge.CAPS
         bot.lost_leases[reservation_id] = bot.leases.pop(reservation_id)
         assignment.charged_until_ms = state.now_ms + ms(state.settings.licence_hold)
-        arm(state, lease.reservation, assignment)
-        state.reservations.save(lease.reservation)
+        arm(state, assignment)
     else:
         release(state, lease)
 
@@ -237,7 +218,6 @@ def _stop_awaiting(state: PoolState, lease: Lease, *, settled: bool = False) -> 
     lease.awaited = False
     assignment.awaited -= 1
     assignment.settled &= settled
-    state.reservations.save(lease.reservation)
     if assignment.ended:
         assert assignment.outcome is not None
         ending = assignment.outcome.SerializeToString() + forms_of(assignment.allocation).outcome
@@ -257,7 +237,6 @@ def release(state: PoolState, lease: Lease) -> None:
     assignment.charged -= 1
     if assignment.charged:
         state.scheduler.tell(MemberEnded(reservation.job.id, lease.host), state.now_ms)
-        state.reservations.save(reservation)
     else:
         finished = assignment.outcome is not None and assignment.outcome.status.code == code_pb2.OK
         state.scheduler.tell(JobEnded(reservation.job.id, finished), state.now_ms)

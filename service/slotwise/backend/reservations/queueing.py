@@ -174,7 +174,7 @@ def arm(state: PoolState, reservation: Reservation, unmatched_since_ms: int) -> 
 def review(state: PoolState, reservation: Reservation) -> None:
     """Acts on a reservation's timeouts that have run out."""
     if reservation.assignment:
-        assignments.review(state, reservation, reservation.assignment)
+        assignments.review(state, reservation.assignment)
         return
     assert reservation.timeouts is not None
     start_by_ms, match_ms, _, _ = reservation.timeouts

@@ -45,7 +45,6 @@ def _evict(state: PoolState, decision: Evict) -> None:
     victim = state.reservations[decision.victim.id]
     assert victim.assignment is not None
     victim.assignment.evicted_for = decision.for_job.id
-    state.reservations.save(victim)
     if decision.action == "reclaim":
         cause, message = Eviction.RECLAIMED, "another queue took back the quota that it had lent"
     else:

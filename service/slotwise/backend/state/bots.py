@@ -18,16 +18,21 @@ class BotTable(dict[str, Bot]):
         self.changed: dict[Bot, None] = {}
         """The bots whose host may differ from what the scheduler was last told."""
         self._journal = journal
+        for bot in loaded.values():
+            bot.on_change = self._note_change
 
     def add(self, bot: Bot) -> None:
         self[bot.name] = bot
+        bot.on_change = self._note_change
+        bot.note_change()
 
-    def save(self, bot: Bot) -> None:
+    def _note_change(self, bot: Bot) -> None:
         self._journal.changes.bots[bot.name] = bot
         self.changed[bot] = None
 
     def forget(self, bot: Bot) -> None:
         del self[bot.name]
+        bot.on_change = None
         self._journal.changes.bots[bot.name] = None
 
     def mark_changed(self, bot: Bot) -> None:

@@ -1,5 +1,6 @@
 """The changes that the leader has made in memory and has yet to commit."""
 
+from slotwise.backend.model.records import Reservation
 from slotwise.backend.store.changes import Changes
 
 
@@ -8,6 +9,9 @@ class Journal:
 
     def __init__(self) -> None:
         self.changes = Changes()
+
+    def note_reservation(self, reservation: Reservation) -> None:
+        self.changes.reservations[reservation.job.id] = reservation
 
     def take(self) -> Changes:
         taken, self.changes = self.changes, Changes()

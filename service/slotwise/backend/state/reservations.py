@@ -24,17 +24,20 @@ class ReservationTable(dict[str, Reservation]):
         self._journal = journal
         self._ended: dict[str, bool] = {}
         self._arrivals = 0
+        # Every reservation shares this one bound method, as there may be millions.
+        self._note_change = journal.note_reservation
+        for reservation in loaded.values():
+            reservation.on_change = self._note_change
 
     def add(self, reservation: Reservation) -> None:
         self[reservation.job.id] = reservation
-        self._journal.changes.reservations[reservation.job.id] = reservation
-
-    def save(self, reservation: Reservation) -> None:
-        self._journal.changes.reservations[reservation.job.id] = reservation
+        reservation.on_change = self._note_change
+        reservation.note_change()
 
     def forget(self, reservation: Reservation) -> None:
         reservation_id, changes = reservation.job.id, self._journal.changes
         del self[reservation_id]
+        reservation.on_change = None
         changes.reservations.pop(reservation_id, None)
         if reservation.stored:
             changes.dropped.append(reservation_id)
