@@ -66,6 +66,8 @@ API = {
     "Attempts/ClaimTasks": BOTS,
     "Attempts/AppendOutput": BOTS,
     "Attempts/ReportResults": BOTS,
+    "Instructions/WatchInstructions": BOTS,
+    "Instructions/AnswerInstruction": BOTS,
     "Files/FindMissingFiles": USERS,
     "Files/UploadFile": USERS | BOTS,
     "Files/DownloadFile": USERS | BOTS,

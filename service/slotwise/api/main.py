@@ -25,13 +25,15 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
     for descriptor, servicer in services.servicers.items():
         server.add(descriptor, servicer)
     port = await server.start()
-    jobs = (Presence(services.database, services.listener), services.listener, services.watcher)
+    presence = Presence(services.database, services.listener)
+    jobs = (presence, services.listener, services.watcher, services.courier)
     background = [asyncio.create_task(job.run()) for job in jobs]
     if settings.metrics_listen:
         background.append(asyncio.create_task(StateMetrics(services.database).run()))
     try:
         yield port
     finally:
+        services.courier.close()
         await server.stop()
         for task in background:
             task.cancel()

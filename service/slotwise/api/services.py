@@ -5,11 +5,14 @@ from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 from slotwise.api.admin_service import AdminService
 from slotwise.api.attempts_service import AttemptsService
 from slotwise.api.files_service import FilesService
+from slotwise.api.instructions_service import InstructionsService
 from slotwise.api.pools_service import PoolsService
 from slotwise.api.settings import ApiSettings
 from slotwise.api.tasks_service import TasksService
 from slotwise.db.database import Database
 from slotwise.db.notifications import Listener
+from slotwise.instructions.courier import Courier
+from slotwise.instructions.instructor import Instructor
 from slotwise.server.leaders import Leaders
 from slotwise.server.tokens import Authenticator
 from slotwise.tasks.queries.explaining import Explainer
@@ -25,7 +28,7 @@ from slotwise.tasks.submit.submitter import Submitter
 from slotwise.tasks.transitions.claimer import Claimer
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
-from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, pools_pb2, tasks_pb2
+from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, instructions_pb2, pools_pb2, tasks_pb2
 
 
 class Services:
@@ -35,6 +38,8 @@ class Services:
         self.authenticator = Authenticator(database, self.listener)
         self.leaders = Leaders(database, self.listener, settings.tls_ca)
         self.store = store = TaskStore(database)
+        self.instructor = Instructor(database, self.listener)
+        self.courier = Courier(database, self.listener)
 
         rules = RulesCache(database, self.listener)
         relay = LeaderRelay(database, self.leaders)
@@ -63,6 +68,8 @@ class Services:
         self.add(admin_pb2.DESCRIPTOR, "Admin", self.admin)
         self.add(pools_pb2.DESCRIPTOR, "Pools", self.pools)
         self.add(files_pb2.DESCRIPTOR, "Files", FilesService(database, store))
+        instructions = InstructionsService(database, self.courier)
+        self.add(instructions_pb2.DESCRIPTOR, "Instructions", instructions)
 
     def add(self, file: FileDescriptor, name: str, servicer: object) -> None:
         self.servicers[file.services_by_name[name]] = servicer

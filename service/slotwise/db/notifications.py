@@ -26,6 +26,9 @@ class Channel(StrEnum):
     ROLL_CALL = "slotwise_roll_call"
     """A new leader asks whether any API is up."""
     API_PRESENT = "slotwise_api_present"
+    INSTRUCTIONS = "slotwise_instructions"
+    ANSWERS = "slotwise_answers"
+    """A bot answered an instruction that a caller waits for."""
 
 
 class Listener:

@@ -54,6 +54,8 @@ class ClaimedAttempt:
     """The service refused its output while the command ran."""
     delivered_bytes: int = 0
     """The bytes of output and files sent so far. A leaving bot waits while this rises."""
+    obeyed: set[int] = field(default_factory=set)
+    """The ids of the instructions that it has had."""
 
     def ref(self) -> AttemptRef:
         return AttemptRef(

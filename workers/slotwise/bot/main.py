@@ -5,6 +5,8 @@ import signal
 from contextlib import AsyncExitStack
 
 from slotwise.bot.host import detect_worker
+from slotwise.bot.instructions.handlers import handlers
+from slotwise.bot.instructions.inbox import Inbox
 from slotwise.bot.keeper.tree import PR_SET_DUMPABLE, prctl
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.session import Bot
@@ -45,7 +47,10 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
             signal.SIGTERM, lambda: bot.evict() if stop.is_set() else stop.set()
         )
         drainer = asyncio.create_task(drain_when_stopped())
+        inbox = Inbox(api, settings, bot.attempts, handlers(api, settings))
+        obeying = asyncio.create_task(inbox.run())
         try:
             await bot.run()
         finally:
             drainer.cancel()
+            obeying.cancel()

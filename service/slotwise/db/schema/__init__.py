@@ -1,6 +1,16 @@
 """Every table. Importing this package fills `metadata`."""
 
-from slotwise.db.schema import access, backend, files, pools, pushqueue, tasks, web
+from slotwise.db.schema import access, backend, files, instructions, pools, pushqueue, tasks, web
 from slotwise.db.schema.base import metadata
 
-__all__ = ["access", "backend", "files", "metadata", "pools", "pushqueue", "tasks", "web"]
+__all__ = [
+    "access",
+    "backend",
+    "files",
+    "instructions",
+    "metadata",
+    "pools",
+    "pushqueue",
+    "tasks",
+    "web",
+]

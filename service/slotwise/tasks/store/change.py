@@ -7,6 +7,8 @@ from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import tasks as tables
 from slotwise.db.statements import Statement
+from slotwise.instructions.members import Member, running_members
+from slotwise.instructions.store import tell
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
 from slotwise.tasks.store.rows import (
     UNFINISHED,
@@ -18,6 +20,7 @@ from slotwise.tasks.store.rows import (
     seconds_of,
 )
 from slotwise.tasks.store.specs import Spec
+from slotwise.v1.instructions_pb2 import Instruction
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
 _SAVE_TO_RUN = Statement(upsert_sql(tables.task_to_run))
@@ -54,6 +57,7 @@ class Change:
         self._ended_keys: list[int] = []
         self._attempts: list[dict[str, object]] = []
         self._output: list[NewOutput] = []
+        self._instructions: list[tuple[list[Member], Instruction]] = []
 
     def spec(self, row: LiveRow) -> Spec:
         return self.specs[row.key >> INDEX_BITS]
@@ -106,6 +110,11 @@ class Change:
         if row.key not in self.rows:
             self.items.append(dependency_item(Kind.RESOLVE, row.pool, row.key))
 
+    def instruct(self, row: ToRun, instruction: Instruction, rank: int | None = None) -> None:
+        """Tells one member of the row's running attempt, or all, once this change is committed."""
+        members = [one for one in running_members(row.key, row.claims) if rank in (None, one.rank)]
+        self._instructions.append((members, instruction))
+
     def record_attempt(self, row: ToRun, attempt: Attempt, unreported: bytes = b"") -> None:
         slots = sum(host.resources.get("slots", 0) for host in attempt.allocation.hosts)
         self._attempts.append(
@@ -150,6 +159,7 @@ class Change:
             if spec := self.specs.get(item.get("task_key", 0) >> INDEX_BITS):
                 item["user_name"] = spec.task.user
         push(writes, self.items)
+        tell(writes, self._instructions)
         await writes.run(self.connection)
 
     def _sum_up(self, head: ArrayRow) -> None:

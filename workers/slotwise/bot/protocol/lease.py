@@ -99,6 +99,10 @@ class LeaseHandler:
         """The lease as the bot's next update will describe it."""
 
     @property
+    def attempt(self) -> ClaimedAttempt | None:
+        return self._attempt
+
+    @property
     def command_running(self) -> bool:
         return self._in_runner and self._attempt is not None and not self._attempt.command_ended
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import grpc
 import structlog
@@ -75,6 +75,9 @@ class Bot:
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
         self._leaving = asyncio.Event()
         self._eviction: StopRequest | None = None
+
+    def attempts(self) -> Iterator[ClaimedAttempt]:
+        return (lease.attempt for lease in self._working.values() if lease.attempt)
 
     def drain(self) -> None:
         """Takes no new work, and makes `run` return once the rest is done."""

@@ -1,0 +1,1 @@
+"""Instructions: how an API tells a bot something about an attempt that it runs."""

@@ -1,0 +1,1 @@
+"""Taking the farm's instructions about running attempts, and obeying them."""
