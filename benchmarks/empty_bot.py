@@ -10,7 +10,7 @@ import sys
 from benchmarks.system import announce_start
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.host import describe_worker
-from slotwise.bot.protocol.session import Bot
+from slotwise.bot.protocol.session import BotLoop
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.common.process import raise_open_file_limit, run_role
@@ -38,7 +38,7 @@ async def serve(stop: asyncio.Event) -> None:
         for number in range(count):
             settings = BotSettings(server, token, f"empty-{os.getpid()}-{number}")
             worker = describe_worker(settings.name, {"slots": slots}, {})
-            bots.create_task(Bot(settings, api, worker, EmptyRunner()).run())
+            bots.create_task(BotLoop(settings, api, worker, EmptyRunner()).run())
             if number % _JOINING_AT_ONCE == _JOINING_AT_ONCE - 1:
                 await asyncio.sleep(0.2)
         print("ready", flush=True)

@@ -8,7 +8,7 @@ import pytest
 from google.rpc import code_pb2
 
 from slotwise.bot.host import describe_worker
-from slotwise.bot.protocol.session import Bot
+from slotwise.bot.protocol.session import BotLoop
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
 from slotwise.remoteworkers import bots_pb2, bots_pb2_grpc
@@ -92,7 +92,9 @@ async def peer():
     await server.start()
     async with open_async_channel(peer.address) as api:
         settings = BotSettings(peer.address, "token", "b")
-        running = asyncio.create_task(Bot(settings, api, describe_worker("b", {}, {}), peer).run())
+        running = asyncio.create_task(
+            BotLoop(settings, api, describe_worker("b", {}, {}), peer).run()
+        )
         yield peer
         running.cancel()
         with suppress(asyncio.CancelledError):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from slotwise.client.connection import Connection
-from slotwise.client.retries import CALL_TIMEOUT_SECONDS, Backoff, RetryPolicy
+from slotwise.client.retries import CALL_TIMEOUT_SECONDS, CallBackoff, RetryPolicy
 from slotwise.common.channels import bearer, open_async_channel
 from slotwise.v1.tasks_pb2 import GetTaskRequest
 from slotwise.v1.tasks_pb2_grpc import TasksStub
@@ -35,7 +35,7 @@ class Calls:
         *,
         outlast_outages: bool = False,
     ) -> Reply:
-        backoff = Backoff(self.policy, outlast_outages=outlast_outages)
+        backoff = CallBackoff(self.policy, outlast_outages=outlast_outages)
         timeout = None if outlast_outages else CALL_TIMEOUT_SECONDS
         while True:
             try:
@@ -57,7 +57,7 @@ class Calls:
         what_is_left: Callable[[], Request | None],
     ) -> AsyncGenerator[Reply, None]:
         """The replies to a call, which after each break is made again for what is left."""
-        backoff = Backoff(self.policy, outlast_outages=True)
+        backoff = CallBackoff(self.policy, outlast_outages=True)
         while (request := what_is_left()) is not None:
             call: Any = method(request, metadata=self.metadata)
             opened = time.monotonic()

@@ -29,7 +29,7 @@ class RetryPolicy:
     on_outage: Callable[[SlotwiseError], None] | None
 
 
-class Backoff:
+class CallBackoff:
     """Follows one run of failures. With `outlast_outages`, an absent server never ends it."""
 
     def __init__(self, policy: RetryPolicy, *, outlast_outages: bool = False) -> None:

@@ -8,7 +8,7 @@ import grpc
 
 from slotwise.client.connection import Connection
 from slotwise.client.errors import from_rpc_error
-from slotwise.client.retries import CALL_TIMEOUT_SECONDS, Backoff, RetryPolicy
+from slotwise.client.retries import CALL_TIMEOUT_SECONDS, CallBackoff, RetryPolicy
 from slotwise.common.channels import bearer, open_channel
 
 # If only the reply was lost, a second call would make a second token or task.
@@ -30,7 +30,7 @@ class RetryingChannel:
         send: Any = self._channel.unary_unary(method, **codecs)
 
         def call(request: Any, timeout: float = CALL_TIMEOUT_SECONDS) -> Any:
-            backoff = Backoff(self._policy)
+            backoff = CallBackoff(self._policy)
             while True:
                 try:
                     return send(request, metadata=self._metadata, timeout=timeout)
@@ -45,7 +45,7 @@ class RetryingChannel:
         send: Any = self._channel.unary_stream(method, **codecs)
 
         def call(request: Any, timeout: float | None = None) -> Iterator[Any]:
-            backoff = Backoff(self._policy)
+            backoff = CallBackoff(self._policy)
             started = False
             while True:
                 try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from slotwise.client.calls import Calls
 from slotwise.client.errors import SlotwiseError, from_status
-from slotwise.client.retries import Backoff, is_transient
+from slotwise.client.retries import CallBackoff, is_transient
 from slotwise.v1.tasks_pb2 import BatchEnqueueTasksRequest, EnqueueTaskRequest
 
 MAX_BATCH_TASKS = 10_000
@@ -42,7 +42,7 @@ async def send_batch(
     """An id or an error for each request. Items that fail for a passing reason are sent again."""
     results: list[str | SlotwiseError] = [""] * len(requests)
     unsent: Sequence[int] = range(len(requests))
-    backoff = Backoff(calls.policy)
+    backoff = CallBackoff(calls.policy)
     try:
         while unsent:
             batch = BatchEnqueueTasksRequest(

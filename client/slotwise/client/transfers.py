@@ -9,7 +9,7 @@ import grpc
 
 from slotwise.client.calls import Calls
 from slotwise.client.inputs import InputFinder
-from slotwise.client.retries import Backoff
+from slotwise.client.retries import CallBackoff
 from slotwise.client.specs import PathLike
 from slotwise.client.tasks import by_folder
 from slotwise.common.errors import InputError, quoted
@@ -100,7 +100,7 @@ async def _transfer_each(
 
     async def work() -> None:
         for item in remaining:
-            backoff = Backoff(calls.policy)
+            backoff = CallBackoff(calls.policy)
             while True:
                 try:
                     await transfer(item)

@@ -25,7 +25,7 @@ class Number:
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class String:
     """A quoted string, or the bare word to the right of `==` or `!=`."""
 
     value: str
@@ -76,7 +76,7 @@ class Or:
     operands: tuple["Expression", ...]
 
 
-Expression = Number | Text | Name | Defined | Not | Arithmetic | Comparison | And | Or
+Expression = Number | String | Name | Defined | Not | Arithmetic | Comparison | And | Or
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from slotwise.request.model import (
     Not,
     Number,
     Or,
-    Text,
+    String,
 )
 
 _QUANTITIES = MEMORY_RESOURCES | {"slots"} | TOTALS.keys()
@@ -50,7 +50,7 @@ def _condition(source: Source, node: Node, depth: int) -> Expression:
 
 def _operand(source: Source, node: Node, depth: int) -> Expression:
     expression = _expression(source, node, depth + 1)
-    if isinstance(expression, Text):
+    if isinstance(expression, String):
         raise source.error("quoted text can only be compared with a label", node)
     return expression
 
@@ -63,9 +63,9 @@ def _expression(source: Source, node: Node, depth: int) -> Expression:
         case "number":
             return _number(source, node, word)
         case "string":
-            return Text(word[1:-1])
+            return String(word[1:-1])
         case "word":
-            return Text(word)
+            return String(word)
         case "name":
             return Name(canonical_resource(word))
         case "defined":
@@ -100,12 +100,12 @@ def _comparison(source: Source, operator: Any, parts: list[Node], depth: int) ->
     if operator not in ("==", "!="):
         return _ordering(source, operator, parts, depth)
     left, right = (_expression(source, part, depth + 1) for part in parts)
-    if left in _HOST_KINDS and right == Text("any"):
+    if left in _HOST_KINDS and right == String("any"):
         return Number(float(operator == "=="))
-    if left in _HOST_KINDS and right == Text("local") and parts[1].data == "word":
+    if left in _HOST_KINDS and right == String("local") and parts[1].data == "word":
         cause = "'local', the kind of the submitting host, is not supported; name the one you need"
         raise source.error(cause, parts[1])
-    if isinstance(right, Text) and parts[1].data == "word":
+    if isinstance(right, String) and parts[1].data == "word":
         right = _meaning_of_word(source, left, right, parts[1])
     return Comparison(operator, left, right)
 
@@ -117,11 +117,11 @@ def _ordering(source: Source, operator: Any, parts: list[Node], depth: int) -> C
         return Comparison(operator, left, _operand(source, parts[1], depth))
     right = _expression(source, parts[1], depth + 1)
     if isinstance(right, Name) and right.name[-1].isdigit():
-        right = Text(right.name)
+        right = String(right.name)
     return Comparison(operator, left, right)
 
 
-def _meaning_of_word(source: Source, left: Expression, word: Text, node: Node) -> Expression:
+def _meaning_of_word(source: Source, left: Expression, word: String, node: Node) -> Expression:
     """`model==7700K` compares text, but `mem==2G` and `mem==maxmem` compare amounts."""
     if isinstance(left, Name) and left.name not in _QUANTITIES:
         return word

@@ -9,7 +9,7 @@ from slotwise.bot.instructions.handlers import handlers
 from slotwise.bot.instructions.inbox import Inbox
 from slotwise.bot.keeper.tree import PR_SET_DUMPABLE, prctl
 from slotwise.bot.output import OutputBudget
-from slotwise.bot.protocol.session import Bot
+from slotwise.bot.protocol.session import BotLoop
 from slotwise.bot.running.startup import open_runner
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import open_async_channel
@@ -34,7 +34,7 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
             return
         runner = opening.result()
         budget = OutputBudget()
-        bot = Bot(settings, api, worker, runner, budget)
+        bot = BotLoop(settings, api, worker, runner, budget)
         bot.resume(runner.recover(budget))
 
         async def drain_when_stopped() -> None:

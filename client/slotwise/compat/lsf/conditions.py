@@ -16,13 +16,13 @@ _TERM = re.compile(
 )
 
 
-class Condition(NamedTuple):
+class WaitCondition(NamedTuple):
     kind: Dependency.Condition.ValueType
     job: str
     """An id, or a name, which may be in quotes."""
 
 
-def parse_conditions(text: str) -> list[Condition]:
+def parse_conditions(text: str) -> list[WaitCondition]:
     unquoted = re.sub(r""""[^"]*"|'[^']*'""", "", text)
     if operator := re.search(r"\|\||!(?!=)", unquoted):
         raise InputError(f"-w does not support {operator[0]}; join conditions with && only")
@@ -37,12 +37,12 @@ def parse_conditions(text: str) -> list[Condition]:
             raise InputError(f"-w does not support {quoted(kind)}; it takes done, ended and exit")
         if term["more"]:
             raise InputError(f"-w does not support a test of the exit code in {kind}()")
-        conditions.append(Condition(_CONDITIONS[kind], term["job"] or term["bare"]))
+        conditions.append(WaitCondition(_CONDITIONS[kind], term["job"] or term["bare"]))
         position = term.end()
     return conditions
 
 
-def dependencies(client: Client, conditions: list[Condition]) -> list[Dependency]:
+def dependencies(client: Client, conditions: list[WaitCondition]) -> list[Dependency]:
     return [
         Dependency(id=task_id, condition=condition.kind)
         for condition in conditions

@@ -16,7 +16,7 @@ from slotwise.scheduler.pool.ledger import TentativeCharges
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.queue import Group
-from slotwise.scheduler.request.model import Option, Part
+from slotwise.scheduler.request.model import Part, PlacementOption
 
 _MAX_PLANS = 20
 _MAX_SPARED = 20
@@ -55,7 +55,9 @@ def trace_members(allocator: Allocator, group: Group) -> list[MemberTrace]:
     return traces
 
 
-def _trace_option(search: _NotingSearch, option: Option, members: list[MemberTrace]) -> bool:
+def _trace_option(
+    search: _NotingSearch, option: PlacementOption, members: list[MemberTrace]
+) -> bool:
     room = search.room
     with TentativeCharges() as tentative:
         for part, trace in zip(option.parts, members, strict=True):
@@ -72,7 +74,9 @@ def _trace_option(search: _NotingSearch, option: Option, members: list[MemberTra
     return True
 
 
-def _trace_second_choice(noting: Search, option: Option, members: list[MemberTrace]) -> bool:
+def _trace_second_choice(
+    noting: Search, option: PlacementOption, members: list[MemberTrace]
+) -> bool:
     """Traces a compound that fits only once its earlier members have chosen again."""
     room = noting.room
     search = Search(noting.shape, room, noting.plugins)

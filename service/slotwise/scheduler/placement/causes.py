@@ -11,7 +11,7 @@ from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import Evaluator, constraint_masks, selection
 from slotwise.scheduler.plugins.api import Hosts
 from slotwise.scheduler.pool.hosts import Mask
-from slotwise.scheduler.request.model import Option, Part
+from slotwise.scheduler.request.model import Part, PlacementOption
 
 _EXAMPLES = 5
 
@@ -62,7 +62,7 @@ def no_match(search: Search, part: Part) -> str:
     return f"all {hosts} hosts are ruled out: {causes}" if hosts > 1 else f"ruled out: {causes}"
 
 
-def shortage(search: Search, option: Option) -> str:
+def shortage(search: Search, option: PlacementOption) -> str:
     """Says what the hosts lack for an option that does not fit."""
     for number, part in enumerate(option.parts, 1):
         if len(option.parts) == 1:

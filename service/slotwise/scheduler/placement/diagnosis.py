@@ -14,7 +14,7 @@ from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.request.model import Need, Option, Part
+from slotwise.scheduler.request.model import Need, Part, PlacementOption
 
 
 class Prospect(IntEnum):
@@ -77,7 +77,7 @@ class Diagnosis:
         """Whether more load can never turn a failed search into a success."""
         return all(map(self._is_monotone, self._need.options))
 
-    def _is_monotone(self, option: Option) -> bool:
+    def _is_monotone(self, option: PlacementOption) -> bool:
         part, *others = option.parts
         by_rule_of_thumb = part.slots > 1 and (part.member.cu or self._account.subset_caps)
         erratic = part.member.select and selection(part, self._room).erratic
@@ -96,7 +96,7 @@ class Diagnosis:
         search.room.shared = dict.fromkeys(self._pool.shared, 2**61)
         return search
 
-    def _never(self, option: Option) -> Obstacle | None:
+    def _never(self, option: PlacementOption) -> Obstacle | None:
         layout = self._pool.table.layout
         if option.fits_idle_farm[0] != layout or self._plugins.splits_its_own_way:
             option.fits_idle_farm = layout, bool(self._on_bare_hosts().place_option(option))
@@ -109,7 +109,7 @@ class Diagnosis:
                 return self._until_resized(Reason.TOO_BIG, message.__str__)
         return None
 
-    def _too_big(self, option: Option) -> Obstacle:
+    def _too_big(self, option: PlacementOption) -> Obstacle:
         search = self._on_bare_hosts()
         reason, describe = Reason.TOO_BIG, lambda: causes.shortage(search, option)
         if unmatched := [part for part in option.parts if not search.eligible(part).any()]:
@@ -128,7 +128,7 @@ class Diagnosis:
         resized = until.Changed("resizes", self._pool.changes.resizes)
         return Obstacle(reason, describe, Prospect.HOPELESS, (resized,))
 
-    def _checks(self, option: Option) -> Iterator[Check]:
+    def _checks(self, option: PlacementOption) -> Iterator[Check]:
         """The least that the option takes from the pool, adding one member after another."""
         needs: dict[str, int] = {}
         for part in option.parts:
@@ -137,7 +137,7 @@ class Diagnosis:
                 needs[term.resource] = needs.get(term.resource, 0) + term.total(part.slots, hosts)
                 yield from self._room.checks(term.resource, needs[term.resource])
 
-    def _for_now(self, option: Option) -> Obstacle:
+    def _for_now(self, option: PlacementOption) -> Obstacle:
         failed = []
         if self._account.capped or self._pool.shared:
             failed = [check for check in self._checks(option) if not check.passed]
@@ -181,7 +181,7 @@ class Diagnosis:
         cap = next(cap for cap in self._account.caps[check.resource] if cap.limit == check.name)
         return until.UseAtMost(cap.key, check.cap - check.needs)
 
-    def _not_even_when_idle(self, option: Option) -> Obstacle | None:
+    def _not_even_when_idle(self, option: PlacementOption) -> Obstacle | None:
         """The obstacle if draining hosts, limits on hosts or plugins keep it off an idle farm."""
         if not (self._pool.table.closed or self._account.by_host or self._plugins.vetoes):
             return None
@@ -192,7 +192,9 @@ class Diagnosis:
             return self._until_resized(reason, describe)
         return Obstacle(reason, describe, Prospect.UNSURE, (self._until_room(option),))
 
-    def _cause(self, option: Option, *, idle: bool) -> tuple[Reason, Callable[[], str], Prospect]:
+    def _cause(
+        self, option: PlacementOption, *, idle: bool
+    ) -> tuple[Reason, Callable[[], str], Prospect]:
         search = self._search(idle=idle)
         if self._account.by_host or self._account.capped:
             found = self._search(idle=idle, limits=False).place_option(option)
@@ -218,7 +220,7 @@ class Diagnosis:
                 return Prospect.UNSURE if personal else Prospect.LACKS_ROOM
         return Prospect.UNSURE
 
-    def _until_room(self, option: Option) -> until.Condition:
+    def _until_room(self, option: PlacementOption) -> until.Condition:
         """The plainest false condition, so that many shapes wait on the same one."""
         if self._pool.ledger.free_slots() < option.slots:
             return until.SlotsFree(option.slots)
@@ -244,12 +246,12 @@ def _rounded_down(amount: int) -> int:
     return amount >> dropped << dropped
 
 
-def _scattered(option: Option) -> str:
+def _scattered(option: PlacementOption) -> str:
     text = " + ".join(p.member.text for p in option.parts if p.member.same or p.member.cu)
     return f"there is room for its {option.slots} slots, but not on hosts that meet {text}"
 
 
-def _vetoed(search: Search, option: Option) -> str:
+def _vetoed(search: Search, option: PlacementOption) -> str:
     by_plugins = [
         f"{cause.part} rules out {cause.hosts} of {len(search.room.table.names)} hosts"
         for part in option.parts

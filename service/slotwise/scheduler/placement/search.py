@@ -17,7 +17,7 @@ from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.request.model import Need, Option, Part, merge
+from slotwise.scheduler.request.model import Need, Part, PlacementOption, merge
 
 _MAX_SETS_COMPARED = 64
 
@@ -46,7 +46,7 @@ class Search:
                 return allocation
         return None
 
-    def place_option(self, option: Option) -> Allocation | None:
+    def place_option(self, option: PlacementOption) -> Allocation | None:
         if len(option.parts) == 1:
             return self.place_part(option.parts[0])
         members = self.place_members(option.parts)

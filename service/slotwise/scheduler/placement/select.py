@@ -138,7 +138,7 @@ class Evaluator:
         match node:
             case lsf.Number(value):
                 return value
-            case lsf.Text(value):
+            case lsf.String(value):
                 return _as_number(value)
             case lsf.Name(name):
                 return self._named_number(name)
@@ -150,11 +150,11 @@ class Evaluator:
 
     def _compare(self, sign: str, left: lsf.Expression, right: lsf.Expression) -> Mask:
         right = self._resolved(left, right)
-        if isinstance(left, lsf.Number | lsf.Text) and isinstance(right, lsf.Name):
+        if isinstance(left, lsf.Number | lsf.String) and isinstance(right, lsf.Name):
             sign, left, right = _MIRRORED[sign], right, left
         holds = _OPERATORS[sign]
         match left, right:
-            case lsf.Name(name), lsf.Text(text) if self._is_label(name):
+            case lsf.Name(name), lsf.String(text) if self._is_label(name):
                 if sign == "==":
                     return self._table.having(name, (text,))
                 return self._table.label(name).where(lambda value: holds(value, text))
@@ -165,7 +165,7 @@ class Evaluator:
     def _resolved(self, left: lsf.Expression, right: lsf.Expression) -> lsf.Expression:
         """In `slots==ncpus` the bare word on the right is an amount, not text."""
         is_label = isinstance(left, lsf.Name) and self._is_label(left.name)
-        if isinstance(right, lsf.Text) and not is_label and not self._is_label(right.value):
+        if isinstance(right, lsf.String) and not is_label and not self._is_label(right.value):
             return lsf.Name(right.value)
         return right
 

@@ -28,7 +28,7 @@ def is_costly(shape: Shape) -> bool:
     return length > _PLAIN_LENGTH or branches > _PLAIN_BRANCHES
 
 
-class Term(NamedTuple):
+class UsageTerm(NamedTuple):
     """How much of one resource a member takes."""
 
     resource: str
@@ -65,10 +65,12 @@ class Part:
             raise InputError(f"{slots.start} slots are no multiple of span[block={self.block}]")
         self.slots = self.sizes[0]
         """The fewest slots that the part accepts."""
-        terms = sorted([Term(SLOTS, per_slot=1), *(_term(u, farm) for u in usages if u.amount)])
+        terms = sorted(
+            [UsageTerm(SLOTS, per_slot=1), *(_term(u, farm) for u in usages if u.amount)]
+        )
         self.on_host = [term for term in terms if not farm.is_shared(term.resource)]
         self.shared = [term for term in terms if farm.is_shared(term.resource)]
-        self.terms = [*terms, Term(TASKS, per_job=1)]
+        self.terms = [*terms, UsageTerm(TASKS, per_job=1)]
         select = tuple(clause.text for clause in member.select)
         self.filter = HostFilter(select, shape.constraints, shape.host)
         self.is_costly = is_costly(shape)
@@ -100,7 +102,7 @@ class Part:
         return tuple(records)
 
 
-class Option:
+class PlacementOption:
     """One way to meet a request: parts that are all placed, or none."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
@@ -114,7 +116,7 @@ class Need:
     """What the jobs of a shape ask of the hosts, whoever they belong to."""
 
     def __init__(self, shape: Shape, farm: Farm) -> None:
-        self.options: list[Option] = []
+        self.options: list[PlacementOption] = []
         self.error = ""
         """Why the request has no options, if it has none."""
         try:
@@ -128,13 +130,13 @@ class Need:
         self.resources = frozenset(term.resource for part in self.parts for term in part.terms)
 
 
-def _term(usage: Usage, farm: Farm) -> Term:
+def _term(usage: Usage, farm: Farm) -> UsageTerm:
     scope = usage.scope or farm.scope_of(usage.resource)
     amounts = (usage.amount * (scope == each) for each in ("slot", "host", "job"))
-    return Term(usage.resource, *amounts)
+    return UsageTerm(usage.resource, *amounts)
 
 
-def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[Option]:
+def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[PlacementOption]:
     fewest, most = compound.slot_range(shape.min_slots, shape.max_slots)
     rest = range(fewest - compound.counted_slots, most - compound.counted_slots + 1)
     choices = [
@@ -144,7 +146,7 @@ def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[Option]:
         ]
         for member in compound.members
     ]
-    return map(Option, itertools.product(*choices))
+    return map(PlacementOption, itertools.product(*choices))
 
 
 def merge(members: Sequence[Allocation]) -> Allocation:

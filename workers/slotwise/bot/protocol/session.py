@@ -45,7 +45,7 @@ _TAKEOVER_WINDOW_SECONDS = 300
 _SESSION_OVER = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND)
 
 
-class Bot:
+class BotLoop:
     def __init__(
         self,
         settings: BotSettings,
