@@ -5,12 +5,10 @@ import sys
 from contextlib import suppress
 
 from slotwise.bot.keeper.marks import marked
+from slotwise.bot.keeper.memory import MemoryMeter
 
 PR_SET_DUMPABLE = 4
 PR_SET_CHILD_SUBREAPER = 36
-
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 def prctl(option: int, value: int) -> None:
@@ -29,14 +27,14 @@ class ProcessTree:
         """The exit code of the command's first process, once that has ended."""
         self.gone = False
         self.cpu_seconds = 0.0
-        self.peak_memory_bytes = 0
+        self.memory = MemoryMeter()
 
     def reap(self) -> None:
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = child
                 self.cpu_seconds += usage.ru_utime + usage.ru_stime
-                self._saw_memory(usage.ru_maxrss * _MAXRSS_UNIT_BYTES)
+                self.memory.note_exit(usage.ru_maxrss)
                 if pid == self._leader and self.exit_code is None:
                     code = os.waitstatus_to_exitcode(status)
                     self.exit_code = code if code >= 0 else 128 - code
@@ -61,27 +59,25 @@ class ProcessTree:
         return [os.fsdecode(name) for name in names if name]
 
     def uses_more_memory_than(self, limit_bytes: float) -> bool:
-        """Measures the tree, and notes its peak.
+        """Measures the tree, and notes its peak."""
+        return self.memory.exceeds(self._pids(), limit_bytes)
 
-        Counting shared pages once is slow, so it is done only when it could change the answer.
-        """
-        resident = {pid: _resident_bytes(pid) for pid in self._pids()}
-        total = sum(resident.values())
-        if len(resident) > 1 and total > min(self.peak_memory_bytes, limit_bytes):
-            total = sum(_proportional_bytes(pid, size) for pid, size in resident.items())
-        self._saw_memory(total)
-        return total > limit_bytes
-
-    def _saw_memory(self, size_bytes: int) -> None:
-        self.peak_memory_bytes = max(self.peak_memory_bytes, size_bytes)
+    @property
+    def peak_memory_bytes(self) -> int:
+        return self.memory.peak_bytes
 
     def _pids(self) -> list[int]:
-        if not os.path.exists("/proc/thread-self/children"):
-            return marked([self._mark])
-        pids = _children(os.getpid())
-        for pid in pids:
-            pids.extend(_children(pid))
-        return pids
+        return descendants(os.getpid(), self._mark)
+
+
+def descendants(keeper: int, mark: int) -> list[int]:
+    """Returns the processes of the keeper with that id and mark."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return [pid for pid in marked([mark]) if pid != keeper]
+    pids = _children(keeper)
+    for pid in pids:
+        pids.extend(_children(pid))
+    return pids
 
 
 def _signal(pid: int, number: int) -> bool:
@@ -108,13 +104,3 @@ def _children(pid: int) -> list[int]:
         return []
     lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
     return [int(child) for children in lists for child in children.split()]
-
-
-def _resident_bytes(pid: int) -> int:
-    fields = _read(f"/proc/{pid}/statm").split()
-    return int(fields[1]) * _PAGE_BYTES if fields else 0
-
-
-def _proportional_bytes(pid: int, resident_bytes: int) -> int:
-    fields = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split(None, 1)
-    return int(fields[0]) * 1024 if fields else min(resident_bytes, _resident_bytes(pid))

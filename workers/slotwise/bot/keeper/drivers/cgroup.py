@@ -29,11 +29,12 @@ class MemoryCgroup:
                 _write(f"{self._path}/memory.{name}", value)
 
     def close(self) -> bool:
-        """Removes the cgroup, and returns whether the kernel killed a process in it for memory."""
+        """Removes the cgroup, and returns whether the kernel killed a process at its cap."""
         killed = False
         with suppress(OSError):
             with open(f"{self._path}/memory.events") as file:
-                killed = "oom_kill 0\n" not in file.readlines()
+                # A kill for the whole host's sake also counts in `oom_kill`, but not in `oom`.
+                killed = not {"oom 0\n", "oom_kill 0\n"} & set(file)
             os.rmdir(self._path)
         return killed
 
