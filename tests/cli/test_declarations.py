@@ -70,6 +70,6 @@ def test_an_option_means_the_same_in_every_form(offline, name):
 
 def test_every_field_that_a_submitter_can_set_has_an_option():
     fields = {one.name for one in Task.DESCRIPTOR.fields if one.number < Task.ID_FIELD_NUMBER}
-    set_by_the_client = {"command", "submit_dir", "submit_dir_stamp"}
+    set_by_the_client = {"command", "submit_dir", "submit_dir_stamp", "submit_env", "umask"}
     for_front_ends = {"env_templates", "make_cwd"}
     assert fields - {one.field for one in OPTIONS.values()} == set_by_the_client | for_front_ends
