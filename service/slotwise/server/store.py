@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from slotwise.common.ids import INDEX_BITS
 from slotwise.db.notifications import Channel
 from slotwise.db.statements import Query, Statement
 
@@ -39,6 +40,29 @@ REVOKE_TOKEN = Query(
         RETURNING *, pg_notify('{Channel.TOKENS}', '')::text
     )
     SELECT {_TOKEN} FROM revoked""",
+)
+
+
+class RunningTask(NamedTuple):
+    key: int
+    claims: bytes
+    user_name: str
+    token_id: int
+    namespaces: list[str]
+
+
+# A task that an admin retried for someone else has no token of its user's. It keeps to its own
+# namespace, which is the one that its user is known to have been allowed.
+RUNNING_TASKS = Query(
+    RunningTask,
+    f"""
+    SELECT running.key, running.claims, task.user_name, coalesce(token.id, 0) AS token_id,
+        coalesce(token.namespaces, ARRAY[task.namespace]) AS namespaces
+    FROM task_to_run AS running
+    JOIN task ON task.id = running.key >> {INDEX_BITS}
+    LEFT JOIN token ON token.id = task.token_id AND token.name = task.user_name
+    WHERE running.key = ANY(%(keys)s::bigint[]) AND running.state = 'RUNNING'
+        AND running.claims IS NOT NULL AND token.revoked_at IS NULL""",
 )
 
 LEADER_ADDRESS = Query(

@@ -10,12 +10,14 @@ from enum import StrEnum
 import grpc
 
 from slotwise.common.batching import Batcher
+from slotwise.common.command_tokens import command_token, task_key_in
 from slotwise.common.times import to_timestamp
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
 from slotwise.server import store
 from slotwise.server.errors import RefusedError, invalid, not_found
 from slotwise.v1 import admin_pb2
+from slotwise.v1.stored_pb2 import Claims
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}")
 """What users, pools, namespaces and queues may be called."""
@@ -38,6 +40,7 @@ class Role(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Caller:
     token_id: int
+    """For a command, the token that submitted its task, or 0 if that is not known."""
     name: str
     role: Role
     namespaces: tuple[str, ...]
@@ -122,6 +125,7 @@ class Authenticator:
         self._known: dict[str, Caller] = {}
         self._trusted_until: dict[str, float] = {}
         self._lookups = Batcher(self._look_up, max_weight=1000)
+        self._running_tasks = Batcher(self._read_running, max_weight=1000)
         listener.subscribe(Channel.TOKENS, self.distrust)
 
     def distrust(self) -> None:
@@ -129,6 +133,8 @@ class Authenticator:
         self._trusted_until = {}
 
     async def caller(self, secret: str) -> Caller:
+        if (key := task_key_in(secret)) is not None:
+            return await self._command(key, secret)
         if self._trusted_until.get(secret, 0) < time.monotonic():
             try:
                 await self._database.connections.unless_silent(self._lookups.submit(secret))
@@ -141,6 +147,23 @@ class Authenticator:
         raise RefusedError(
             grpc.StatusCode.UNAUTHENTICATED, "the token is unknown or revoked; check SLOTWISE_TOKEN"
         )
+
+    async def _command(self, key: int, secret: str) -> Caller:
+        """Checks a command's token. Nothing announces an attempt's end, so none is remembered."""
+        task = await self._database.connections.unless_silent(self._running_tasks.submit(key))
+        if task and any(
+            secrets.compare_digest(secret, command_token(key, member.attempt_token))
+            for member in Claims.FromString(task.claims).members
+        ):
+            return Caller(task.token_id, task.user_name, Role.USER, tuple(task.namespaces), secret)
+        raise RefusedError(
+            grpc.StatusCode.UNAUTHENTICATED,
+            "this is a task's token, and its attempt has ended or its submitter's token is revoked",
+        )
+
+    async def _read_running(self, keys: list[int]) -> list[store.RunningTask | None]:
+        found = {row.key: row for row in await self._database.fetch(store.RUNNING_TASKS, keys=keys)}
+        return [found.get(key) for key in keys]
 
     async def _look_up(self, secrets_shown: list[str]) -> list[None]:
         by_digest = {_digest(secret): secret for secret in secrets_shown}

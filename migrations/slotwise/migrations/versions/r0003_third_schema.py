@@ -8,6 +8,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    _note_submitting_tokens()
     _add_instructions()
 
 
@@ -31,3 +32,8 @@ def _add_instructions() -> None:
         },
     )
     op.create_index("instruction_bot_idx", "instruction", ["bot"])
+
+
+def _note_submitting_tokens() -> None:
+    """Older tasks have none, so their commands' tokens keep to the task's own namespace."""
+    op.execute("ALTER TABLE task ADD COLUMN token_id bigint")

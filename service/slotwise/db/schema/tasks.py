@@ -48,6 +48,8 @@ task = Table(
     Column("summary", LargeBinary),
     # The shard of each slice, which a summary is too short to tell.
     Column("shards", ARRAY(SmallInteger)),
+    # The token that submitted it, whose limits also hold for the tokens of its commands.
+    Column("token_id", BigInteger),
     Index(None, "request_key", unique=True, postgresql_where=text("request_key IS NOT NULL")),
     Index(None, "retry_of", postgresql_where=text("retry_of IS NOT NULL")),
     Index(None, "user_name", "id"),

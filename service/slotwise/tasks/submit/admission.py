@@ -52,14 +52,16 @@ class Admission:
         if task.inputs:
             async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
                 await self._check_inputs(task)
+        new = NewTask(task, queue=queue, array=array, token_id=caller.token_id)
         if not request_id:
-            return NewTask(task, queue=queue, array=array)
+            return new
         try:
             check_text(request_id)
         except InputError as error:
             raise invalid("request_id", str(error)) from None
-        request_key = digest(f"{caller.name}\0{request_id}".encode())
-        return NewTask(task, request_key, _fingerprint(sent), queue=queue, array=array)
+        new.request_key = digest(f"{caller.name}\0{request_id}".encode())
+        new.fingerprint = _fingerprint(sent)
+        return new
 
     async def _check_dependencies(self, task: Task, caller: Caller) -> None:
         ids = {parse_task_id(one.id): one.id async for one in in_slices(task.after) if one.id}
@@ -140,8 +142,9 @@ def link_names(batch: Sequence[NewTask]) -> None:
 
 
 def _fingerprint(sent: Task) -> str:
-    """A digest of what was asked for. A repeat is the same request though files have changed."""
+    """A digest of what was asked for. A repeat may come from another shell, with newer files."""
     asked = Task()
     asked.CopyFrom(sent)
-    asked.ClearField("submit_dir_stamp")
+    for field in ("submit_dir_stamp", "submit_env", "umask"):
+        asked.ClearField(field)
     return digest(asked.SerializeToString(deterministic=True))

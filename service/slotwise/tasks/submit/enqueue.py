@@ -44,6 +44,8 @@ class NewTask:
     """The queue of the farm file that `task.queue` stands for."""
     array: ArraySpec | None = None
     """`task.array`, parsed."""
+    token_id: int | None = None
+    """The token that submitted it."""
     number: int = 0
     """The task's id, which `enqueue` sets."""
     view: View | None = None
@@ -173,6 +175,7 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
         "namespace": task.namespace,
         "name": task.name or None,
         "tags": list(task.tags) or None,
+        "token_id": new.token_id,
         "created_at": change.now,
         "spec": stored,
         **spec.shorter_forms(),

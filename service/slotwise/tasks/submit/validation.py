@@ -187,6 +187,8 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "cwd": _path,
     "submit_dir": _path,
     "submit_dir_stamp": _stamp,
+    "submit_env": _environment,
+    "umask": lambda umask: check_range(umask, 0o777),
     "name": check_text,
     "tags": check_tags,
     "pool": check_text,
