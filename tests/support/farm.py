@@ -35,6 +35,7 @@ from slotwise.local.ports import free_port
 from slotwise.local.readiness import awaited_role
 from slotwise.server.tokens import create_token
 from slotwise.v1.admin_pb2 import Token
+from tests.support.forking import Fork, can_fork, run_fork
 from tests.support.waiting import wait_until
 
 SLOTWISE = [sys.executable, "-Pm", "slotwise.cli"]
@@ -51,12 +52,15 @@ def clean_environment():
 
 def run_cli(*arguments, env, check=True, text=True, timeout=120, program=SLOTWISE, **options):
     """Runs `slotwise` to its end. Other options, such as `input` and `cwd`, go to `subprocess`."""
-    if "input" not in options:
-        options.setdefault("stdin", subprocess.DEVNULL)
     command = [*program, *map(str, arguments)]
-    done = subprocess.run(
-        command, env=env, capture_output=True, text=text, timeout=timeout, **options
-    )
+    if can_fork(command, env) and set(options) <= {"cwd", "input"}:
+        done = run_fork(command, env=env, text=text, timeout=timeout, **options)
+    else:
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        done = subprocess.run(
+            command, env=env, capture_output=True, text=text, timeout=timeout, **options
+        )
     assert not check or done.returncode == 0, f"{arguments} gave {done.returncode}: {done.stderr}"
     return done
 
@@ -89,16 +93,15 @@ class Role:
         self.start()
 
     def start(self):
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [*SLOTWISE, *map(str, self.arguments)],
-                env=self.env,
-                cwd=self.log.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        command = [*SLOTWISE, *map(str, self.arguments)]
+        place = {"env": self.env, "cwd": self.log.parent}
+        with open(os.devnull) as nothing, self.log.open("ab") as log:
+            if can_fork(command, self.env):
+                self.process = Fork(command, streams=(nothing, log, log), **place)
+            else:
+                self.process = subprocess.Popen(
+                    command, stdin=nothing, stdout=log, stderr=log, start_new_session=True, **place
+                )
         self.expected_up = True
 
     @property
