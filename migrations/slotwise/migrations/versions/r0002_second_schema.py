@@ -1,11 +1,15 @@
-"""The second schema. Each step carries the existing rows over."""
+"""The second schema. Each step carries the existing rows over.
+
+It has its own copy of every rule that it needs, so that no later change alters what it does.
+"""
+
+import zlib
+from collections.abc import MutableSequence
 
 import sqlalchemy as sa
 from alembic import op
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from slotwise.tasks.store.abridging import SMALL_BYTES
-from slotwise.tasks.store.specs import Spec
 from slotwise.v1.task_pb2 import Task, Template
 
 revision = "0002"
@@ -76,6 +80,9 @@ def _with_templates(stored: bytes) -> bytes:
     return task.SerializeToString()
 
 
+_SMALL_BYTES = 16 * 2**10
+
+
 def _abridge_large_tasks() -> None:
     """Reads one at a time, since each may have 4 MiB."""
     op.add_column("task", sa.Column("outline", sa.LargeBinary))
@@ -83,11 +90,44 @@ def _abridge_large_tasks() -> None:
     op.add_column("task", sa.Column("shards", sa.ARRAY(sa.SmallInteger)))
     task = sa.table("task", *map(sa.column, ("id", "spec", "outline", "summary", "shards")))
     execute = op.get_bind().execute
-    large = sa.select(task.c.id).where(sa.func.octet_length(task.c.spec) > SMALL_BYTES)
+    large = sa.select(task.c.id).where(sa.func.octet_length(task.c.spec) > _SMALL_BYTES)
     for number in execute(large).scalars().all():
         stored = execute(sa.select(task.c.spec).where(task.c.id == number)).scalar_one()
-        forms = Spec(Task.FromString(stored), len(stored)).shorter_forms()
+        forms = _shorter_forms(Task.FromString(stored))
         execute(task.update().where(task.c.id == number).values(forms))
+
+
+def _shorter_forms(task: Task) -> dict[str, object]:
+    """Cuts the task down to its outline, and then to its summary if it is still large."""
+    for private in ("env", "env_templates", "inputs"):
+        task.ClearField(private)
+    if task.ByteSize() > _SMALL_BYTES:
+        task.abridged = True
+        _keep_start(task.command, 2000)
+        _keep_start(task.collect, 500)
+        del task.after[20:]
+    forms: dict[str, object] = {"outline": task.SerializeToString()}
+    if task.ByteSize() > _SMALL_BYTES:
+        forms["shards"] = [
+            zlib.crc32("\n".join(sorted(part.dimensions)).encode()) % 16 for part in task.slices
+        ]
+        _keep_start(task.tags, 2000)
+        task.array = task.array[:500]
+        for part in task.slices:
+            part.request = part.request[:500]
+            _keep_start(part.dimensions, 500)
+        forms["summary"] = task.SerializeToString()
+    return forms
+
+
+def _keep_start(texts: MutableSequence[str], length: int) -> None:
+    kept = []
+    for text in texts:
+        if length <= 0:
+            break
+        kept.append(text[:length])
+        length -= len(text) + 1
+    texts[:] = kept
 
 
 # An element is left behind if it has not been touched since its array was held or released, or if
