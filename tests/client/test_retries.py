@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from slotwise.client import AsyncClient, BatchError, SlotwiseError, Task
+from slotwise.client.errors import from_rpc_error
 from slotwise.client.submitting import MAX_BATCH_TASKS
 from slotwise.common.channels import MAX_MESSAGE_BYTES
 from slotwise.server.errors import invalid, overloaded, unavailable
@@ -109,3 +110,8 @@ async def test_batches_keep_to_the_servers_limits(tasks, client):
     first, second = (len(call.requests) for call in tasks.calls)
     assert first <= MAX_BATCH_TASKS < first + second
     assert len(await client.submit_many([["1", "x" * 2**21]] * 33)) == 33
+
+
+def test_a_missed_deadline_is_not_called_an_outage():
+    late = grpc.aio.AioRpcError(grpc.StatusCode.DEADLINE_EXCEEDED, None, None, "Deadline Exceeded")
+    assert str(from_rpc_error(late, "farm:1")) == "farm:1 did not answer before the call's deadline"

@@ -128,6 +128,7 @@ def test_options_on_a_running_farm_replace_only_its_bot(local):
 
 
 def test_a_running_task_and_exported_settings_survive_down_and_up(local, tmp_path):
+    local.cli("up", "--slots", "5")
     task = submit_gated(local, tmp_path)
     before = read_started(local.home)
     script = """
@@ -135,7 +136,7 @@ def test_a_running_task_and_exported_settings_survive_down_and_up(local, tmp_pat
         eval "$(slotwise env)"
         slotwise down
         [[ $(slotwise status 2>&1) = *'which is down'* ]]
-        slotwise up
+        [[ $(slotwise up 2>&1) = *'Last time it had `--slots 5`'* ]]
         slotwise env | cmp before
     """
     run_script(script, cwd=tmp_path, env=local.env)

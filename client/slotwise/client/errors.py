@@ -66,6 +66,8 @@ def from_rpc_error(error: Any, server: str = "the server") -> SlotwiseError:
         if key == "grpc-status-details-bin":
             return from_status(status_pb2.Status.FromString(value))
     code, details = error.code(), error.details() or error.code().name
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        details = f"{server} did not answer before the call's deadline"
+    elif code == grpc.StatusCode.UNAVAILABLE:
         details = f"{CANNOT_REACH} {server}: {details.rpartition('last error: ')[2]}"
     return SlotwiseError(code, details)

@@ -30,10 +30,14 @@ def up(
     if slots and bot is False:
         raise InputError("--slots is for the bot, so it cannot go with --no-bot")
     was_running = running_farm() is not None
-    farm = start_farm(bot=bot, slots=slots)
     home = Home.find()
+    earlier = Config.load(home)
+    farm = start_farm(bot=bot, slots=slots)
+    config = Config.load(home)
     say(f"The local farm is {'running' if was_running else 'up'} at {farm.server}, in {home.path}.")
-    if not Config.load(home).bot:
+    if not config.bot:
         say("It has no bot of its own; `slotwise up --bot` adds one.")
+    elif earlier.slots and not config.slots:
+        say(f"Its bot has a slot for each core. Last time it had `--slots {earlier.slots}`.")
     if os.environ.get("SLOTWISE_SERVER", "") not in ("", farm.server):
         say('SLOTWISE_SERVER names another farm. To use this one: eval "$(slotwise env)"')
