@@ -16,7 +16,7 @@ def apply_farm(
 ) -> pools_pb2.ApplyFarmResponse:
     """Applies a farm file. Its counts replace those of `set_shared_count`, as the reply shows."""
     _refuse_to_strand_work(state, farm)
-    _refuse_unfit_devices(state, farm)
+    _refuse_unfit_resources(state, farm)
     differences = diff_farms(farm_with_counts(state.core.farm, state.core.shared_counts), farm)
     if not validate_only and (differences or text != state.configuration.row.farm_text):
         for queue in sorted(state.configuration.stopped_queues - farm.queues.keys()):
@@ -35,11 +35,15 @@ def apply_farm(
     )
 
 
-def _refuse_unfit_devices(state: PoolState, farm: Farm) -> None:
-    """Refuses a device that is an amount of space, or of which a bot has too many units.
+def _refuse_unfit_resources(state: PoolState, farm: Farm) -> None:
+    """Refuses shared memory, and a device that is space or of which a bot has too many units.
 
     `Farm` does not check this, because files that were stored or recorded before must still open.
     """
+    if name := next(filter(farm.is_shared, ("mem", "swp")), None):
+        raise failed_precondition(
+            f"resources.{name}.shared: {name} belongs to a host, so it can't be shared"
+        )
     devices = set(filter(farm.is_device, ["gpu", *farm.resources]))
     if sizes := sorted(devices & MEMORY_RESOURCES):
         raise failed_precondition(
