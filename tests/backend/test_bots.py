@@ -350,6 +350,9 @@ async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(
     backend = await launch(session_timeout=1)
     lost, other = await lose_a_holder(backend, *CAPS[cap])
     assert await backend.reason("second") == cap.split()[0]
+    listed = await backend.pools("ListPendingReasons", reservation_ids=["second"])
+    # The scheduler names no holders of a limit on some hosts.
+    assert cap == "LIMIT on hosts" or "lost its bot lost" in listed.reasons["second"].message
     await other.fall_silent()
     await backend.restart()
     assert await other.check_in() == {}

@@ -131,6 +131,24 @@ async def test_a_device_that_cannot_be_numbered_is_refused(backend):
     assert (await backend.apply("resources: {fpga: {device: true}}")).version == 1
 
 
+async def test_a_hosts_memory_cannot_be_shared(backend):
+    for name in ("mem", "swap"):
+        error = await refusal(backend.apply(f"resources: {{{name}: {{shared: 2}}}}"))
+        assert "belongs to a host" in error.details()
+
+
+async def test_a_listing_names_the_offline_bot_that_a_task_waits_for(backend):
+    await backend.join("other")
+    mac = await backend.join("mac", {"os": "mac"}, poll=False)
+    await backend.create("r", {"os": "mac"})
+    mac.message.status = bots_pb2.BOT_TERMINATING
+    await mac.check_in()
+    listed = await backend.pools("ListPendingReasons", reservation_ids=["r"])
+    explained = await backend.pools("ExplainWait", reservation_id="r")
+    for why in (listed.reasons["r"], explained):
+        assert why.message.startswith("the bot mac, which has the dimensions")
+
+
 async def test_a_stored_file_that_calls_tmp_a_device_shuts_out_no_bot(backend):
     await backend.stop()
     stored = "resources: {tmp: {device: true}}"

@@ -50,7 +50,9 @@ def test_a_frozen_bots_task_is_not_retried_past_a_limit_of_one(rig, tmp_path):
     (lost,) = (bot for bot in rig.farm.all("bot") if bot.name in shown)
     with frozen(lost):
         wait_until(lambda: "LIMIT" in rig.farm.cli("why", task_id).stdout)
-        assert f"task {task_id} lost its bot {lost.name}" in rig.farm.cli("why", task_id).stdout
+        cause = f"task {task_id} lost its bot {lost.name}"
+        assert cause in rig.farm.cli("why", task_id).stdout
+        assert cause in rig.farm.cli("show", task_id).stdout
         (first,) = numbers_in(tmp_path / "starts")
         assert is_running(first)
     wait_until(lambda: len(numbers_in(tmp_path / "starts")) == 2)

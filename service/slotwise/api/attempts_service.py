@@ -1,26 +1,17 @@
 """The Attempts service, which bots call."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-
-import grpc
-
 from slotwise.api.tasks_service import statuses
 from slotwise.common.files import MAX_TASK_FILES
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.checks import check_batch, check_duration
-from slotwise.server.errors import RefusedError, invalid, reading
+from slotwise.server.errors import invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
 from slotwise.tasks.checks import check_range, check_text
 from slotwise.tasks.queries.finder import key_of
 from slotwise.tasks.queries.output import MAX_CHUNK_BYTES, SEQUENCES
-from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claimer import Claimer
-from slotwise.tasks.transitions.commits import TransitionRunner
-from slotwise.tasks.transitions.late import store_late
-from slotwise.tasks.transitions.results import append_output, report_result
+from slotwise.tasks.transitions.reporter import Reporter, Write
 from slotwise.v1.attempts_pb2 import (
     AppendOutputRequest,
     AttemptsResponse,
@@ -34,16 +25,12 @@ _TOKEN_LENGTHS = range(16, 129)
 
 _OUTCOMES = set(Attempt.State.values()) - {Attempt.STATE_UNSPECIFIED, Attempt.RUNNING}
 _STREAMS = (OutputChunk.STDOUT, OutputChunk.STDERR)
-_TOO_LATE = grpc.StatusCode.FAILED_PRECONDITION
-
-_Write = AppendOutputRequest.Output | ReportResultsRequest.Report
 
 
 class AttemptsService:
-    def __init__(self, store: TaskStore, transitions: TransitionRunner, claimer: Claimer) -> None:
-        self._store = store
+    def __init__(self, claimer: Claimer, reporter: Reporter) -> None:
         self._claimer = claimer
-        self._transitions = transitions
+        self._reporter = reporter
 
     @allow(Role.BOT)
     async def claim_tasks(self, request: ClaimTasksRequest, call: Call) -> ClaimTasksResponse:
@@ -57,38 +44,13 @@ class AttemptsService:
     @allow(Role.BOT)
     async def append_output(self, request: AppendOutputRequest, call: Call) -> AttemptsResponse:
         check_batch("outputs", request.outputs)
-
-        def append(change: Change, key: int, one: AppendOutputRequest.Output) -> None:
-            append_output(change, key, one.attempt.attempt_token, one.chunks, one.scratch_dir)
-
-        outcomes = await self._transitions.run_each(
-            request.outputs, _key_of_write, append, request.ByteSize()
-        )
-        return await self._reply_after_late(request.outputs, outcomes)
+        outcomes = await self._reporter.store(request.outputs, _key_of_write, request.ByteSize())
+        return AttemptsResponse(statuses=statuses(outcomes))
 
     @allow(Role.BOT)
     async def report_results(self, request: ReportResultsRequest, call: Call) -> AttemptsResponse:
         check_batch("reports", request.reports)
-
-        def report(change: Change, key: int, one: ReportResultsRequest.Report) -> None:
-            report_result(change, key, one.attempt.attempt_token, one.result, one.chunks)
-
-        outcomes = await self._transitions.run_each(
-            request.reports, _key_of_report, report, request.ByteSize()
-        )
-        return await self._reply_after_late(request.reports, outcomes)
-
-    async def _reply_after_late(
-        self, writes: Sequence[_Write], outcomes: list[RefusedError | None]
-    ) -> AttemptsResponse:
-        """Builds the reply, first storing as late each refused write that allows it."""
-        for position, (one, refusal) in enumerate(zip(writes, outcomes, strict=True)):
-            if refusal and refusal.code == _TOO_LATE and one.attempt.even_if_late:
-                key, token = _key_of_write(one), one.attempt.attempt_token
-                result = one.result if isinstance(one, ReportResultsRequest.Report) else None
-                with suppress(RefusedError):
-                    await store_late(self._store, key, token, one.chunks, result)
-                    outcomes[position] = None
+        outcomes = await self._reporter.store(request.reports, _key_of_write, request.ByteSize())
         return AttemptsResponse(statuses=statuses(outcomes))
 
 
@@ -103,7 +65,9 @@ def _key_of_claim(one: ClaimTasksRequest.Claim) -> int:
     return key_of(one.payload.task_id, "payload.task_id")
 
 
-def _key_of_write(one: _Write) -> int:
+def _key_of_write(one: Write) -> int:
+    if isinstance(one, ReportResultsRequest.Report):
+        _check_result(one.result)
     for chunk in one.chunks:
         is_placed = chunk.stream in _STREAMS and chunk.sequence in SEQUENCES
         if not is_placed or len(chunk.data) > MAX_CHUNK_BYTES:
@@ -111,8 +75,7 @@ def _key_of_write(one: _Write) -> int:
     return key_of(one.attempt.task_id, "attempt.task_id")
 
 
-def _key_of_report(one: ReportResultsRequest.Report) -> int:
-    result = one.result
+def _check_result(result: Attempt) -> None:
     if result.state not in _OUTCOMES:
         raise invalid("result.state", "it must say how the attempt ended")
     if len(result.collected) > MAX_TASK_FILES:
@@ -120,4 +83,3 @@ def _key_of_report(one: ReportResultsRequest.Report) -> int:
     for field, duration in (("cpu_time", result.cpu_time), ("run_time", result.run_time)):
         if duration.seconds or not 0 <= duration.nanos < 10**9:
             check_duration(duration, f"result.{field}")
-    return _key_of_write(one)

@@ -28,6 +28,7 @@ from slotwise.tasks.submit.submitter import Submitter
 from slotwise.tasks.transitions.claimer import Claimer
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
+from slotwise.tasks.transitions.reporter import Reporter
 from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, instructions_pb2, pools_pb2, tasks_pb2
 
 
@@ -50,7 +51,9 @@ class Services:
         retrier = Retrier(store, finder, submitter)
 
         self.pools = PoolsService(database, relay, rules)
-        self.attempts = AttemptsService(store, transitions, Claimer(store, transitions, rules))
+        self.attempts = AttemptsService(
+            Claimer(store, transitions, rules), Reporter(store, transitions)
+        )
         self.admin = AdminService(database, self.authenticator, retrier, self.pools.get_pool_usage)
         self.tasks = TasksService(
             submitter=submitter,

@@ -21,6 +21,7 @@ from slotwise.tasks.queries.finder import (
 from slotwise.tasks.queries.following import OutputFollower
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import EndWatcher
+from slotwise.tasks.store.rows import seconds_of
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.submitter import Submitter
 from slotwise.tasks.transitions.commits import TransitionRunner
@@ -111,7 +112,7 @@ class TasksService:
     @allow(*READERS)
     async def wait_task(self, request: tasks_pb2.WaitTaskRequest, call: Call) -> Task:
         check_duration(request.timeout, "timeout")
-        seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else None
+        seconds = seconds_of(request.timeout) if request.HasField("timeout") else None
         return shown(await self._watcher.wait(request.id, call.caller, seconds), call.caller)
 
     @allow(*READERS)

@@ -1,7 +1,6 @@
 """Refusals, as `google.rpc` statuses with details that a program can read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -67,10 +66,15 @@ def overloaded(message: str) -> RefusedError:
     return RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds=1)
 
 
-@contextmanager
-def reading(field: str) -> Iterator[None]:
-    """Blames `field` for a parser's complaint."""
-    try:
-        yield
-    except InputError as error:
-        raise invalid(field, str(error)) from None
+@dataclass(slots=True)
+class reading:
+    """Blames `field` for a parser's complaint. A generator would cost several times as much."""
+
+    field: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, InputError):
+            raise invalid(self.field, str(error)) from None

@@ -20,6 +20,7 @@ from slotwise.server.errors import RefusedError, failed_precondition, invalid, r
 from slotwise.server.tokens import Caller, Role
 from slotwise.server.turns import aside, next_slice
 from slotwise.tasks.store.pools import PoolRow, queues_in_use, read_pool
+from slotwise.tasks.store.rows import seconds_of
 from slotwise.v1.task_pb2 import Slice, Task
 
 # A change arrives by notification. This bounds its delay if the notification is lost.
@@ -69,9 +70,16 @@ class PoolRules:
         with reading("task.queue" if namespace in self.farm.namespaces else "task.namespace"):
             return self.farm.require_queue(namespace, given)
 
-    def max_grace(self, queue: str) -> float:
-        """The longest grace, in seconds. A queue that has left the farm file has the default."""
-        return (self.farm.queues.get(queue) or Queue()).max_grace
+    def cap_grace(self, task: Task, queue: str) -> str | None:
+        """Cuts the task's grace to the queue's `max_grace`. If it did, gives that in words.
+
+        A queue that has left the farm file has the default.
+        """
+        most = (self.farm.queues.get(queue) or Queue()).max_grace
+        if seconds_of(task.grace) <= most:
+            return None
+        task.grace.FromMilliseconds(int(most * 1000))
+        return format_duration(most)
 
 
 async def read_farm(text: str) -> Farm:
@@ -100,7 +108,7 @@ def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
             field="task.priority",
         )
     if queue.max_time_limit:
-        seconds = task.time_limit.ToMilliseconds() / 1000
+        seconds = seconds_of(task.time_limit)
         if not 0 < seconds <= queue.max_time_limit:
             most = format_duration(queue.max_time_limit)
             raise invalid("task.time_limit", f"the queue {quoted(name)} allows {most} at most")

@@ -12,7 +12,7 @@ from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation, wire
 from slotwise.backend.rpc import reports
 from slotwise.backend.rpc.past import WaitReplayer
-from slotwise.backend.rpc.reasons import ReasonLister, placed_reason
+from slotwise.backend.rpc.reasons import ReasonLister, name_lost_bots, placed_reason
 from slotwise.backend.rpc.replaying import MAX_SECONDS
 from slotwise.backend.state.pool import PoolState
 from slotwise.backend.store.archive import Archive
@@ -145,7 +145,8 @@ class PoolsService:
                 for one in request.reservation_ids
                 if reports.is_visible(state, one, call.caller)
             )
-            return pools_pb2.ListPendingReasonsResponse(reasons=dict(self._reasons.of(state, ids)))
+            found = self._reasons.of(state, ids, call.caller)
+            return pools_pb2.ListPendingReasonsResponse(reasons=dict(found))
 
         return await self._leader(request.pool).ask(reasons)
 
@@ -215,7 +216,10 @@ def _explain_present(
     visible = reports.is_visible(state, reservation_id, caller)
     if visible and (why := placed_reason(state, reservation_id)):
         return pools_pb2.Explanation(reason=why.reason, message=why.message)
-    return reports.explain(state, reservation_id, caller)
+    explanation = reports.explain(state, reservation_id, caller)
+    if explanation.reason:
+        name_lost_bots(state, reservation_id, explanation, caller)
+    return explanation
 
 
 @functools.lru_cache(maxsize=1)

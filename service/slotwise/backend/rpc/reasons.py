@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from slotwise.backend.model.records import Assignment, Charge
 from slotwise.backend.state.pool import PoolState
 from slotwise.common.units import format_duration
-from slotwise.scheduler.model.decisions import GroupKey
+from slotwise.scheduler.model.decisions import GroupKey, Reason
+from slotwise.server.tokens import Caller
+from slotwise.v1.pools_pb2 import Explanation
 from slotwise.v1.scheduling_pb2 import PendingReason
 
 _BOTS_NAMED = 5
@@ -22,19 +24,23 @@ class ReasonLister:
         self._second = 0
         self._spent_seconds = 0.0
 
-    def of(self, state: PoolState, ids: Iterable[str]) -> Iterator[tuple[str, PendingReason]]:
+    def of(
+        self, state: PoolState, ids: Iterable[str], caller: Caller
+    ) -> Iterator[tuple[str, PendingReason]]:
         by_group: dict[GroupKey, PendingReason | None] = {}
         for one in ids:
             if group := state.core.group_of(one):
                 if group not in by_group:
-                    by_group[group] = self._queued_reason(state, one)
+                    by_group[group] = self._queued_reason(state, one, caller)
                 reason = by_group[group]
             else:
                 reason = placed_reason(state, one)
             if reason:
                 yield one, reason
 
-    def _queued_reason(self, state: PoolState, reservation_id: str) -> PendingReason | None:
+    def _queued_reason(
+        self, state: PoolState, reservation_id: str, caller: Caller
+    ) -> PendingReason | None:
         start = time.monotonic()
         if int(start) != self._second:
             self._second, self._spent_seconds = int(start), 0.0
@@ -45,10 +51,33 @@ class ReasonLister:
             if is_fresh
             else core.reason_of(reservation_id)
         )
+        reason = PendingReason(reason=why.reason, message=why.message) if why else None
+        if reason and is_fresh:
+            name_lost_bots(state, reservation_id, reason, caller)
         self._spent_seconds += time.monotonic() - start
-        if is_fresh and why is None:
-            return _NEXT
-        return PendingReason(reason=why.reason, message=why.message) if why else None
+        return reason or (_NEXT if is_fresh else None)
+
+
+def name_lost_bots(
+    state: PoolState, reservation_id: str, why: PendingReason | Explanation, caller: Caller
+) -> None:
+    """Adds the lost or offline bots behind a wait. The scheduler knows only those online."""
+    shape = state.reservations[reservation_id].job.shape
+    causes = []
+    if why.reason == Reason.NO_HOST_MATCHES and (shape.constraints or shape.host):
+        causes = [
+            f"the bot {bot.name}, which has the dimensions that it asks for, is offline"
+            for bot in state.matcher.offline(shape)
+        ]
+    elif lost := {key: bot for bot in state.bots.values() for key in bot.lost_leases}:
+        found = state.core.explain(reservation_id, state.now_ms)
+        causes = [
+            f"task {job.task or job.id} lost its bot {lost[job.id].name}, and counts until that "
+            "bot rejoins or SLOTWISE_LICENCE_HOLD has passed"
+            for job in (holder.job for holder in (found.holders if found else ()))
+            if job.id in lost and caller.sees(job.shape.namespace)
+        ]
+    why.message = "; ".join([*causes[:_BOTS_NAMED], why.message])
 
 
 def placed_reason(state: PoolState, reservation_id: str) -> PendingReason | None:

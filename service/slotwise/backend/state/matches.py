@@ -27,6 +27,15 @@ class BotMatcher:
         self._bots = bots
         self._last: dict[Constraints, Bot] = {}
 
+    def offline(self, shape: Shape) -> list[Bot]:
+        """Returns the matching bots that have no session."""
+        allowed = _as_sets(shape.constraints)
+        return [
+            bot
+            for bot in self._bots.values()
+            if not bot.session and shape.host in ("", bot.name) and _meets(bot, allowed)
+        ]
+
     def last_online_ms(self, shape: Shape, awake_ms: int) -> int | None:
         """Returns `awake_ms` if a matching bot is online, and None if no listed one ever was."""
         allowed = _as_sets(shape.constraints)

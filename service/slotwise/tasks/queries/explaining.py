@@ -8,20 +8,18 @@ from dataclasses import replace
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from slotwise.common.errors import InputError, quoted
-from slotwise.common.ids import format_task_id, head_key, parse_task_id
+from slotwise.common.errors import quoted
+from slotwise.common.ids import format_task_id, head_key
 from slotwise.common.times import to_duration
-from slotwise.common.units import format_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
 from slotwise.tasks.queries.finder import TaskFinder
-from slotwise.tasks.queries.lost_bots import lost_holder_causes, offline_causes
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.relay import LeaderRelay
 from slotwise.tasks.reservations import fill_demand
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.dependencies import open_dependencies
-from slotwise.tasks.store.rows import ArrayRow, LiveRow, TaskState, ToRun
+from slotwise.tasks.store.rows import ArrayRow, LiveRow, TaskState, ToRun, seconds_of
 from slotwise.tasks.store.tasks import PendingElement, TaskStore
 from slotwise.v1 import pools_pb2
 from slotwise.v1.scheduling_pb2 import PendingReason
@@ -31,7 +29,6 @@ from slotwise.v1.task_pb2 import Slice, Task
 _ASIDE_SECONDS = 2.0
 _SHORTEST_HOLD_SECONDS = 1
 _DEPENDENCIES_NAMED = 10
-_BOTS_READ_AT_ONCE = 1000
 
 _DISPATCHING = PendingReason(
     reason="DISPATCHING",
@@ -101,34 +98,7 @@ class Explainer:
                 raise
             return pools_pb2.Explanation(reason=_NO_BACKEND.reason, message=_NO_BACKEND.message)
         _add_own_part(explanation, task)
-        if isinstance(row, ToRun) and row.reapable and at is None:
-            causes = lost_holder_causes(await self._holders(explanation, call))
-            dimensions = view.spec.task.slices[row.slice_index].dimensions
-            if dimensions and explanation.reason == "NO_HOST_MATCHES":
-                causes += offline_causes(await self._bots(task.pool, call), dimensions)
-            explanation.message = "; ".join([*causes, explanation.message])
         return explanation
-
-    async def _holders(self, explanation: pools_pb2.Explanation, call: Call) -> list[Task]:
-        keys = []
-        for holder in explanation.holders:
-            # Another client of the backend may name its work in any way.
-            with suppress(InputError):
-                keys.append(parse_task_id(holder))
-        views = await self._finder.existing(keys)
-        return [view.to_task() for view in views if call.caller.sees(view.spec.task.namespace)]
-
-    async def _bots(self, pool: str, call: Call) -> list[pools_pb2.Bot]:
-        request = pools_pb2.ListBotsRequest(pool=pool, page_size=_BOTS_READ_AT_ONCE)
-        bots: list[pools_pb2.Bot] = []
-        with suppress(RefusedError):
-            while True:
-                page = await self._relay.ask_leader("ListBots", request, _aside(call))
-                bots += page.bots
-                if not page.next_page_token:
-                    break
-                request.page_token = page.next_page_token
-        return bots
 
     async def notes(self, task: Task, call: Call) -> list[str]:
         """What a submitter should know at once: how requests were read, and what can never run."""
@@ -151,11 +121,11 @@ class Explainer:
 
     async def grace_notes(self, task: Task) -> list[str]:
         """Says so if the task's queue allows less grace than the task asked for."""
-        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
-        if task.grace.ToNanoseconds() / 1e9 <= most:
+        rules = await self._rules.of_pool(task.pool)
+        if not (most := rules.cap_grace(Task(grace=task.grace), task.queue)):
             return []
         return [
-            f"task {task.id} will get a grace of {format_duration(most)}, "
+            f"task {task.id} will get a grace of {most}, "
             f"the max_grace of the queue {quoted(task.queue)}"
         ]
 
@@ -207,20 +177,20 @@ def _waiting_reason(row: LiveRow, awaited: list[int]) -> PendingReason:
 def _add_own_part(explanation: pools_pb2.Explanation, task: Task) -> None:
     """Adds the time that the task was held or blocked, of which the scheduler knows nothing."""
     queued = task.attempts[0].queue_time if task.attempts else task.create_time
-    waited = queued.ToDatetime() - task.create_time.ToDatetime()
+    waited = seconds_of(queued) - seconds_of(task.create_time)
     for span in explanation.timeline:
         # It was in the queue before, and joined it again.
         if span.start_time.ToMilliseconds() < queued.ToMilliseconds():
-            waited -= span.duration.ToTimedelta()
-    if waited.total_seconds() > (0 if task.after or task.hold else _SHORTEST_HOLD_SECONDS):
+            waited -= seconds_of(span.duration)
+    if waited > (0 if task.after or task.hold else _SHORTEST_HOLD_SECONDS):
         ids = ", ".join(after.id for after in task.after[:_DEPENDENCIES_NAMED])
         span = pools_pb2.Explanation.Span(
             start_time=task.create_time,
-            duration=to_duration(waited.total_seconds()),
+            duration=to_duration(waited),
             reason="DEPENDENCY" if ids else "HELD",
             message=f"waited for {ids}" if ids else "was held",
         )
-        if all(waited >= other.duration.ToTimedelta() for other in explanation.timeline) and (
+        if all(waited >= seconds_of(other.duration) for other in explanation.timeline) and (
             task.state != Task.PENDING
         ):
             explanation.reason, explanation.message = span.reason, span.message

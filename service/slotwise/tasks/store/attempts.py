@@ -10,6 +10,7 @@ from slotwise.common.ids import INDEX_BITS
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.schema.tasks import attempt, task
 from slotwise.db.statements import Query, Statement
+from slotwise.tasks.store.rows import seconds_of
 from slotwise.v1.admin_pb2 import Usage
 from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt
@@ -43,7 +44,7 @@ async def lock_unreported(on: SqlConnection | Database, key: int) -> list[Unrepo
 async def amend(on: SqlConnection, key: int, ended: Attempt, unreported: Claims) -> None:
     rest = unreported.SerializeToString() if unreported.members else None
     detail = ended.SerializeToString()
-    ended_at = ended.end_time.ToNanoseconds() / 1e9
+    ended_at = seconds_of(ended.end_time)
     await on.execute(
         _UPDATE, detail=detail, unreported=rest, ended_at=ended_at, key=key, number=ended.number
     )

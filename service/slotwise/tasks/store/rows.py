@@ -13,6 +13,7 @@ from typing import Any
 import orjson
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
+from sqlalchemy import ARRAY, JSON
 
 from slotwise.db.schema.tasks import task_to_run
 from slotwise.db.statements import columns_sql
@@ -134,7 +135,10 @@ class ToRun(_Unfinished):
     def contents(self) -> object:
         """A value that differs after any change to the row, however deep."""
         claims = self.claims and self.claims.SerializeToString()
-        return orjson.dumps(_to_run_values(self), option=orjson.OPT_NON_STR_KEYS), claims
+        # Most rows have no list or mapping, and their values need no copying.
+        containers = _to_run_containers(self)
+        copied = any(containers) and orjson.dumps(containers, option=orjson.OPT_NON_STR_KEYS)
+        return _to_run_values(self), copied, claims
 
 
 @dataclass(slots=True)
@@ -167,6 +171,9 @@ LiveRow = ToRun | ArrayRow
 _TO_RUN_FIELDS = [one.name for one in fields(ToRun) if one.name != "claims"]
 _ARRAY_FIELDS = [one.name for one in fields(ArrayRow)]
 _to_run_values, _array_values = attrgetter(*_TO_RUN_FIELDS), attrgetter(*_ARRAY_FIELDS)
+_to_run_containers = attrgetter(
+    *(name for name in _TO_RUN_FIELDS if isinstance(task_to_run.c[name].type, ARRAY | JSON))
+)
 
 
 def _without_zeros(names: list[str], values: tuple[object, ...]) -> dict[str, object]:

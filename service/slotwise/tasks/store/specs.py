@@ -137,6 +137,9 @@ class SpecCache:
         spec = self._briefest.specs.get(number)
         return spec if spec and spec.detail >= detail else self._large.specs.get((number, detail))
 
+    def cached(self, numbers: Iterable[int], detail: Detail) -> dict[int, Spec]:
+        return {number: spec for number in numbers if (spec := self._get(number, detail))}
+
     async def load(
         self,
         source: Database | SqlConnection,
@@ -145,7 +148,7 @@ class SpecCache:
     ) -> dict[int, Spec]:
         """The spec of each number that is a task."""
         wanted = set(numbers)
-        found = {number: spec for number in wanted if (spec := self._get(number, detail))}
+        found = self.cached(wanted, detail)
         if len(found) < len(wanted):
             for one in await source.fetch(_QUERIES[detail], ids=integers(wanted - found.keys())):
                 spec = Spec(

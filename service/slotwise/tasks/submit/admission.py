@@ -3,12 +3,12 @@
 import graphlib
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Final
 
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
-from slotwise.common.errors import InputError, quoted
+from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT, parse_task_id
-from slotwise.common.units import format_duration
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import aside, in_slices, turn
@@ -23,6 +23,7 @@ from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task
 from slotwise.v1.task_pb2 import Dependency, Task
 
 _QUICK_BYTES = 2**15
+_NOT_ASKED_FOR: Final = ("submit_dir_stamp", "submit_env", "umask")
 
 
 class Admission:
@@ -55,12 +56,10 @@ class Admission:
         new = NewTask(task, queue=queue, array=array, token_id=caller.token_id)
         if not request_id:
             return new
-        try:
+        with reading("request_id"):
             check_text(request_id)
-        except InputError as error:
-            raise invalid("request_id", str(error)) from None
         new.request_key = digest(f"{caller.name}\0{request_id}".encode())
-        new.fingerprint = _fingerprint(sent)
+        new.fingerprint = _fingerprint(sent, encoded)
         return new
 
     async def _check_dependencies(self, task: Task, caller: Caller) -> None:
@@ -100,11 +99,8 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
         task.time_limit.FromMilliseconds(int(queue.implied_time_limit * 1000))
     if not task.HasField("grace"):
         task.grace.FromMilliseconds(int(min(DEFAULT_GRACE_SECONDS, queue.max_grace) * 1000))
-    elif task.grace.ToNanoseconds() / 1e9 > queue.max_grace:
-        if not is_retry:
-            most = format_duration(queue.max_grace)
-            raise invalid("task.grace", f"the max_grace of the queue {quoted(name)} is {most}")
-        task.grace.FromMilliseconds(int(queue.max_grace * 1000))
+    elif (most := rules.cap_grace(task, name)) and not is_retry:
+        raise invalid("task.grace", f"the max_grace of the queue {quoted(name)} is {most}")
     check_caps(rules, task, caller)
 
     if not task.slices:
@@ -141,10 +137,11 @@ def link_names(batch: Sequence[NewTask]) -> None:
         raise invalid("requests", f"the dependencies form a cycle: {cycle}") from None
 
 
-def _fingerprint(sent: Task) -> str:
+def _fingerprint(sent: Task, encoded: bytes) -> str:
     """A digest of what was asked for. A repeat may come from another shell, with newer files."""
-    asked = Task()
-    asked.CopyFrom(sent)
-    for field in ("submit_dir_stamp", "submit_env", "umask"):
+    if not any(field.name in _NOT_ASKED_FOR for field, _ in sent.ListFields()):
+        return digest(encoded)
+    asked = Task.FromString(encoded)
+    for field in _NOT_ASKED_FOR:
         asked.ClearField(field)
     return digest(asked.SerializeToString(deterministic=True))

@@ -79,7 +79,8 @@ async def enqueue(store: TaskStore, submissions: Sequence[Submission]) -> None:
 async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids: NewIds) -> None:
     now, numbers, known = new_ids
     fresh = _assign_numbers(submissions, numbers, known)
-    edges = {edge async for new in in_slices(fresh) if new.task.after for edge in _edges(new)}
+    dependants = [new for new in fresh if new.task.after]
+    edges = {edge async for new in in_slices(dependants) for edge in _edges(new)}
     async with _change(store, {on_key for _, on_key, _ in edges}, now) as change:
         rows = [_add_task(change, new) async for new in in_slices(fresh)]
         add_dependencies(change, edges)

@@ -66,7 +66,7 @@ class Submitter:
         if not admitted:
             return
         user = admitted[0].task.user
-        sizes = [(new, _size(new)) async for new in in_slices(admitted)]
+        sizes = [(new, _size(new)) for new in admitted]
         taken = sum(size for _, size in sizes)
         try:
             await self._limit.take(user, taken)

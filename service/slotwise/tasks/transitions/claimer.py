@@ -15,7 +15,6 @@ from slotwise.v1.attempts_pb2 import (
     ClaimTasksRequest,
     ClaimTasksResponse,
 )
-from slotwise.v1.task_pb2 import Task
 
 _CLAIM_REPLY_BYTES = 16 * 2**20
 _SPECS_READ_AT_ONCE = 8
@@ -61,9 +60,11 @@ class Claimer:
             elif one.attempt and one.number in specs:
                 if (key := (one.number, one.queue)) not in positions:
                     positions[key] = len(positions)
-                    reply.tasks.append(specs[one.number].task)
-                    reply.tasks[-1].queue = one.queue
-                    await self._cap_grace(reply.tasks[-1])
+                    task = reply.tasks.add()
+                    task.CopyFrom(specs[one.number].task)
+                    task.queue = one.queue
+                    # It may have moved since it was submitted, or the cap may have been lowered.
+                    (await self._rules.of_pool(task.pool)).cap_grace(task, one.queue)
                 reply.results.add(attempt=one.attempt, task_index=positions[key])
             else:
                 reply.results.add()
@@ -71,8 +72,11 @@ class Claimer:
 
     async def _whole_specs(self, wanted: set[int]) -> dict[int, Spec]:
         """The specs of as many of these tasks as one reply has room for."""
-        specs: dict[int, Spec] = {}
-        numbers, room_bytes = sorted(wanted), _CLAIM_REPLY_BYTES
+        specs = self._store.specs.cached(wanted, Detail.WHOLE)
+        room_bytes = _CLAIM_REPLY_BYTES - sum(spec.size_bytes for spec in specs.values())
+        if room_bytes < 0:
+            specs, room_bytes = {}, _CLAIM_REPLY_BYTES
+        numbers = sorted(wanted - specs.keys())
         for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
             some = numbers[start : start + _SPECS_READ_AT_ONCE]
             specs |= await self._store.specs.load(self._store.database, some, Detail.WHOLE)
@@ -80,9 +84,3 @@ class Claimer:
             if room_bytes <= 0:
                 break
         return specs
-
-    async def _cap_grace(self, task: Task) -> None:
-        """Applies its queue's cap again: the task may have moved, or the cap been lowered."""
-        most = (await self._rules.of_pool(task.pool)).max_grace(task.queue)
-        if task.grace.seconds + task.grace.nanos / 1e9 > most:
-            task.grace.FromMilliseconds(int(most * 1000))

@@ -17,7 +17,10 @@ def _same(secret: str, shown: str) -> bool:
 
 
 def find_member(claims: Claims, attempt_token: str) -> Claims.Member | None:
-    return next((one for one in claims.members if _same(one.attempt_token, attempt_token)), None)
+    for member in claims.members:
+        if _same(member.attempt_token, attempt_token):
+            return member
+    return None
 
 
 def member_of(row: ToRun | None, attempt_token: str) -> Claims.Member:

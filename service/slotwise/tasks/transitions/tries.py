@@ -6,7 +6,7 @@ from slotwise.common.ids import INDEX_MASK, format_task_id
 from slotwise.pushqueue.items import cancel_item, enqueue_item
 from slotwise.tasks.reservations import new_reservation
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import TaskState, ToRun
+from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of
 
 
 def join_queue(change: Change, row: ToRun, queued_at: float | None = None) -> None:
@@ -30,7 +30,7 @@ def start_slice(change: Change, row: ToRun, index: int, at: float) -> None:
 
 def set_deadline(change: Change, row: ToRun, start: float) -> None:
     part = change.spec(row).task.slices[row.slice_index]
-    row.expires_at = start + part.expire.ToNanoseconds() / 1e9 if part.HasField("expire") else None
+    row.expires_at = start + seconds_of(part.expire) if part.HasField("expire") else None
 
 
 def start_try(change: Change, row: ToRun) -> None:
