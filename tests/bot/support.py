@@ -38,6 +38,12 @@ def seconds(count):
     return timedelta(seconds=count)
 
 
+def placed(slots=1, **resources):
+    return Placement(
+        allocation={"hosts": [{"host": "a", "resources": {"slots": slots, **resources}}]}
+    )
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -108,10 +114,10 @@ class Host:
 
 
 @asynccontextmanager
-async def open_host(work_dir, user=None):
+async def open_host(work_dir, user=None, **options):
     # A channel connects only when it is called, and these tests move no files.
     settings = BotSettings(
-        "127.0.0.1:0", TOKEN, "host", user=user or user_name(), work_dir=work_dir
+        "127.0.0.1:0", TOKEN, "host", user=user or user_name(), work_dir=work_dir, **options
     )
     async with open_async_channel(settings.server) as api, open_runner(settings, api) as runner:
         yield Host(runner)

@@ -116,7 +116,8 @@ async def test_credentials_are_stripped(tmp_path, monkeypatch):
         env = await environment(host)
         keepers = await host.run(sh("cat /proc/$PPID/environ"))
     assert env["EDITOR"] == "ed"
-    assert not env.keys() & {*secrets, "HEADER"}
+    assert env.keys() & {*secrets, "HEADER"} == {"SLOTWISE_TOKEN"}
+    assert TOKEN not in env["SLOTWISE_TOKEN"]
     assert b"EDITOR" in keepers.stdout
     assert TOKEN.encode() not in keepers.stdout
 

@@ -24,6 +24,7 @@ EXAMPLES = {
     o.Size: ("2G", 2048),
     o.Texts: ("a", ["a"]),
     o.Variables: ("A=1", {"A": "1"}),
+    o.Export: ("all", "all"),
     o.Indexes: ("1-3", "1-3"),
     o.SlotRange: ("2,4", "2,4"),
     o.Requests: ("span[hosts=1]", "span[hosts=1]"),

@@ -110,10 +110,27 @@ def test_alternatives_hold_compounds():
 
 
 def test_what_is_not_acted_on_is_noted():
-    request = parse_request("rusage[a=1:duration=1h:decay=1] affinity[core(1)] cu[pref=maxavail]")
+    request = parse_request("rusage[a=1:duration=1h:decay=1] affinity[numa(1)] cu[pref=maxavail]")
     for word, note in zip(("duration", "decay", "affinity", "pref="), request.notes, strict=True):
         assert word in note
     assert request.resources == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cores", "note"),
+    [
+        ("affinity[core(1)]", 1, ""),
+        ("{a Affinity[ thread(1) ]} || {b affinity[core(1)]}", 1, ""),
+        ("affinity[core(1):membind=localonly]", 1, "other settings"),
+        ("affinity[core(2,exclusive=(socket,injob))*4]", 8, "reserves no slots"),
+        ("affinity[socket(1)]", 0, "only core(N)"),
+        ("1*{affinity[core(1)]} + {b}", 0, "differs"),
+    ],
+)
+def test_affinity_gives_the_cores_of_each_slot(text, cores, note):
+    request = parse_request(text)
+    assert request.cores_per_slot == cores
+    assert note in request.notes[-1] if note else not request.notes
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ class AsyncClient:
                 messages.append(task)
                 continue
             spec = task if isinstance(task, TaskSpec) else TaskSpec(task)
-            messages.append(to_message(spec))
+            messages.append(to_message(spec, self.connection.token))
             if spec.inputs:
                 with_inputs.append((messages[-1], spec.inputs))
         if with_inputs:

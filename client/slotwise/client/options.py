@@ -169,6 +169,14 @@ class Variables(Option):
         getattr(message, self.field).update(value)
 
 
+class Export(Option):
+    """Which of the submitter's variables go along. `to_message` adds them."""
+
+    def store(self, message: Any, value: str) -> None:
+        if check_texts([value], self.name)[0].strip().lower() not in ("all", "none"):
+            raise InputError(f"write all or none, not {quoted(value)}")
+
+
 class Indexes(Text):
     """An array's indexes. An unset shell variable must not turn an array into one task."""
 

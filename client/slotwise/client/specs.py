@@ -13,6 +13,12 @@ from typing import Annotated
 
 from slotwise.client import options as o
 from slotwise.client.connection import default_pool
+from slotwise.client.environment import (
+    choosing_variables,
+    current_umask,
+    is_utf8,
+    portable_variables,
+)
 from slotwise.client.stamps import stamp_directory
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.v1.task_pb2 import Dependency, Slice, Task
@@ -93,6 +99,8 @@ class TaskSpec(SliceSpec):
     env: Annotated[Mapping[str, str], o.Variables(
         WORLD, "KEY[=VALUE]", "Set a variable, or pass yours on; repeatable.",
     )] = field(default_factory=dict)
+    export: Annotated[str, o.Export(
+        WORLD, "all|none", "Pass on your whole environment, or not even PATH.", field="env")] = ""
     cwd: Annotated[PathLike, o.Directory(WORLD, "DIR", "Run here; the bot must have it.")] = ""
     inputs: Annotated[PathLike | Sequence[PathLike], o.Deferred(
         WORLD, "PATH", "Ship a file or folder to a scratch directory.", flags="--input")] = ()
@@ -114,8 +122,11 @@ SLICE_OPTIONS = o.declared_options(SliceSpec)
 _TASK_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in SLICE_OPTIONS}
 
 
-def to_message(spec: TaskSpec) -> Task:
-    """The task without its inputs, which must be uploaded first. Raises `FieldError`."""
+def to_message(spec: TaskSpec, token: str = "") -> Task:
+    """The task without its inputs, which must be uploaded first. Raises `FieldError`.
+
+    No variable that holds `token` is exported.
+    """
     if isinstance(spec.command, str) or not spec.command:
         raise FieldError("give the program and its arguments as a list", "command")
     try:
@@ -132,9 +143,22 @@ def to_message(spec: TaskSpec) -> Task:
         raise InputError(f"{given} is not UTF-8, as all of a task's text must be") from None
     if not spec.slices and shared.ByteSize():
         task.slices.append(shared)
-    if not spec.cwd and not spec.inputs:
-        stamp_directory(task.submit_dir_stamp, spec.command)
+    if not spec.inputs:
+        stamp_directory(task.submit_dir_stamp, () if spec.cwd else spec.command)
+    task.umask = current_umask()
+    if (export := spec.export.strip().lower()) == "all":
+        _export_all(task, token)
+    elif not export and not spec.inputs:
+        task.submit_env.update(choosing_variables())
     return task
+
+
+def _export_all(task: Task, token: str) -> None:
+    for name, value in portable_variables(token).items():
+        if not is_utf8(name) or not (name in task.env or is_utf8(value)):
+            raise FieldError(f"the variable {quoted(name)} is not UTF-8; unset it", "export")
+        if name not in task.env:
+            task.env[name] = value
 
 
 def _store(

@@ -27,6 +27,9 @@ _ADDRESSING = (
     "WEB_LISTEN",
     "WEB_URL",
 )
+_NEEDED_BY_THE_BOT = frozenset(
+    {"PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TMPDIR", "CUDA_VISIBLE_DEVICES"}
+)
 
 
 @dataclass(slots=True)
@@ -120,10 +123,27 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def inherited_environment(home: Home) -> dict[str, str]:
+def inherited_environment(home: Home, role: str) -> dict[str, str]:
     dropped = {f"SLOTWISE_{name}" for name in _ADDRESSING}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
-    return kept | {"SLOTWISE_HOME": str(home.path)}
+    return (_for_the_bot(kept) if role == "bot" else kept) | {"SLOTWISE_HOME": str(home.path)}
+
+
+def _for_the_bot(shell: dict[str, str]) -> dict[str, str]:
+    """Only what the bot needs of the shell that started the farm, and none of it for tasks."""
+    needed = {
+        name: value
+        for name, value in shell.items()
+        if name in _NEEDED_BY_THE_BOT or name.startswith(("PYTHON", "SLOTWISE_"))
+    }
+    account = pwd.getpwuid(os.geteuid())
+    return needed | {
+        "SLOTWISE_WITHHOLD": " ".join(needed),
+        "HOME": shell.get("HOME", account.pw_dir),
+        "USER": account.pw_name,
+        "LOGNAME": account.pw_name,
+        "SHELL": account.pw_shell,
+    }
 
 
 def user_name() -> str:

@@ -139,7 +139,7 @@ class Supervisor:
         with self._home.log(role).open("ab") as log:
             child = self._children[role] = subprocess.Popen(
                 program.command,
-                env=inherited_environment(self._home) | program.environment,
+                env=inherited_environment(self._home, role) | program.environment,
                 cwd=self._home.path,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -140,6 +140,8 @@ class Member:
     cu: ComputeUnits | None = None
     text: str = ""
     """Its sections, as they were written."""
+    cores_per_slot: int = 0
+    """The N of `affinity[core(N)]`. 0 binds nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +168,12 @@ class Request:
     alternatives: tuple[Compound, ...] = (Compound((Member(),)),)
     notes: tuple[str, ...] = ()
     """What was accepted but is not acted on, in words for the user."""
+
+    @property
+    def cores_per_slot(self) -> int:
+        """How many cores each slot is bound to. None are, unless all members agree."""
+        counts = {one.cores_per_slot for compound in self.alternatives for one in compound.members}
+        return counts.pop() if len(counts) == 1 else 0
 
     @property
     def resources(self) -> frozenset[str]:

@@ -34,6 +34,8 @@ def _parse(text: str) -> Request:
         return Request()
     source = Source(text)
     alternatives = _alternatives(source, parse_tree(text), depth=0)
+    if len({one.cores_per_slot for compound in alternatives for one in compound.members}) > 1:
+        source.note("affinity[...] differs between the request's parts, so the task is not bound")
     return Request(tuple(alternatives), tuple(source.notes))
 
 

@@ -27,6 +27,7 @@ MAX_SETTINGS = 256
 _SECTIONS = ("select", "rusage", "span", "order", "same", "cu", "affinity")
 _SCOPES: dict[str, Scope] = {"task": "slot", "slot": "slot", "host": "host", "job": "job"}
 _SPANS: tuple[Literal["hosts", "ptile", "block"], ...] = ("hosts", "ptile", "block")
+_AFFINITY = re.compile(r"affinity\[(?:core|thread)\(([0-9]+)(,[^:*]*)?\)(?:\*([0-9]+))?(:.*)?\]")
 _NOT_RESERVABLE = {
     "slots": "slots can't be reserved in rusage; ask for them with -n",
     "tasks": "tasks is not a resource",
@@ -49,7 +50,7 @@ def build_member(source: Source, node: Node) -> Member:
         if section.data == "list_section":
             member = _add_list(source, member, section)
         elif section.data == "affinity":
-            source.note("affinity[...] is accepted, but tasks are not bound to cores or memory")
+            member = _add_affinity(source, member, tokens(section)[0])
         else:
             bare = section.data != "select"
             text = f"select[{text}]" if bare else text
@@ -66,6 +67,23 @@ def whole_number(source: Source, what: str, text: str, place: Token) -> int:
         cause = f"{what} takes a whole number from 1 to {MAX_SLOTS:,}, not {quoted(text)}"
         raise source.error(cause, place)
     return int(text)
+
+
+def _add_affinity(source: Source, member: Member, section: Token) -> Member:
+    match = _AFFINITY.fullmatch("".join(section.lower().split()))
+    if not match:
+        source.note("this affinity[...] is accepted, but only core(N) and thread(N) bind a task")
+        return member
+    count, details, times, options = match.groups()
+    cores = whole_number(source, "affinity", count, section)
+    cores *= whole_number(source, "affinity", times or "1", section)
+    if member.cores_per_slot not in (0, cores):
+        raise source.error("a second affinity contradicts the first; keep one", section)
+    if details or options:
+        source.note("affinity[...] binds the task to cores; its other settings are not acted on")
+    if cores > 1:
+        source.note("affinity[...] reserves no slots; with -n N and core(1), its cores are counted")
+    return replace(member, cores_per_slot=cores)
 
 
 def _add_list(source: Source, member: Member, section: Node) -> Member:

@@ -38,6 +38,7 @@ class ClaimedAttempt:
     number: int
     placement: Placement
     output: OutputQueue
+    slice_index: int = 0
     claimed_at: float = field(default_factory=time.monotonic)
     stop: StopRequest | None = None
     on_stop: Callable[[StopRequest], object] | None = None
@@ -56,6 +57,11 @@ class ClaimedAttempt:
     """The bytes of output and files sent so far. A leaving bot waits while this rises."""
     obeyed: set[int] = field(default_factory=set)
     """The ids of the instructions that it has had."""
+
+    def reserved(self, resource: str) -> int:
+        """Returns how much of the resource it has on this host."""
+        hosts = self.placement.allocation.hosts
+        return hosts[self.placement.rank].resources.get(resource, 0) if hosts else 0
 
     def ref(self) -> AttemptRef:
         return AttemptRef(

@@ -23,3 +23,5 @@ class BotSettings:
     labels: dict[str, list[str]] = field(default_factory=dict)
     user: str | None = None
     work_dir: Path | None = None
+    withheld: frozenset[str] = frozenset()
+    """The names of variables that the bot needs for itself, and that commands do not get."""

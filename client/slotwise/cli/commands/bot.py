@@ -67,6 +67,7 @@ def bot(
         labels=labels,
         user=user,
         work_dir=work_dir,
+        withheld=frozenset(os.environ.get("SLOTWISE_WITHHOLD", "").replace(",", " ").split()),
     )
     run_role("bot", lambda stop: serve(settings, stop))
 

@@ -138,6 +138,8 @@ def _with_options(spec: TaskSpec, options: Options) -> TaskSpec:
         time_limit=_run_limit_seconds(last(options, "-W")) if "-W" in options else None,
         mem_limit=_memory_limit(last(options, "-M"), unit) if "-M" in options else None,
         cwd=last(options, "-cwd"),
+        # `-env` alone chooses the job's variables.
+        export="none",
         exclusive="-x" in options,
         hold="-H" in options,
         no_rerun="-rn" in options,

@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
 
+from slotwise.client.environment import is_utf8, portable_variables
 from slotwise.common.errors import InputError, quoted
 from slotwise.terminal.output import say
 from slotwise.v1.task_pb2 import Task, Template
 
-# These describe the submitting process, and the bot sets its own.
-_NOT_PASSED = frozenset({"HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "HOSTNAME", "_"})
-_NOT_PASSED_PREFIXES = ("SLOTWISE_", "LSB_JOB", "LSB_DJOB_", "LSB_HOSTS", "LSB_MCPU_", "LSB_QUEUE")
+# Inside a job, these describe that job.
+_NOT_PASSED_PREFIXES = ("LSB_JOB", "LSB_DJOB_", "LSB_HOSTS", "LSB_MCPU_", "LSB_QUEUE")
 
 _ITEM = re.compile(r"""\s*(~?)\s*([^\s,~='"]+)\s*(?:=\s*(?:'([^']*)'\s*|([^,]*)))?(?:,|$)""")
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
@@ -62,7 +61,7 @@ def job_environment(setting: str, token: str) -> dict[str, str]:
             )
         left_out, name, in_quotes, plain = item.groups()
         if name.lower() == "all" and not position and "=" not in item[0]:
-            env = _passed_on(os.environ, token)
+            env = _passed_on(token)
         elif left_out:
             env.pop(name, None)
         elif in_quotes is not None or plain is not None:
@@ -77,15 +76,11 @@ def _value(reference: re.Match[str]) -> str:
     return os.environ.get(reference[1] or reference[2], "")
 
 
-def _passed_on(environment: Mapping[str, str], token: str) -> dict[str, str]:
+def _passed_on(token: str) -> dict[str, str]:
     env = {}
-    for name, value in environment.items():
-        if name in _NOT_PASSED or name.startswith(_NOT_PASSED_PREFIXES) or token in value:
-            continue
-        try:
-            (name + value).encode()
-        except UnicodeEncodeError:
+    for name, value in portable_variables(token).items():
+        if not is_utf8(name + value):
             say(f"The variable {name} is not UTF-8, so the job will not have it.")
-        else:
+        elif not name.startswith(_NOT_PASSED_PREFIXES):
             env[name] = value
     return env

@@ -16,6 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from slotwise.bot.files.outbox import FOLDER_NAME, Outbox
+from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.settings import BotSettings
 from slotwise.common.errors import InputError, quoted
 
@@ -124,19 +125,3 @@ class WorkDir:
         except BlockingIOError:
             return False
         return True
-
-
-def remove_tree(path: str) -> None:
-    with suppress(RecursionError):
-        if os.geteuid() != 0:
-            _make_writable(path)
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _make_writable(path: str) -> None:
-    """Opens up the read-only folders that build tools leave, so that they can be emptied."""
-    with suppress(OSError):
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            os.chmod(path, 0o700)
-            for name in os.listdir(path):
-                _make_writable(os.path.join(path, name))

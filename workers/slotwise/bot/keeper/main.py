@@ -20,6 +20,7 @@ from slotwise.bot.keeper.marks import set_mark
 from slotwise.bot.keeper.monitor import CommandMonitor
 from slotwise.bot.keeper.task_view import view_task
 from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, ProcessTree, prctl
+from slotwise.bot.keeper.world import CommandWorld
 
 
 class Keeper:
@@ -56,20 +57,23 @@ class Keeper:
             CommandDirectory(request, task),
             OutputStreams(request.stream_paths, task),
         )
+        world = CommandWorld(request, task, self._settings)
         driver = choose_driver(task, self._settings)
         try:
             user = request.user
             identity = self._identity = (
                 find_identity(user, may_be_root=request.may_be_root) if user else None
             )
-            env = self._settings.env | (identity.env if identity else {}) | request.env
-            env["PWD"] = directory.enter(identity)
-            pid = driver.spawn(
-                ProcessSpec(list(task.command), env, identity, streams.open(identity))
-            )
+            world.enter(identity)
+            cwd = directory.enter(identity)
+            env = world.environment(identity, in_scratch=directory.is_scratch) | {"PWD": cwd}
+            process = ProcessSpec(list(task.command), env, identity, streams.open(identity))
+            with world.spawning():
+                pid = driver.spawn(process)
         except (StartError, OSError) as error:
             driver.close()
             streams.close()
+            world.leave()
             if isinstance(error, OSError):
                 error = StartError(f"cannot set the command up: {error}", wire.SETUP_FAILED)
             return wire.CommandEnded(
@@ -96,6 +100,7 @@ class Keeper:
             cpu_seconds=tree.cpu_seconds,
             peak_memory_bytes=tree.peak_memory_bytes,
         )
+        world.leave()
         if task.collect:
             # Few tasks need this module, and it would add megabytes to every keeper.
             from slotwise.bot.keeper.files.collect import add_collected

@@ -20,9 +20,14 @@ class KeeperSettings(NamedTuple):
     """The bot's first message, which applies to all of a keeper's commands. `Ready` answers it."""
 
     env: dict[str, str]
+    """The keeper's own variables."""
     cgroup: str | None
     max_open_files: int
     task_defaults: dict[str, Any]
+    command_env: dict[str, str]
+    """The variables that every command starts from."""
+    tls_ca: bytes
+    """The certificate that the bot checks the farm against, if it has one."""
     mark: int = 0
 
 
@@ -52,6 +57,12 @@ class RunCommand(NamedTuple):
     outbox_path: str
     ticket: dict[str, Any]
     """What a later bot needs to deliver the result. The keeper only writes it to the outbox."""
+    tmp_dir: str
+    """The attempt's own temporary folder, which the keeper makes."""
+    oom_score: int
+    """The command's `oom_score_adj`."""
+    cores: tuple[int, ...] = ()
+    """The cores to bind the command to, if any."""
 
 
 class StopCommand(NamedTuple):

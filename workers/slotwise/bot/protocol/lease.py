@@ -157,7 +157,7 @@ class LeaseHandler:
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
         output = OutputQueue(self._services.budget, placement.rank, self._on_output)
         attempt = self._attempt = ClaimedAttempt(
-            granted[1], payload.task_id, token, granted[0], placement, output
+            granted[1], payload.task_id, token, granted[0], placement, output, payload.slice_index
         )
         attempt.stop, attempt.session, attempt.lease_id = self._stop, self._session, self.entry.id
         return attempt

@@ -1,33 +1,50 @@
-"""A command's environment."""
+"""A command's environment, as far as the bot decides it. `keeper/world.py` puts it together."""
 
 import os
+import sys
 
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.running.templates import AttemptFacts
+from slotwise.bot.settings import BotSettings
+from slotwise.common.command_tokens import command_token
+from slotwise.common.ids import parse_task_id
 
-# The bot's other settings are credentials, or describe the bot and not the task.
-_PASSED_ON = frozenset({"SLOTWISE_SERVER", "SLOTWISE_POOL", "SLOTWISE_TLS_CA", "SLOTWISE_HOME"})
 _CREDENTIALS = frozenset({"PGPASSWORD", "PGPASSFILE", "CREDENTIALS_DIRECTORY"})
+_USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
-def inherited_environment(token: str) -> dict[str, str]:
+def keeper_environment(token: str) -> dict[str, str]:
+    """The bot's own variables, less credentials and the settings that describe the bot."""
     return {
         name: value
         for name, value in os.environ.items()
-        if (name in _PASSED_ON or not name.startswith("SLOTWISE_"))
+        if (name == "SLOTWISE_HOME" or not name.startswith("SLOTWISE_"))
         and name not in _CREDENTIALS
         and token not in value
+    }
+
+
+def inherited_environment(settings: BotSettings) -> dict[str, str]:
+    """What every command of this bot starts from."""
+    own = keeper_environment(settings.token)
+    return {
+        "PATH": f"{_USUAL_PATH}:{os.path.dirname(sys.executable)}",
+        **{name: value for name, value in own.items() if name not in settings.withheld},
+        "SLOTWISE_SERVER": settings.server,
+        "SLOTWISE_POOL": settings.pool,
     }
 
 
 def task_environment(
     attempt: ClaimedAttempt, facts: AttemptFacts, visible_gpus: list[str] | None
 ) -> dict[str, str]:
-    """What goes on top of the inherited environment. The bot's own variables have the last word."""
+    """What goes on top of the inherited environment. Later entries win."""
     placement = attempt.placement
     hosts, slots = placement.allocation.hosts, facts.slots
     gpus = hosts[placement.rank].devices.get("gpu") if hosts else None
     return {
+        "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
+        "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
         **attempt.task.env,
         **{name: facts.variable(one) for name, one in attempt.task.env_templates.items()},
         **placement.annotations,

@@ -9,18 +9,22 @@ from slotwise.bot.attempt import ClaimedAttempt, StopRequest
 from slotwise.bot.files.custodian import Custodian
 from slotwise.bot.files.outbox import ticket_of
 from slotwise.bot.files.transfers import FileTransfers, TransferError
-from slotwise.bot.files.workdir import WorkDir, remove_tree
+from slotwise.bot.files.workdir import WorkDir
 from slotwise.bot.host import visible_gpus
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.custody import remove_entry
+from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.keeper_control.supply import KeeperSupply
 from slotwise.bot.keeper_control.task_fields import task_fields
 from slotwise.bot.output import OutputBudget
+from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import task_environment
 from slotwise.bot.running.results import keeps_files, result_of
+from slotwise.bot.running.shortage import ShortageGuard
 from slotwise.bot.running.templates import AttemptFacts
+from slotwise.bot.running.temporary import TemporaryFolders
 from slotwise.bot.settings import SUBMITTER, BotSettings
 from slotwise.v1.task_pb2 import Attempt
 
@@ -37,6 +41,8 @@ class CommandRunner:
         keepers: KeeperSupply,
         transfers: FileTransfers,
         descriptors: DescriptorBudget,
+        temporary: TemporaryFolders,
+        guard: ShortageGuard,
     ) -> None:
         self.work_dir = work_dir
         self._bot_name = settings.name
@@ -44,6 +50,9 @@ class CommandRunner:
         self._keepers = keepers
         self._transfers = transfers
         self._descriptors = descriptors
+        self._temporary = temporary
+        self._guard = guard
+        self._cores = CoreBook()
         self._visible_gpus = visible_gpus()
 
     async def run(self, attempt: ClaimedAttempt) -> Attempt:
@@ -92,9 +101,11 @@ class CommandRunner:
         custodian = Custodian(attempt, request.outbox_path, keeper, self._keepers)
         attempt.on_stop = custodian.stop_command
         try:
-            ended = await keeper.run(request, attempt.output)
+            with self._cores.binding(attempt) as binding, self._guard.watching(attempt, keeper):
+                ended = await keeper.run(request._replace(cores=binding.cores), attempt.output)
         except KeeperDiedError as error:
             await custodian.retire_keeper()
+            await asyncio.to_thread(remove_tree, request.tmp_dir)
             self.work_dir.keep(request.scratch_dir)
             return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
@@ -102,6 +113,7 @@ class CommandRunner:
         attempt.command_ended = True
         custodian.write_down_soon()
         result = result_of(attempt, request, ended)
+        result.notices.extend(binding.notices)
         if _has_files_to_store(ended, result):
             await self._transfers.store_collected(attempt, keeper, request.user, ended, result)
         if ended.left_scratch:
@@ -146,6 +158,8 @@ class CommandRunner:
             claimed_at=attempt.claimed_at,
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
+            tmp_dir=self._temporary.new_path(),
+            oom_score=self._guard.oom_score(attempt),
         )
 
 

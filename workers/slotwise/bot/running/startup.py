@@ -18,10 +18,10 @@ from slotwise.bot.keeper_control.supply import KeeperSupply, kill_all
 from slotwise.bot.keeper_control.task_fields import task_defaults
 from slotwise.bot.running.accounts import check_user_option
 from slotwise.bot.running.descriptors import DescriptorBudget
-from slotwise.bot.running.environment import (
-    inherited_environment,
-)
+from slotwise.bot.running.environment import inherited_environment, keeper_environment
 from slotwise.bot.running.runner import CommandRunner
+from slotwise.bot.running.shortage import ShortageGuard
+from slotwise.bot.running.temporary import TemporaryFolders
 from slotwise.bot.settings import BotSettings
 
 log = structlog.get_logger()
@@ -52,14 +52,24 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
         await _wait_for_earlier_keepers(work_dir.outbox, marks)
         await kill_all(marks)
         descriptors = DescriptorBudget()
-        env = inherited_environment(settings.token)
+        temporary = TemporaryFolders(marks)
+        await temporary.remove_leftovers()
         keeper_settings = wire.KeeperSettings(
-            env, claim_cgroup(), descriptors.original_limit, task_defaults()
+            keeper_environment(settings.token),
+            claim_cgroup(),
+            descriptors.original_limit,
+            task_defaults(),
+            command_env=inherited_environment(settings),
+            tls_ca=settings.tls_ca.read_bytes() if settings.tls_ca else b"",
         )
+        guard = ShortageGuard()
+        stack.callback(asyncio.create_task(guard.watch_forever()).cancel)
         keepers = KeeperSupply(keeper_settings, marks)
         stack.push_async_callback(work_dir.outbox.wait_for_keepers, _KEEPERS_EXIT_SECONDS)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
         keepers.release(await keepers.start())
         transfers = FileTransfers(api, settings.token, descriptors.downloads)
-        yield CommandRunner(settings, user, work_dir, keepers, transfers, descriptors)
+        yield CommandRunner(
+            settings, user, work_dir, keepers, transfers, descriptors, temporary, guard
+        )

@@ -1,0 +1,121 @@
+"""What a command inherits: its variables, temporary folder, umask and cores."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from slotwise.bot.running.temporary import TemporaryFolders
+from slotwise.v1.task_pb2 import Attempt, StreamFile
+from tests.bot.support import (
+    kill_and_wait,
+    needs_root,
+    numbers_in,
+    open_host,
+    placed,
+    python,
+    sh,
+    until_exists,
+)
+from tests.support.waiting import eventually
+
+SHOW_CORES = "import os; print(*sorted(os.sched_getaffinity(0)))"
+
+
+async def said(host, script, **options):
+    return (await host.run(sh(script), **options)).stdout.decode().strip()
+
+
+async def test_the_submitters_variables_apply_only_on_the_submitters_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    inode = tmp_path.stat().st_ino
+    here = {"submit_dir": str(tmp_path), "submit_dir_stamp": {"inode": inode}}
+    async with open_host(tmp_path / "work") as host:
+        for fields, expected in (
+            (here, "venv,"),
+            (here | {"cwd": "/"}, "venv,"),
+            (here | {"env": {"VIRTUAL_ENV": "given"}}, "given,"),
+            (here | {"submit_dir_stamp": {"inode": inode + 1}}, "{own},C"),
+            ({"submit_dir": "/no/such"}, "{own},C"),
+            ({"submit_dir": "/no/such", "cwd": "/"}, "{own},C"),
+        ):
+            seen = await said(
+                host, "echo $VIRTUAL_ENV,$LC_ALL", submit_env={"VIRTUAL_ENV": "venv"}, **fields
+            )
+            assert seen == expected.format(own=os.environ.get("VIRTUAL_ENV", "")), fields
+
+
+async def test_the_umask_covers_files_and_streams_and_ends_with_the_task(host, tmp_path):
+    usual = await said(host, "umask")
+    await host.run(
+        ["touch", "made"], cwd=str(tmp_path), stdout_file=StreamFile(path="out"), umask=0o077
+    )
+    assert [stat.S_IMODE((tmp_path / one).stat().st_mode) for one in ("made", "out")] == [0o600] * 2
+    assert await said(host, "umask", umask=0) == "0000"
+    assert await said(host, "umask") == usual
+
+
+async def test_the_temporary_folder_is_private_and_goes_with_the_attempt(host, tmp_path):
+    (tmp_path / "kept").touch()
+    script = f"cd $TMPDIR; mkdir a; ln -s {tmp_path} a/link; chmod 500 a; stat -c '%a' .; pwd"
+    mode, folder = (await said(host, script)).split()
+    assert mode == "700"
+    assert not os.path.exists(folder)
+    assert (tmp_path / "kept").exists()
+    assert await said(host, "echo $TMPDIR") != folder
+    assert await said(host, "echo $TMPDIR", env={"TMPDIR": "/mine"}) == "/mine"
+
+
+async def test_the_temporary_folder_goes_even_if_the_keeper_is_killed(host, tmp_path):
+    script = "touch $TMPDIR/file; echo $TMPDIR > folder; echo $PPID > keeper; exec sleep 600"
+    _, done = host.start(sh(script), cwd=str(tmp_path))
+    await kill_and_wait(*await eventually(lambda: numbers_in(tmp_path / "keeper")))
+    assert (await done).result.state == Attempt.BOT_DIED
+    assert not os.path.exists((tmp_path / "folder").read_text().strip())
+
+
+async def test_a_bot_removes_only_its_own_leftover_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr("slotwise.bot.running.temporary._parent", lambda: tmp_path)
+    ours, theirs = (TemporaryFolders(range(first, first + 16)) for first in (16, 32))
+    left, other = Path(ours.new_path(), "a"), Path(theirs.new_path())
+    left.mkdir(parents=True)
+    other.mkdir()
+    await TemporaryFolders(range(16, 32)).remove_leftovers()
+    assert list(tmp_path.iterdir()) == [other]
+
+
+@needs_root
+async def test_another_user_can_use_its_temporary_folder_and_the_farms_certificate(open_folder):
+    (open_folder / "ca.pem").write_text("the certificate")
+    (open_folder / "ca.pem").chmod(0o600)
+    async with open_host(open_folder / "work", "nobody", tls_ca=open_folder / "ca.pem") as host:
+        assert await said(host, "touch $TMPDIR/a && cat $SLOTWISE_TLS_CA") == "the certificate"
+
+
+async def test_threads_default_to_the_slots_on_this_host(host):
+    assert await said(host, "echo $OMP_NUM_THREADS", placement=placed(slots=1)) == "1"
+    assert await said(host, "echo $OMP_NUM_THREADS", placement=placed(slots=3)) == "3"
+    assert await said(host, "echo $OMP_NUM_THREADS", env={"OMP_NUM_THREADS": "8"}) == "8"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+async def test_affinity_gives_each_task_cores_of_its_own(host, tmp_path):
+    first, second, *_ = cores = sorted(os.sched_getaffinity(0))
+    bound = {"slices": [{"request": "affinity[core(1)]"}]}
+
+    async def cores_of(**options):
+        ran = await host.run(python(SHOW_CORES), **options)
+        return list(map(int, ran.stdout.split())), list(ran.result.notices)
+
+    script = f"nproc > started; {until_exists('go')}"
+    _, done = host.start(sh(script), cwd=str(tmp_path), **bound)
+    await eventually(lambda: numbers_in(tmp_path / "started"))
+    assert await cores_of(**bound) == ([second], [])
+    assert await cores_of() == (cores, [])
+    shared, (notice,) = await cores_of(placement=placed(slots=len(cores)), **bound)
+    assert shared == cores
+    assert f"its bot had {len(cores) - 1} free" in notice
+    (tmp_path / "go").touch()
+    await done
+    assert await cores_of(**bound) == ([first], [])
