@@ -142,6 +142,26 @@ class FarmStatus(_message.Message):
 Global___FarmStatus: _TypeAlias = FarmStatus  # noqa: Y015
 
 @_typing.final
+class MoveToStoreProgress(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOVED_BYTES_FIELD_NUMBER: _builtins.int
+    moved_bytes: _builtins.int
+    """How much this call has moved so far."""
+    def __init__(
+        self,
+        *,
+        moved_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moved_bytes", b"moved_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveToStoreProgress: _TypeAlias = MoveToStoreProgress  # noqa: Y015
+
+@_typing.final
 class GetUsageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -191,6 +191,7 @@ class Task(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
     COLLECT_FIELD_NUMBER: _builtins.int
     STDOUT_FILE_FIELD_NUMBER: _builtins.int
     STDERR_FILE_FIELD_NUMBER: _builtins.int
@@ -289,7 +290,11 @@ class Task(_message.Message):
 
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
-        """Copied into the scratch directory before the command starts."""
+        """Copied into the scratch directory before the command starts. Many go as one LIST."""
+
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The globs that were left out of `inputs`. The client has applied them, and this is a record."""
 
     @_builtins.property
     def collect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -365,6 +370,7 @@ class Task(_message.Message):
         after: _abc.Iterable[Global___Dependency] | None = ...,
         hold: _builtins.bool = ...,
         inputs: _abc.Iterable[Global___File] | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
         collect: _abc.Iterable[_builtins.str] | None = ...,
         stdout_file: Global___StreamFile | None = ...,
         stderr_file: Global___StreamFile | None = ...,
@@ -395,7 +401,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -512,11 +518,45 @@ Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
 class File(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[File._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: File._Kind.ValueType  # 0
+        """A plain file."""
+        FOLDER: File._Kind.ValueType  # 1
+        """It has a `path` and nothing else. Only an empty folder needs an entry."""
+        LINK: File._Kind.ValueType  # 2
+        """A symbolic link. It has a `path` and a `target`."""
+        LIST: File._Kind.ValueType  # 3
+        """Stands for the entries of the `FileList` that is its content; see `AddFileList`. It has no
+        `path`, and is the task's only input.
+        """
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
+        """Only an input can be anything but a plain file."""
+
+    KIND_UNSPECIFIED: File.Kind.ValueType  # 0
+    """A plain file."""
+    FOLDER: File.Kind.ValueType  # 1
+    """It has a `path` and nothing else. Only an empty folder needs an entry."""
+    LINK: File.Kind.ValueType  # 2
+    """A symbolic link. It has a `path` and a `target`."""
+    LIST: File.Kind.ValueType  # 3
+    """Stands for the entries of the `FileList` that is its content; see `AddFileList`. It has no
+    `path`, and is the task's only input.
+    """
+
     PATH_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     EXECUTABLE_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative, with no `..`."""
     sha256: _builtins.str
@@ -525,6 +565,11 @@ class File(_message.Message):
     executable: _builtins.bool
     rank: _builtins.int
     """Of a collected file: the member of the gang that collected it. Output only."""
+    kind: Global___File.Kind.ValueType
+    target: _builtins.str
+    """Of a link: a relative path that stays in the scratch directory, with `..` only at its start."""
+    entries: _builtins.int
+    """Of a list: how many entries it has."""
     def __init__(
         self,
         *,
@@ -533,14 +578,39 @@ class File(_message.Message):
         size_bytes: _builtins.int = ...,
         executable: _builtins.bool = ...,
         rank: _builtins.int = ...,
+        kind: Global___File.Kind.ValueType = ...,
+        target: _builtins.str = ...,
+        entries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["executable", b"executable", "path", b"path", "rank", b"rank", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "executable", b"executable", "kind", b"kind", "path", b"path", "rank", b"rank", "sha256", b"sha256", "size_bytes", b"size_bytes", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___File: _TypeAlias = File  # noqa: Y015
+
+@_typing.final
+class FileList(_message.Message):
+    """A task's inputs, kept as a file of their own. It holds no other list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[Global___File] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileList: _TypeAlias = FileList  # noqa: Y015
 
 @_typing.final
 class DirectoryStamp(_message.Message):

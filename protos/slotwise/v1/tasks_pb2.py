@@ -29,7 +29,7 @@ from slotwise.v1 import pools_pb2 as slotwise_dot_v1_dot_pools__pb2
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/tasks.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x17slotwise/v1/pools.proto\x1a\x16slotwise/v1/task.proto\"I\n\x12\x45nqueueTaskRequest\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.slotwise.v1.Task\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"]\n\x18\x42\x61tchEnqueueTasksRequest\x12\x31\n\x08requests\x18\x01 \x03(\x0b\x32\x1f.slotwise.v1.EnqueueTaskRequest\x12\x0e\n\x06\x61tomic\x18\x02 \x01(\x08\"\x95\x01\n\x19\x42\x61tchEnqueueTasksResponse\x12>\n\x07results\x18\x01 \x03(\x0b\x32-.slotwise.v1.BatchEnqueueTasksResponse.Result\x1a\x38\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12\n\n\x02id\x18\x02 \x01(\t\"\x1c\n\x0eGetTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x9f\x01\n\nTaskFilter\x12\'\n\x06states\x18\x01 \x03(\x0e\x32\x17.slotwise.v1.Task.State\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\r\n\x05queue\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0c\n\x04tags\x18\x07 \x03(\t\x12\x0e\n\x06parent\x18\x08 \x01(\t\"b\n\x10ListTasksRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.TaskFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x11ListTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"I\n\x0fWaitTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x07timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x11WatchTasksRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"6\n\x12WatchTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\".\n\x11\x43\x61ncelTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"Q\n\x17\x42\x61tchCancelTasksRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.TaskFilter\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"-\n\x18\x42\x61tchCancelTasksResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x03\"\x1d\n\x0fHoldTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\" \n\x12ReleaseTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\"P\n\x0fMoveTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x15\n\x08priority\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_priority\"K\n\x10RetryTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x17\n\x0fwith_dependants\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"Q\n\x11RetryTaskResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\x12\x1a\n\x12skipped_dependants\x18\x02 \x03(\t\"J\n\x12\x45xplainTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"R\n\x13StreamOutputRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\"a\n\x14StreamOutputResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x05\x12(\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\"\xa7\x02\n\x12\x45xpireSliceRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x19\n\x11task_to_run_shard\x18\x02 \x01(\x05\x12\x16\n\x0etask_to_run_id\x18\x03 \x01(\x03\x12\x36\n\x06reason\x18\x04 \x01(\x0e\x32&.slotwise.v1.ExpireSliceRequest.Reason\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x83\x01\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x45XPIRED\x10\x01\x12\x0f\n\x0bNO_RESOURCE\x10\x02\x12\x16\n\x12\x42OT_INTERNAL_ERROR\x10\x03\x12\x15\n\x11PERMISSION_DENIED\x10\x04\x12\x14\n\x10INVALID_ARGUMENT\x10\x05\"&\n\x13\x45xpireSliceResponse\x12\x0f\n\x07\x65xpired\x18\x01 \x01(\x08\"M\n\x18\x42\x61tchExpireSlicesRequest\x12\x31\n\x08requests\x18\x01 \x03(\x0b\x32\x1f.slotwise.v1.ExpireSliceRequest\"A\n\x19\x42\x61tchExpireSlicesResponse\x12$\n\x08statuses\x18\x01 \x03(\x0b\x32\x12.google.rpc.Status2\xc5\t\n\x05Tasks\x12\x41\n\x0b\x45nqueueTask\x12\x1f.slotwise.v1.EnqueueTaskRequest\x1a\x11.slotwise.v1.Task\x12\x62\n\x11\x42\x61tchEnqueueTasks\x12%.slotwise.v1.BatchEnqueueTasksRequest\x1a&.slotwise.v1.BatchEnqueueTasksResponse\x12\x39\n\x07GetTask\x12\x1b.slotwise.v1.GetTaskRequest\x1a\x11.slotwise.v1.Task\x12J\n\tListTasks\x12\x1d.slotwise.v1.ListTasksRequest\x1a\x1e.slotwise.v1.ListTasksResponse\x12;\n\x08WaitTask\x12\x1c.slotwise.v1.WaitTaskRequest\x1a\x11.slotwise.v1.Task\x12O\n\nWatchTasks\x12\x1e.slotwise.v1.WatchTasksRequest\x1a\x1f.slotwise.v1.WatchTasksResponse0\x01\x12?\n\nCancelTask\x12\x1e.slotwise.v1.CancelTaskRequest\x1a\x11.slotwise.v1.Task\x12_\n\x10\x42\x61tchCancelTasks\x12$.slotwise.v1.BatchCancelTasksRequest\x1a%.slotwise.v1.BatchCancelTasksResponse\x12;\n\x08HoldTask\x12\x1c.slotwise.v1.HoldTaskRequest\x1a\x11.slotwise.v1.Task\x12\x41\n\x0bReleaseTask\x12\x1f.slotwise.v1.ReleaseTaskRequest\x1a\x11.slotwise.v1.Task\x12;\n\x08MoveTask\x12\x1c.slotwise.v1.MoveTaskRequest\x1a\x11.slotwise.v1.Task\x12J\n\tRetryTask\x12\x1d.slotwise.v1.RetryTaskRequest\x1a\x1e.slotwise.v1.RetryTaskResponse\x12H\n\x0b\x45xplainTask\x12\x1f.slotwise.v1.ExplainTaskRequest\x1a\x18.slotwise.v1.Explanation\x12U\n\x0cStreamOutput\x12 .slotwise.v1.StreamOutputRequest\x1a!.slotwise.v1.StreamOutputResponse0\x01\x12P\n\x0b\x45xpireSlice\x12\x1f.slotwise.v1.ExpireSliceRequest\x1a .slotwise.v1.ExpireSliceResponse\x12\x62\n\x11\x42\x61tchExpireSlices\x12%.slotwise.v1.BatchExpireSlicesRequest\x1a&.slotwise.v1.BatchExpireSlicesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/tasks.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a\x17slotwise/v1/pools.proto\x1a\x16slotwise/v1/task.proto\"I\n\x12\x45nqueueTaskRequest\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.slotwise.v1.Task\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"]\n\x18\x42\x61tchEnqueueTasksRequest\x12\x31\n\x08requests\x18\x01 \x03(\x0b\x32\x1f.slotwise.v1.EnqueueTaskRequest\x12\x0e\n\x06\x61tomic\x18\x02 \x01(\x08\"\x95\x01\n\x19\x42\x61tchEnqueueTasksResponse\x12>\n\x07results\x18\x01 \x03(\x0b\x32-.slotwise.v1.BatchEnqueueTasksResponse.Result\x1a\x38\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12\n\n\x02id\x18\x02 \x01(\t\"\x1c\n\x0eGetTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x9f\x01\n\nTaskFilter\x12\'\n\x06states\x18\x01 \x03(\x0e\x32\x17.slotwise.v1.Task.State\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\r\n\x05queue\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0c\n\x04tags\x18\x07 \x03(\t\x12\x0e\n\x06parent\x18\x08 \x01(\t\"b\n\x10ListTasksRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.TaskFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x11ListTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"I\n\x0fWaitTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x07timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x11WatchTasksRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"6\n\x12WatchTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\".\n\x11\x43\x61ncelTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x1f\n\x11\x44\x65leteTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteTaskResponse\"Q\n\x17\x42\x61tchCancelTasksRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.TaskFilter\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"-\n\x18\x42\x61tchCancelTasksResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x03\"\x1d\n\x0fHoldTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\" \n\x12ReleaseTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\"P\n\x0fMoveTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x15\n\x08priority\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_priority\"K\n\x10RetryTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x17\n\x0fwith_dependants\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"Q\n\x11RetryTaskResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.Task\x12\x1a\n\x12skipped_dependants\x18\x02 \x03(\t\"J\n\x12\x45xplainTaskRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"R\n\x13StreamOutputRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\"a\n\x14StreamOutputResponse\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x05\x12(\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\"\xa7\x02\n\x12\x45xpireSliceRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x19\n\x11task_to_run_shard\x18\x02 \x01(\x05\x12\x16\n\x0etask_to_run_id\x18\x03 \x01(\x03\x12\x36\n\x06reason\x18\x04 \x01(\x0e\x32&.slotwise.v1.ExpireSliceRequest.Reason\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x83\x01\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x45XPIRED\x10\x01\x12\x0f\n\x0bNO_RESOURCE\x10\x02\x12\x16\n\x12\x42OT_INTERNAL_ERROR\x10\x03\x12\x15\n\x11PERMISSION_DENIED\x10\x04\x12\x14\n\x10INVALID_ARGUMENT\x10\x05\"&\n\x13\x45xpireSliceResponse\x12\x0f\n\x07\x65xpired\x18\x01 \x01(\x08\"M\n\x18\x42\x61tchExpireSlicesRequest\x12\x31\n\x08requests\x18\x01 \x03(\x0b\x32\x1f.slotwise.v1.ExpireSliceRequest\"A\n\x19\x42\x61tchExpireSlicesResponse\x12$\n\x08statuses\x18\x01 \x03(\x0b\x32\x12.google.rpc.Status2\xc5\t\n\x05Tasks\x12\x41\n\x0b\x45nqueueTask\x12\x1f.slotwise.v1.EnqueueTaskRequest\x1a\x11.slotwise.v1.Task\x12\x62\n\x11\x42\x61tchEnqueueTasks\x12%.slotwise.v1.BatchEnqueueTasksRequest\x1a&.slotwise.v1.BatchEnqueueTasksResponse\x12\x39\n\x07GetTask\x12\x1b.slotwise.v1.GetTaskRequest\x1a\x11.slotwise.v1.Task\x12J\n\tListTasks\x12\x1d.slotwise.v1.ListTasksRequest\x1a\x1e.slotwise.v1.ListTasksResponse\x12;\n\x08WaitTask\x12\x1c.slotwise.v1.WaitTaskRequest\x1a\x11.slotwise.v1.Task\x12O\n\nWatchTasks\x12\x1e.slotwise.v1.WatchTasksRequest\x1a\x1f.slotwise.v1.WatchTasksResponse0\x01\x12?\n\nCancelTask\x12\x1e.slotwise.v1.CancelTaskRequest\x1a\x11.slotwise.v1.Task\x12_\n\x10\x42\x61tchCancelTasks\x12$.slotwise.v1.BatchCancelTasksRequest\x1a%.slotwise.v1.BatchCancelTasksResponse\x12;\n\x08HoldTask\x12\x1c.slotwise.v1.HoldTaskRequest\x1a\x11.slotwise.v1.Task\x12\x41\n\x0bReleaseTask\x12\x1f.slotwise.v1.ReleaseTaskRequest\x1a\x11.slotwise.v1.Task\x12;\n\x08MoveTask\x12\x1c.slotwise.v1.MoveTaskRequest\x1a\x11.slotwise.v1.Task\x12J\n\tRetryTask\x12\x1d.slotwise.v1.RetryTaskRequest\x1a\x1e.slotwise.v1.RetryTaskResponse\x12H\n\x0b\x45xplainTask\x12\x1f.slotwise.v1.ExplainTaskRequest\x1a\x18.slotwise.v1.Explanation\x12U\n\x0cStreamOutput\x12 .slotwise.v1.StreamOutputRequest\x1a!.slotwise.v1.StreamOutputResponse0\x01\x12P\n\x0b\x45xpireSlice\x12\x1f.slotwise.v1.ExpireSliceRequest\x1a .slotwise.v1.ExpireSliceResponse\x12\x62\n\x11\x42\x61tchExpireSlices\x12%.slotwise.v1.BatchExpireSlicesRequest\x1a&.slotwise.v1.BatchExpireSlicesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -60,36 +60,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHTASKSRESPONSE']._serialized_end=1036
   _globals['_CANCELTASKREQUEST']._serialized_start=1038
   _globals['_CANCELTASKREQUEST']._serialized_end=1084
-  _globals['_BATCHCANCELTASKSREQUEST']._serialized_start=1086
-  _globals['_BATCHCANCELTASKSREQUEST']._serialized_end=1167
-  _globals['_BATCHCANCELTASKSRESPONSE']._serialized_start=1169
-  _globals['_BATCHCANCELTASKSRESPONSE']._serialized_end=1214
-  _globals['_HOLDTASKREQUEST']._serialized_start=1216
-  _globals['_HOLDTASKREQUEST']._serialized_end=1245
-  _globals['_RELEASETASKREQUEST']._serialized_start=1247
-  _globals['_RELEASETASKREQUEST']._serialized_end=1279
-  _globals['_MOVETASKREQUEST']._serialized_start=1281
-  _globals['_MOVETASKREQUEST']._serialized_end=1361
-  _globals['_RETRYTASKREQUEST']._serialized_start=1363
-  _globals['_RETRYTASKREQUEST']._serialized_end=1438
-  _globals['_RETRYTASKRESPONSE']._serialized_start=1440
-  _globals['_RETRYTASKRESPONSE']._serialized_end=1521
-  _globals['_EXPLAINTASKREQUEST']._serialized_start=1523
-  _globals['_EXPLAINTASKREQUEST']._serialized_end=1597
-  _globals['_STREAMOUTPUTREQUEST']._serialized_start=1599
-  _globals['_STREAMOUTPUTREQUEST']._serialized_end=1681
-  _globals['_STREAMOUTPUTRESPONSE']._serialized_start=1683
-  _globals['_STREAMOUTPUTRESPONSE']._serialized_end=1780
-  _globals['_EXPIRESLICEREQUEST']._serialized_start=1783
-  _globals['_EXPIRESLICEREQUEST']._serialized_end=2078
-  _globals['_EXPIRESLICEREQUEST_REASON']._serialized_start=1947
-  _globals['_EXPIRESLICEREQUEST_REASON']._serialized_end=2078
-  _globals['_EXPIRESLICERESPONSE']._serialized_start=2080
-  _globals['_EXPIRESLICERESPONSE']._serialized_end=2118
-  _globals['_BATCHEXPIRESLICESREQUEST']._serialized_start=2120
-  _globals['_BATCHEXPIRESLICESREQUEST']._serialized_end=2197
-  _globals['_BATCHEXPIRESLICESRESPONSE']._serialized_start=2199
-  _globals['_BATCHEXPIRESLICESRESPONSE']._serialized_end=2264
-  _globals['_TASKS']._serialized_start=2267
-  _globals['_TASKS']._serialized_end=3488
+  _globals['_DELETETASKREQUEST']._serialized_start=1086
+  _globals['_DELETETASKREQUEST']._serialized_end=1117
+  _globals['_DELETETASKRESPONSE']._serialized_start=1119
+  _globals['_DELETETASKRESPONSE']._serialized_end=1139
+  _globals['_BATCHCANCELTASKSREQUEST']._serialized_start=1141
+  _globals['_BATCHCANCELTASKSREQUEST']._serialized_end=1222
+  _globals['_BATCHCANCELTASKSRESPONSE']._serialized_start=1224
+  _globals['_BATCHCANCELTASKSRESPONSE']._serialized_end=1269
+  _globals['_HOLDTASKREQUEST']._serialized_start=1271
+  _globals['_HOLDTASKREQUEST']._serialized_end=1300
+  _globals['_RELEASETASKREQUEST']._serialized_start=1302
+  _globals['_RELEASETASKREQUEST']._serialized_end=1334
+  _globals['_MOVETASKREQUEST']._serialized_start=1336
+  _globals['_MOVETASKREQUEST']._serialized_end=1416
+  _globals['_RETRYTASKREQUEST']._serialized_start=1418
+  _globals['_RETRYTASKREQUEST']._serialized_end=1493
+  _globals['_RETRYTASKRESPONSE']._serialized_start=1495
+  _globals['_RETRYTASKRESPONSE']._serialized_end=1576
+  _globals['_EXPLAINTASKREQUEST']._serialized_start=1578
+  _globals['_EXPLAINTASKREQUEST']._serialized_end=1652
+  _globals['_STREAMOUTPUTREQUEST']._serialized_start=1654
+  _globals['_STREAMOUTPUTREQUEST']._serialized_end=1736
+  _globals['_STREAMOUTPUTRESPONSE']._serialized_start=1738
+  _globals['_STREAMOUTPUTRESPONSE']._serialized_end=1835
+  _globals['_EXPIRESLICEREQUEST']._serialized_start=1838
+  _globals['_EXPIRESLICEREQUEST']._serialized_end=2133
+  _globals['_EXPIRESLICEREQUEST_REASON']._serialized_start=2002
+  _globals['_EXPIRESLICEREQUEST_REASON']._serialized_end=2133
+  _globals['_EXPIRESLICERESPONSE']._serialized_start=2135
+  _globals['_EXPIRESLICERESPONSE']._serialized_end=2173
+  _globals['_BATCHEXPIRESLICESREQUEST']._serialized_start=2175
+  _globals['_BATCHEXPIRESLICESREQUEST']._serialized_end=2252
+  _globals['_BATCHEXPIRESLICESRESPONSE']._serialized_start=2254
+  _globals['_BATCHEXPIRESLICESRESPONSE']._serialized_end=2319
+  _globals['_TASKS']._serialized_start=2322
+  _globals['_TASKS']._serialized_end=3543
 # @@protoc_insertion_point(module_scope)

@@ -131,6 +131,18 @@ attempt = Table(
     Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
 
+# What is kept of the attempts of tasks that users deleted, so that their use is still reported.
+deleted_attempt = Table(
+    "deleted_attempt",
+    metadata,
+    Column("user_name", Text, nullable=False),
+    Column("namespace", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("slots", Integer, nullable=False),
+    Column("started_at", Timestamp, nullable=False),
+    Column("ended_at", Timestamp, nullable=False, index=True),
+)
+
 output = Table(
     "output",
     metadata,
@@ -139,7 +151,12 @@ output = Table(
     Column("rank", Integer, primary_key=True, autoincrement=False),
     Column("sequence", BigInteger, primary_key=True, autoincrement=False),
     Column("stream", SmallInteger, nullable=False),
-    Column("data", LargeBinary, nullable=False),
+    # A chunk's bytes are either here, or a part of an object in the object store.
+    Column("data", LargeBinary),
+    Column("object", Uuid(as_uuid=False)),
+    Column("object_start", Integer),
+    Column("object_bytes", Integer),
+    Index(None, "object", postgresql_where=text("object IS NOT NULL")),
 )
 
 dependency = Table(
@@ -157,5 +174,7 @@ purge = Table(
     "purge",
     metadata,
     Column("task_id", BigInteger, primary_key=True, autoincrement=False),
+    # When the task ended. A file that was uploaded after that is meant for another task.
+    Column("ended_at", Timestamp),
     postgresql_with=HOT_TABLE,
 )
