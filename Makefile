@@ -4,7 +4,9 @@
 NEW_ENOUGH = import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
-TEST_WORKERS ?= 3
+# More than two cores can keep busy, because many tests wait out a lease or a timeout.
+TEST_WORKERS ?= 4
+INTEROP_WORKERS ?= 3
 CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd
 PYTHONS = 3.11 3.12 3.13 3.14
 
@@ -12,6 +14,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # The tests start thousands of processes, and each would otherwise compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+# A file's tests share a process, and so its farms. tests/conftest.py puts the long files first.
+PYTEST = .venv/bin/pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: hello test interop lint protos tools pythons bench constraints
 
@@ -19,11 +23,11 @@ hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
 
 test: .venv/.installed-dev tools
-	.venv/bin/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
+	$(PYTEST) --numprocesses $(TEST_WORKERS) $(ARGS)
 
 # The tests that need other people's heavy programs, or other Pythons.
 interop: .venv/.installed-dev tools pythons
-	.venv/bin/pytest tests/interop $(ARGS)
+	$(PYTEST) --numprocesses $(INTEROP_WORKERS) tests/interop $(ARGS)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check

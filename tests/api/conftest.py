@@ -13,7 +13,7 @@ async def service(database):
         assert not {name: broken for name, broken in (await check(database)).items() if broken}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def own_farm(new_farm):
     """Two APIs, and one bot with one slot."""
     with new_farm(apis=2, bots=0) as farm:

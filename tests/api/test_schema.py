@@ -1,8 +1,8 @@
 import psycopg
 import pytest
 
-from slotwise.local.ports import free_port
 from tests.support.farm import clean_environment, run_cli
+from tests.support.ports import free_port
 
 
 def complaint(database_url, change, *command):

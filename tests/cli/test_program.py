@@ -6,6 +6,7 @@ from slotwise.cli.commands.submit import submit
 from slotwise.cli.main import COMMANDS, load_command
 from slotwise.cli.quick import read_arguments
 from slotwise.common.version import VERSION
+from slotwise.terminal.connect import connect
 from tests.support.farm import clean_environment, run_cli
 
 
@@ -31,7 +32,7 @@ def test_with_no_farm_the_error_names_both_ways_out(offline):
 
 @pytest.mark.parametrize("command", [["ls"], ["wait", "1"], ["logs", "-f", "1"]])
 def test_a_server_that_never_answered_is_not_waited_for(offline, monkeypatch, command):
-    monkeypatch.setattr("slotwise.terminal.connect._RETRY_SECONDS", 0.05)
+    monkeypatch.setitem(connect.__kwdefaults__, "retry_seconds", 0.05)
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{not_listening.getsockname()[1]}"

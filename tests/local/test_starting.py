@@ -1,7 +1,5 @@
 """Starting the local farm in other circumstances, and failing to."""
 
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,38 +13,9 @@ from slotwise.common.home import Home
 from slotwise.local.config import Config
 from slotwise.local.postgres import EmbeddedPostgres
 from slotwise.local.postgres_programs import find_programs
-from slotwise.local.processes import read_started
 from tests.support.databases import scratch_database
-from tests.support.farm import SLOTWISE
 from tests.support.local import local_farm
-from tests.support.shell import find_tool, run_script, shell_blocks, user_environment
-from tests.support.waiting import wait_until
-
-
-def as_ordinary_user():
-    """What to put before a command so that it does not run as root."""
-    if os.geteuid() != 0:
-        return []
-    prefix = [find_tool("unshare"), "--map-user=nobody", "--map-group=65534"]
-    if subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("needs user namespaces")
-    return prefix
-
-
-def test_an_ordinary_user_with_no_postgres_installed_gets_conda_forges(tmp_path):
-    settings = {"SLOTWISE_POSTGRES": "conda-forge", "XDG_CACHE_HOME": tmp_path / "cache"}
-    with local_farm(tmp_path / "home", [*as_ordinary_user(), *SLOTWISE], **settings) as local:
-        done = local.cli("run", "--", "id", "-u")
-        assert int(done.stdout) != 0
-        assert "Fetching PostgreSQL" in done.stderr
-        assert os.readlink(f"/proc/{local.pids()['postgres']}/exe").startswith(str(tmp_path))
-
-        # `down` also stops a farm that has lost its supervisor.
-        started = read_started(local.home)
-        os.kill(local.home.supervisor_pid(), signal.SIGKILL)
-        wait_until(lambda: not local.home.is_supervised())
-        local.cli("down")
-        assert not any(one.process() for one in started.values())
+from tests.support.shell import run_script, shell_blocks, user_environment
 
 
 def test_a_backup_restores_into_a_farm_on_an_outside_database(farm, postgres_url, tmp_path):

@@ -84,7 +84,8 @@ def with_slow_plugin(tmp_path_factory):
 @pytest.fixture(scope="session")
 def three_bots(new_farm, with_slow_plugin):
     """bot1, bot2 and bot3, with two slots each."""
-    with new_farm(bots=0, settings=with_slow_plugin) as farm:
+    with new_farm(backends=0, bots=0) as farm:
+        farm.add_backend(env=with_slow_plugin, wait=False)
         for _ in range(3):
             farm.add_bot(slots=2, wait=False)
         farm.wait_ready()

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 
 from slotwise.db.migrate import migrate
-from slotwise.local.ports import free_port
 from tests.support.farm import SLOTWISE, clean_environment, run_cli, running_farm
 from tests.support.http import fetch
+from tests.support.ports import free_port
 from tests.support.postgres import can_mount, postgres_server
 from tests.support.waiting import wait_until
 

@@ -7,9 +7,9 @@ import pytest
 
 from slotwise.client.specs import TaskSpec
 from slotwise.db.migrate import migrate
-from slotwise.local.ports import free_port
 from tests.faults.network import Network
 from tests.support.farm import running_farm
+from tests.support.ports import free_port
 from tests.support.postgres import postgres_server, url_of
 from tests.support.waiting import wait_until
 

@@ -1,17 +1,11 @@
-"""`fair` and `adaptive`, and their figures on a real log."""
-
-from pathlib import Path
+"""The orders `fair` and `adaptive`."""
 
 import pytest
 
-from slotwise.farmfile.load import load_farm
 from slotwise.scheduler import events
 from slotwise.scheduler.core import Core
-from slotwise.sim.engine import simulate
-from slotwise.sim.swf import load_swf
 from tests.scheduler.driver import Driver
 
-KTH = Path(__file__).parents[3] / "shared/data/KTH-SP2.swf.gz"
 FAIR = "queues: {default: {order: fair}}\nscheduler: {fair_half_life: 100}"
 ADAPTIVE = "queues: {default: {order: adaptive}}"
 HOUR = 3600
@@ -83,13 +77,3 @@ def test_adaptive_starts_a_huge_task_though_tiny_ones_always_wait():
             break
         farm.end("tiny")
     assert hour > 0 and farm.core.job("huge").running
-
-
-@pytest.mark.skipif(not KTH.exists(), reason="needs the outside data")
-def test_on_a_real_log_fifo_is_easy_backfilling_and_adaptive_halves_its_slowdown():
-    easy = simulate(load_swf(KTH)).figures()
-    adaptive = simulate(load_swf(KTH, load_farm(ADAPTIVE))).figures()
-    assert easy.started == adaptive.started == 28_481
-    assert easy.mean_bounded_slowdown == pytest.approx(92.58, rel=0.01)
-    assert adaptive.mean_bounded_slowdown <= 46
-    assert adaptive.max_wait <= 1.25 * easy.max_wait

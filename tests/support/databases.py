@@ -17,6 +17,9 @@ from slotwise.local.postgres import EmbeddedPostgres
 from tests.support.sql import AdHocDatabase
 from tests.support.waiting import wait_until
 
+# No test crashes this server, so nothing of it has to reach the disk.
+_SETTINGS = ["--log_min_messages=panic", "--fsync=off", "--full_page_writes=off"]
+
 
 @pytest.fixture(scope="session")
 def postgres_url(tmp_path_factory):
@@ -26,7 +29,7 @@ def postgres_url(tmp_path_factory):
         return
     folder = tmp_path_factory.mktemp("postgres")
     postgres = EmbeddedPostgres(folder)
-    with subprocess.Popen([*postgres.prepare(), "--log_min_messages=panic"]) as server:
+    with subprocess.Popen([*postgres.prepare(), *_SETTINGS]) as server:
 
         def answers():
             assert server.poll() is None, "PostgreSQL exited"

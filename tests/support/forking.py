@@ -23,7 +23,14 @@ _ROLE_MODULES = {
     ("worker",): ("slotwise.dispatch.main", *_DATABASE),
     ("bot",): ("slotwise.bot.main",),
 }
-_CLIENT_MODULES = ("slotwise.client.blocking", "grpc", "rich.console", "rich.table")
+_CLIENT_MODULES = (
+    "slotwise.client.blocking",
+    "slotwise.terminal.connect",
+    "grpc",
+    "psutil",
+    "rich.console",
+    "rich.table",
+)
 
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "DYLD_", "GRPC_")
 _SERVER_ENVIRONMENT = dict(os.environ)

@@ -13,9 +13,9 @@ import psutil
 import psycopg
 from psycopg.pq import PGconn, Ping
 
-from slotwise.local.ports import free_port
 from slotwise.local.postgres_programs import find_programs
 from tests.support.farm import destroy
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 

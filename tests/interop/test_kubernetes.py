@@ -15,7 +15,7 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.cli.main import load_command
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.local.certificates import issue
-from slotwise.local.ports import free_port
+from tests.support.ports import free_port
 from tests.support.shell import REPOSITORY, find_tool, run_script, shell_blocks, user_environment
 from tests.support.waiting import wait_until
 
@@ -40,7 +40,7 @@ class Cluster:
         """Writes the keys and the client's settings, and gives the two servers' commands."""
         folder, token = self.folder, secrets.token_hex()
         port = free_port()
-        etcd = f"http://127.0.0.1:{free_port([port])}"
+        etcd = f"http://127.0.0.1:{free_port()}"
         peer = "http://127.0.0.1:0"
         issue(folder, [])
         (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")

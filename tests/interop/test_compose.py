@@ -11,9 +11,9 @@ import pytest
 from cryptography import x509
 
 from slotwise.local.config import user_name
-from slotwise.local.ports import free_port
 from tests.support.databases import scratch_database
 from tests.support.farm import destroy, run_cli
+from tests.support.ports import free_port
 from tests.support.shell import REPOSITORY, find_tool, run_script, shell_blocks, user_environment
 from tests.support.waiting import wait_until
 
@@ -49,7 +49,7 @@ class Containers:
         return re.sub(r"[\w.]+:(747\d)", lambda match: self.address(match[1]), text)
 
     def address(self, port):
-        return f"127.0.0.1:{self.ports.setdefault(port, free_port(self.ports.values()))}"
+        return f"127.0.0.1:{self.ports.setdefault(port, free_port())}"
 
     def spawn(self, name, command):
         service = self.services[name]
