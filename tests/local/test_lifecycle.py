@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,9 +25,13 @@ def raced(tmp_path_factory):
     """The farm, and the results of the two commands that raced to start it."""
     home = tmp_path_factory.mktemp("private") / f"it's, a café {'long' * 30}"
     with local_farm(home) as local, ThreadPoolExecutor() as threads:
+        first_shell = dict.fromkeys(("API_KEY", "PYTHONPATH", "VIRTUAL_ENV"), "/first-shell")
+        first_shell["PATH"] = f"{local.env['PATH']}:/first-shell"
         script = "echo out; echo err >&2; exit 7"
-        run = threads.submit(local.cli, "run", "--", "sh", "-c", script, check=False)
-        up = threads.submit(local.cli, "up")
+        run = threads.submit(
+            local.cli, "run", "--", "sh", "-c", script, check=False, env=first_shell
+        )
+        up = threads.submit(local.cli, "up", env=first_shell)
         yield local, run.result(), up.result()
 
 
@@ -55,6 +60,22 @@ def test_racing_commands_start_one_farm(raced):
     assert (run.returncode, run.stdout) == (7, "out\n")
     assert run.stderr.endswith("err\n")
     assert local.home.log("supervisor").read_text().count("started") == len(ROLES)
+
+
+def test_a_task_sees_nothing_of_the_shell_that_started_the_farm(local):
+    seen = local.cli("run", "--export", "none", "--", "env").stdout
+    assert "HOME=" in seen
+    assert "first-shell" not in seen
+
+
+def test_a_task_runs_in_the_submitters_venv_with_the_submitters_umask(local, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "only_here.py").write_text("print('trained'); open('model', 'w').close()")
+    (tmp_path / "train.py").write_text("import only_here")
+    script = ". venv/bin/activate; umask 077; slotwise run --output log -- python train.py"
+    assert run_script(script, cwd=tmp_path, env=local.env) == "trained\n"
+    assert [(tmp_path / one).stat().st_mode & 0o777 for one in ("model", "log")] == [0o600] * 2
 
 
 def test_status_lists_each_process(local):

@@ -138,7 +138,7 @@ def _for_the_bot(shell: dict[str, str]) -> dict[str, str]:
     }
     account = pwd.getpwuid(os.geteuid())
     return needed | {
-        "SLOTWISE_WITHHOLD": " ".join(needed),
+        "SLOTWISE_WITHHOLD": " ".join(one for one in needed if not one.startswith("SLOTWISE_")),
         "HOME": shell.get("HOME", account.pw_dir),
         "USER": account.pw_name,
         "LOGNAME": account.pw_name,
