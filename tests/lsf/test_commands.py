@@ -16,7 +16,8 @@ def bsub(slotwise, *words, **options):
 
 def test_a_job_has_lsfs_variables_and_the_submitters_but_not_the_token(slotwise, monkeypatch):
     monkeypatch.setenv("MINE", "mine")
-    script = "echo $LSB_JOBID $LSB_JOBINDEX $LSB_DJOB_NUMPROC $LSB_MCPU_HOSTS $MINE $SLOTWISE_TOKEN"
+    monkeypatch.setenv("COPY", os.environ["SLOTWISE_TOKEN"])
+    script = "echo $LSB_JOBID $LSB_JOBINDEX $LSB_DJOB_NUMPROC $LSB_MCPU_HOSTS $MINE $COPY"
     job = bsub(slotwise, "-K", stdin=f"#BSUB -J a[4-5] -n 2 -o %J.%I\n{script}\necho err >&2\n")
     assert sorted(Path(f"{job}.5").read_text().splitlines()) == [f"{job} 5 2 bot1 2 mine", "err"]
 
