@@ -8,6 +8,8 @@ _LONGEST = (
     "interop/test_pythons.py",
     "interop/test_installing.py",
     "interop/test_real_log.py",
+    "interop/test_joining.py",
+    "interop/test_in_chromium.py",
     "local/test_down.py",
     "faults/",
     "recovery/",
@@ -19,7 +21,7 @@ _LONGEST = (
     "upgrades/",
     "stateful/",
     "operator/",
-    "web/",
+    "backend/test_bots.py",
 )
 
 # As in the roles: the collector would spend its time rescanning modules and batches.

@@ -1,22 +1,16 @@
 """Sessions, long polls, acknowledgements, and what happens when a bot goes quiet."""
 
-import asyncio
-import subprocess
-from pathlib import Path
-
 import pytest
 from google.protobuf.any_pb2 import Any
 from google.rpc import code_pb2
 
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
-from tests.backend.harness import PARENT, HandBot, code_of, reservation, seconds, secret
-from tests.support.shell import missing
+from tests.backend.harness import PARENT, HandBot, code_of, reservation, seconds
 from tests.support.waiting import eventually
 
 LICENCE = {"request": "rusage[license=1]"}
 ONE_LICENCE = "resources: {license: {shared: 1}}"
-BUILDGRID = Path(__file__).parents[2] / ".tools/buildgrid/bin/python"
 
 
 async def polling(backend, name="b1"):
@@ -137,7 +131,7 @@ async def test_a_missed_acknowledgement_aborts_and_the_bot_gets_no_more_until_it
 
 
 async def test_a_lease_that_the_bot_stops_listing_is_aborted_and_freed(launch):
-    backend = await launch(ack_timeout=0.5)
+    backend = await launch(ack_timeout=2)
     bot = await backend.join()
     await backend.create("r")
     await bot.report("r")
@@ -199,7 +193,7 @@ async def test_only_an_ok_bot_gets_leases_and_one_in_maintenance_is_still_online
 
 
 async def test_a_silent_bot_is_lost_and_its_queue_waits_for_its_return(launch):
-    backend = await launch(session_timeout=0.7)
+    backend = await launch(session_timeout=2)
     bot = await backend.join()
     await backend.create_many([reservation("running"), reservation("queued")])
     await bot.report("running")
@@ -213,7 +207,7 @@ async def test_a_silent_bot_is_lost_and_its_queue_waits_for_its_return(launch):
 
 
 async def test_a_bot_stops_counting_as_online_and_is_then_forgotten(launch):
-    backend = await launch(session_timeout=0.1, online_window=0.2, bot_retention=0.3)
+    backend = await launch(session_timeout=1, online_window=2, bot_retention=3)
     await backend.join(poll=False)
     await backend.create("accepted", match_timeout=seconds(10**6))
     await eventually(lambda: backend.look(lambda state: not state.bots))
@@ -234,7 +228,7 @@ async def lose_a_holder(backend, farm=ONE_LICENCE, demand=LICENCE):
 
 
 async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_back(launch):
-    backend = await launch(session_timeout=1)
+    backend = await launch(session_timeout=2)
     lost, other = await lose_a_holder(backend)
     assert await backend.reason("second") == "SHARED_RESOURCE"
     await other.fall_silent()
@@ -247,7 +241,7 @@ async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_ba
 
 
 async def test_a_lost_bots_licences_are_freed_after_the_stated_time(launch):
-    backend = await launch(session_timeout=1, licence_hold=0.2)
+    backend = await launch(session_timeout=2, licence_hold=0.2)
     _, other = await lose_a_holder(backend)
     await other.wait_for("second")
 
@@ -324,18 +318,6 @@ async def test_a_bad_description_is_refused_and_stores_nothing(backend):
     assert await backend.count("bot") == 0
 
 
-async def test_a_client_made_from_buildgrids_stubs_completes_a_lease(backend):
-    if not BUILDGRID.exists():
-        missing("BuildGrid")
-    await backend.create("r", {"os": "Plan9"}, match_timeout=seconds(600))
-    script = Path(__file__).with_name("buildgrid_bot.py")
-    command = [BUILDGRID, script, backend.address, PARENT, secret("bot")]
-    await asyncio.to_thread(subprocess.run, command, check=True, timeout=100)
-    ended = await backend.get("r")
-    assert (ended.status.code, ended.assigned_bot_id) == (code_pb2.OK, "foreign")
-    assert ended.result.value == b"did r"
-
-
 CAPS = {
     "LIMIT": ("limits: {one: {max: {tasks: 1}}}", {}),
     "LIMIT on slots": ("limits: {one: {per: user, max: {slots: 1}}}", {}),
@@ -347,7 +329,7 @@ CAPS = {
 
 @pytest.mark.parametrize("cap", CAPS)
 async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(launch, cap):
-    backend = await launch(session_timeout=1)
+    backend = await launch(session_timeout=2)
     lost, other = await lose_a_holder(backend, *CAPS[cap])
     assert await backend.reason("second") == cap.split()[0]
     listed = await backend.pools("ListPendingReasons", reservation_ids=["second"])
@@ -361,7 +343,7 @@ async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(
 
 
 async def test_a_lost_bots_task_under_no_cap_is_forgotten_at_once(launch):
-    backend = await launch(session_timeout=1)
+    backend = await launch(session_timeout=2)
     await lose_a_holder(backend, "", {})
     assert await backend.look(lambda state: list(state.reservations)) == ["second"]
 

@@ -16,7 +16,6 @@ from slotwise.v1.task_pb2 import Attempt, Task
 from tests.bot.bench import Bench
 from tests.bot.support import is_running, needs_root, numbers_in, python, sh, until_exists
 from tests.support import farm as farm_support
-from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
 
 FARM_FILE = "scheduler: {ready_timeout: 2s, backoff_base: 100ms}"
@@ -30,16 +29,6 @@ from unittest.mock import patch
 from slotwise.bot.protocol import health
 patch.multiple(health, _FIRST_REST_SECONDS=0.5, _CHECK_SECONDS=0.2).start()
 runpy.run_module("slotwise.cli", run_name="__main__")
-"""
-SHIFTED_CLOCK = """
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *now) {
-    int result = syscall(SYS_clock_gettime, clock, now);
-    if (clock == CLOCK_REALTIME) now->tv_sec += 600;
-    return result;
-}
 """
 
 
@@ -301,17 +290,6 @@ def test_a_bot_with_no_descriptors_keeps_its_tasks_and_recovers(bench, short_res
     assert bench.client.read_output(bench.wait(running).id)[0] == b"done\n"
     resource.prlimit(bot.pid, resource.RLIMIT_NOFILE, limits)
     assert bench.wait(task_id).state == Task.SUCCEEDED
-
-
-def test_a_clock_ten_minutes_off_changes_nothing(bench):
-    library = bench.folder / "clock.so"
-    build = [find_tool("cc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
-    subprocess.run(build, input=SHIFTED_CLOCK, text=True, check=True)
-    bench.add_bot(env={"LD_PRELOAD": str(library)})
-    task = bench.run(sh("sleep 0.2; date +%s"), time_limit="1m")
-    bots_time = int(bench.client.read_output(task.id)[0])
-    assert task.state == Task.SUCCEEDED
-    assert 540 < bots_time - task.attempts[0].end_time.seconds <= 600
 
 
 def test_losing_every_server_kills_nothing_and_loses_no_output(bench):

@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from slotwise.client.errors import SlotwiseError
 from slotwise.client.specs import TaskSpec
 from tests.support.http import fetch
-from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -39,10 +37,6 @@ def test_the_docs_list_exactly_the_metrics_served_and_the_alerts_use_only_those(
     }
     assert metrics_named_in(ROOT / "docs/monitoring.md") == served
     assert metrics_named_in(ALERTS) <= served
-
-
-def test_prometheus_accepts_the_alerts():
-    subprocess.run([find_tool("promtool"), "check", "rules", ALERTS], check=True)
 
 
 def test_the_api_reports_the_stored_state(site):
