@@ -116,6 +116,7 @@ class Host:
 @asynccontextmanager
 async def open_host(work_dir, user=None, **options):
     # A channel connects only when it is called, and these tests move no files.
+    options.setdefault("trusted", ("*",))
     settings = BotSettings(
         "127.0.0.1:0", TOKEN, "host", user=user or user_name(), work_dir=work_dir, **options
     )

@@ -21,6 +21,9 @@ from tests.bot.support import needs_root
         (["--resource", "gpu=-1"], "not a whole number"),
         (["--resource", "slots=0"], "from 1 to"),
         (["--slots", "2", "--resource", "slots=3"], "given twice"),
+        (["--accounts", "0-100"], "not a range of user ids"),
+        (["--accounts", "9000-8000"], "not a range of user ids"),
+        (["--hide", "/no/such/file"], "--hide: there is no"),
         (["-d", "os"], "not a dimension"),
         (["-d", "id=other"], "--name"),
     ],
@@ -33,12 +36,16 @@ def test_a_bad_option_is_named(arguments, message, capsys, monkeypatch, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("user", "message"),
-    [pytest.param(None, "as root, say whom", marks=needs_root), ("no-such-user", "has no user")],
+    ("options", "message"),
+    [
+        ({"user": "no-such-user"}, "has no user"),
+        pytest.param({"trusted": ("ann",)}, "name it with --user", marks=needs_root),
+        pytest.param({}, "tasks could not enter", marks=needs_root),
+    ],
 )
-async def test_the_user_must_be_clear(user, message, tmp_path):
+async def test_accounts_that_cannot_work_are_refused(options, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        async with open_runner(BotSettings("", "", "b", user=user, work_dir=tmp_path), None):
+        async with open_runner(BotSettings("", "", "b", work_dir=tmp_path, **options), None):
             pass
 
 

@@ -85,15 +85,16 @@ def destroy(process):
 class Role:
     """One process. It keeps its name, address and settings when it is restarted."""
 
-    def __init__(self, kind, name, arguments, env, log, address=None):
+    def __init__(self, kind, name, arguments, env, log, address=None, prefix=()):
         self.kind, self.name, self.address = kind, name, address
         self.arguments, self.env, self.log = arguments, env, log
         self.pool = env.get("SLOTWISE_POOL", "")
+        self.prefix = prefix
         self.orphans = []
         self.start()
 
     def start(self):
-        command = [*SLOTWISE, *map(str, self.arguments)]
+        command = [*self.prefix, *SLOTWISE, *map(str, self.arguments)]
         place = {"env": self.env, "cwd": self.log.parent}
         with open(os.devnull) as nothing, self.log.open("ab") as log:
             if can_fork(command, self.env):
@@ -240,26 +241,43 @@ class Farm:
         settings = {"SLOTWISE_SERVER": self.server, "SLOTWISE_TOKEN": self.token("worker")}
         return self._add("worker", ["worker", *arguments], settings, env, wait)
 
-    def add_bot(self, *arguments, name=None, slots=BOT_SLOTS, pool="", env=None, wait=True):
-        """Named bot1, bot2, etc. Tasks run as this user. `arguments` have the last word."""
+    def add_bot(
+        self,
+        *arguments,
+        name=None,
+        slots=BOT_SLOTS,
+        pool="",
+        env=None,
+        wait=True,
+        accounts=None,
+        prefix=(),
+    ):
+        """Named bot1, bot2, etc. `arguments` have the last word, and `prefix` goes before it all.
+
+        All tasks run as this user with no sandbox, unless `accounts` has other options for that.
+        """
+        if accounts is None:
+            accounts = ["--user", user_name(), "--trust", "*"]
         name = name or f"bot{len(self.all('bot')) + 1}"
-        options = ["--name", name, "--slots", slots, "--user", user_name()]
+        options = ["--name", name, "--slots", slots, *accounts]
         options += ["--work-dir", self.folder / name]
         settings = {
             "SLOTWISE_SERVER": self.server,
             "SLOTWISE_TOKEN": self.token("bot"),
             "SLOTWISE_POOL": pool,
         }
-        return self._add("bot", ["bot", *options, *arguments], settings, env, wait, name=name)
+        return self._add(
+            "bot", ["bot", *options, *arguments], settings, env, wait, name=name, prefix=prefix
+        )
 
-    def _add(self, kind, arguments, settings, env, wait, address=None, name=None):
+    def _add(self, kind, arguments, settings, env, wait, address=None, name=None, prefix=()):
         name = name or f"{kind}{len(self.all(kind)) + 1}"
         if kind != "bot":
             settings["SLOTWISE_DATABASE_URL"] = self.database_url
         settings["SLOTWISE_HOME"] = str(self.folder / "home")
         settings = {key: value for key, value in settings.items() if value}
         env = clean_environment() | settings | self._settings | (env or {})
-        role = Role(kind, name, arguments, env, self.folder / f"{name}.log", address)
+        role = Role(kind, name, arguments, env, self.folder / f"{name}.log", address, prefix)
         self.roles.append(role)
         if wait:
             self.wait_ready()

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import sys
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -108,6 +109,9 @@ class Config:
         if not self.bot:
             return {}
         options = ["--name", self.bot_name, "--user", user_name(), "--work-dir", str(home.bot)]
+        options += ["--trust", owner_name()]
+        for folder in _socket_folders(farm.database_url):
+            options += ["--hide", folder]
         if self.slots:
             options += ["--slots", str(self.slots)]
         settings = {"server": farm.server, "token": self.tokens["bot"], "tls_ca": farm.tls_ca}
@@ -117,6 +121,13 @@ class Config:
 def _slotwise(*arguments: str, **settings: str | None) -> Program:
     environment = {f"SLOTWISE_{name.upper()}": value for name, value in settings.items() if value}
     return Program([sys.executable, "-Pm", "slotwise.cli", *arguments], environment)
+
+
+def _socket_folders(database_url: str) -> list[str]:
+    from psycopg.conninfo import conninfo_to_dict
+
+    hosts = str(conninfo_to_dict(database_url).get("host", "")).split(",")
+    return [host for host in hosts if os.path.isabs(host) and os.path.exists(host)]
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -144,6 +155,11 @@ def _for_the_bot(shell: dict[str, str]) -> dict[str, str]:
         "LOGNAME": account.pw_name,
         "SHELL": account.pw_shell,
     }
+
+
+def owner_name() -> str:
+    """The name of the farm's first admin token, under which its owner submits."""
+    return re.sub(r"^\W|[^\w.@+-]", "_", user_name(), flags=re.ASCII)
 
 
 def user_name() -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ import psycopg
 from slotwise.common.errors import InputError
 from slotwise.db.database import Database
 from slotwise.db.migrate import wait_for_schema
-from slotwise.local.config import user_name
+from slotwise.local.config import owner_name
 from slotwise.server import tokens
 from slotwise.v1.admin_pb2 import Token
 
@@ -56,9 +55,8 @@ def on_database(url: str, work: Callable[[Database], Awaitable[Result]]) -> Resu
 
 async def local_tokens(database: Database, secrets: dict[str, str]) -> dict[str, str]:
     """The local farm's secrets by role: those given, with new ones for any missing or revoked."""
-    user = re.sub(r"^\W|[^\w.@+-]", "_", user_name(), flags=re.ASCII)
     working = {}
-    for role, name in (("admin", user), ("worker", "local-worker"), ("bot", "local-bot")):
+    for role, name in (("admin", owner_name()), ("worker", "local-worker"), ("bot", "local-bot")):
         wanted = Token(name=name, role=role)
         token = await tokens.create_token(database, wanted, secrets.get(role))
         if token.HasField("revoke_time"):

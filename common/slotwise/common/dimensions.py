@@ -5,6 +5,9 @@ from slotwise.common.errors import InputError
 LABEL_PREFIX = "label:"
 """What a dimension's key starts with in the Remote Workers protocol."""
 
+SUBMITTERS_PROPERTY = "submitters"
+"""The property by which a bot that can't keep submitters apart names those whose tasks it takes."""
+
 BOT_KEY = "id"
 """The key whose value names one bot."""
 

@@ -33,6 +33,7 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
         if stop.is_set():
             return
         runner = opening.result()
+        runner.accounts.advertise_in(worker)
         budget = OutputBudget()
         bot = BotLoop(settings, api, worker, runner, budget)
         bot.resume(runner.recover(budget))

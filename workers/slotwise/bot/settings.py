@@ -8,6 +8,9 @@ from slotwise.common.ids import DEFAULT
 SUBMITTER = "submitter"
 """The value of `--user` that runs each task as whoever submitted it."""
 
+EVERYONE = "*"
+"""The value of `--trust` that stands for every submitter."""
+
 
 @dataclass(frozen=True, slots=True)
 class BotSettings:
@@ -22,6 +25,11 @@ class BotSettings:
     """Resources and labels replace what the bot detects under the same names."""
     labels: dict[str, list[str]] = field(default_factory=dict)
     user: str | None = None
+    trusted: tuple[str, ...] = ()
+    """The submitters whose tasks get the shared account with no sandbox."""
+    hidden: tuple[Path, ...] = ()
+    """What sandboxes hide, besides what they always do."""
+    account_ids: range | None = None
     work_dir: Path | None = None
     withheld: frozenset[str] = frozenset()
     """The names of variables that the bot needs for itself, and that commands do not get."""

@@ -16,6 +16,7 @@ from slotwise.common.units import canonical_resource, parse_amount
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_SLOTS = 1_000_000
+_MIN_ACCOUNT_ID, _MAX_ACCOUNT_ID = 1000, 2**31 - 1
 
 
 def bot(
@@ -35,7 +36,24 @@ def bot(
     ] = None,
     user: Annotated[
         str | None,
-        typer.Option(help="Whom to run tasks as: a user's name, or `submitter`. Needed as root."),
+        typer.Option(
+            help="Whom to run tasks as: a user's name, or `submitter`. "
+            "By default, root gives each submitter an account of their own."
+        ),
+    ] = None,
+    accounts: Annotated[
+        str | None,
+        typer.Option(metavar="FIRST-LAST", help="The user ids that root may give to submitters."),
+    ] = None,
+    trust: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SUBMITTER",
+            help="Whose tasks get the shared account with no sandbox. `*` is everyone.",
+        ),
+    ] = None,
+    hide: Annotated[
+        list[Path] | None, typer.Option(help="One more file or folder for sandboxes to hide.")
     ] = None,
     pool: Annotated[
         str | None, typer.Option(help="The pool to join. The default is `SLOTWISE_POOL`.")
@@ -55,6 +73,8 @@ def bot(
     name = _checked_name(socket.gethostname() if name is None else name, "a bot")
     resources = _resources([*(resource or []), *([f"slots={slots}"] if slots else [])])
     labels = _labels(dimension or [])
+    account_ids = None if accounts is None else _account_ids(accounts)
+    hidden = tuple(map(_existing, hide or ()))
     connection = find_connection()
     settings = BotSettings(
         server=connection.server,
@@ -66,6 +86,9 @@ def bot(
         resources=resources,
         labels=labels,
         user=user,
+        trusted=tuple(name.strip() for name in trust or ()),
+        hidden=hidden,
+        account_ids=account_ids,
         work_dir=work_dir,
         withheld=frozenset(os.environ.get("SLOTWISE_WITHHOLD", "").replace(",", " ").split()),
     )
@@ -78,6 +101,22 @@ def _checked_name(text: str, what: str) -> str:
             f"{quoted(text)} cannot name {what}; use up to 128 letters, digits, '_', '.' and '-'"
         )
     return text.strip()
+
+
+def _account_ids(text: str) -> range:
+    found = re.fullmatch(r"\s*([0-9]{1,10})\s*-\s*([0-9]{1,10})\s*", text)
+    if not (found and _MIN_ACCOUNT_ID <= int(found[1]) <= int(found[2]) <= _MAX_ACCOUNT_ID):
+        raise InputError(
+            f"{quoted(text)} is not a range of user ids from {_MIN_ACCOUNT_ID} to "
+            f"{_MAX_ACCOUNT_ID}; write it like 70000-79999"
+        )
+    return range(int(found[1]), int(found[2]) + 1)
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise InputError(f"--hide: there is no {quoted(str(path))}")
+    return path
 
 
 def _resources(texts: list[str]) -> dict[str, int]:

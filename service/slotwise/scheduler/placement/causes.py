@@ -14,6 +14,7 @@ from slotwise.scheduler.pool.hosts import Mask
 from slotwise.scheduler.request.model import Part, PlacementOption
 
 _EXAMPLES = 5
+_CANNOT_KEEP_APART = "cannot keep users apart, so it takes only another user's tasks"
 
 
 def ruled_out(search: Search, part: Part) -> list[RuledOut]:
@@ -37,6 +38,7 @@ def _filters(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
             yield f"select[{clause.text}]", Evaluator(room).truth(clause.expression)
     if not search.every_host:
         yield "not accepting work", room.table.accepting
+        yield _CANNOT_KEEP_APART, room.table.taking(search.shape.user)
     if room.account.exclusive:
         yield "exclusive, as other tasks are there", room.vacant()
     for name, passed in search.plugins.filters(search.shape, part.member, Hosts(room)):

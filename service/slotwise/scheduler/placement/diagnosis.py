@@ -182,8 +182,9 @@ class Diagnosis:
         return until.UseAtMost(cap.key, check.cap - check.needs)
 
     def _not_even_when_idle(self, option: PlacementOption) -> Obstacle | None:
-        """The obstacle if draining hosts, limits on hosts or plugins keep it off an idle farm."""
-        if not (self._pool.table.closed or self._account.by_host or self._plugins.vetoes):
+        """The obstacle if closed hosts, limits on hosts or plugins keep it off an idle farm."""
+        table = self._pool.table
+        if not (table.closed or table.restricted or self._account.by_host or self._plugins.vetoes):
             return None
         if self._search(idle=True).place_option(option):
             return None

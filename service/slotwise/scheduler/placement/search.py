@@ -30,7 +30,7 @@ class Search:
     idle = False
     """The ledger is of an empty farm: skip the clauses that more load could make true."""
     every_host = False
-    """Count the hosts that are not accepting."""
+    """Count the hosts that are not accepting, or not from this user."""
     topology = True
     nearest_to: Ledger | None = None
     """Prefer the hosts that come nearest to having room in this ledger."""
@@ -168,6 +168,8 @@ class Search:
                 mask = mask & Evaluator(room).truth(clause.expression)
         if room.table.closed and not self.every_host:
             mask = mask & room.table.accepting
+        if room.table.restricted and not self.every_host:
+            mask = mask & room.table.taking(self.shape.user)
         if room.account.exclusive:
             mask = mask & room.vacant()
         if room.account.by_host:

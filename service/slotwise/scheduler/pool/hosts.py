@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.common.dimensions import SUBMITTERS_PROPERTY
 from slotwise.request.model import HOST_NAME
 from slotwise.scheduler.events import Host
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _MAX_DERIVED = 2048
 _NO_LABEL = "\0"
+_SUBMITTERS = f"property:{SUBMITTERS_PROPERTY}"
 
 
 class Label(NamedTuple):
@@ -40,12 +42,15 @@ class HostTable:
         """A version number, which goes up at any change but that of whether a host accepts work."""
         self.closed: set[str] = set()
         """The hosts that are not accepting."""
+        self.restricted: set[str] = set()
+        """The hosts that take only some users' jobs."""
         self._derived: dict[Hashable, Any] = {}
 
     def put(self, host: Host) -> None:
         old = self.by_name.get(host.name)
         self.by_name[host.name] = host
         (self.closed.discard if host.accepting else self.closed.add)(host.name)
+        (self.restricted.add if _SUBMITTERS in host.labels else self.restricted.discard)(host.name)
         if old is None or old.resources != host.resources or old.labels != host.labels:
             self.invalidate()
         elif "accepting" in self._derived:
@@ -54,6 +59,7 @@ class HostTable:
     def remove(self, name: str) -> None:
         if self.by_name.pop(name, None):
             self.closed.discard(name)
+            self.restricted.discard(name)
             self.invalidate()
 
     def invalidate(self) -> None:
@@ -93,6 +99,13 @@ class HostTable:
         return self.derived(
             "resources",
             lambda: frozenset().union(*(host.resources for host in self.by_name.values())),
+        )
+
+    def taking(self, user: str) -> Mask:
+        """The hosts that take this user's jobs."""
+        return self.derived(
+            ("taking", user),
+            lambda: ~self.named(self.restricted) | self.having(_SUBMITTERS, (user,)),
         )
 
     def in_order(self) -> list[Host]:

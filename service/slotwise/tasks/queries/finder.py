@@ -57,6 +57,7 @@ def hide_details(task: Task, caller: Caller) -> Task:
         task.ClearField("submit_dir_stamp")
         for attempt in task.attempts:
             attempt.ClearField("notices")
+            attempt.ClearField("scratch_dir")
             for file in attempt.collected:
                 file.sha256 = ""
     return task

@@ -68,7 +68,7 @@ class FileTransfers:
         self,
         attempt: ClaimedAttempt,
         keeper: KeeperHandle,
-        user: str | None,
+        user: wire.User,
         ended: wire.CommandEnded,
         result: Attempt,
     ) -> None:

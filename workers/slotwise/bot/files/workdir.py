@@ -1,4 +1,4 @@
-"""The bot's folder: the lock on its name, its outbox and its scratch directories."""
+"""The bot's folder: the lock on its name, its outbox, and its submitters' files."""
 
 import asyncio
 import fcntl
@@ -9,9 +9,10 @@ import stat
 import tempfile
 import time
 from collections import deque
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import platformdirs
 
@@ -19,6 +20,7 @@ from slotwise.bot.files.outbox import FOLDER_NAME, Outbox
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.settings import BotSettings
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.home import write_private
 
 KEEP_SCRATCH_SECONDS = 3 * 86400
 _MIN_FREE_SHARE = 0.1
@@ -26,18 +28,19 @@ _MIN_FREE_BYTES = 5 * 2**30
 _SWEEP_SECONDS = 60
 _LOCK_WAIT_SECONDS = 3
 _MARK_BITS = 24
+_OPEN_TO_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 
 def _path_for(settings: BotSettings) -> Path:
     if settings.work_dir:
-        return settings.work_dir.absolute() / f"{settings.name}.{settings.pool}"
+        return settings.work_dir.resolve() / f"{settings.name}.{settings.pool}"
     # Root's home is closed to the users that tasks run as.
     as_root = os.geteuid() == 0
     base = (
         Path("/var/lib/slotwise-bot") if as_root else platformdirs.user_state_path("slotwise-bot")
     )
     farm = hashlib.sha256(settings.server.encode()).hexdigest()[:8]
-    return base / f"{settings.name}.{settings.pool}.{farm}"
+    return base.resolve() / f"{settings.name}.{settings.pool}.{farm}"
 
 
 class WorkDir:
@@ -46,25 +49,51 @@ class WorkDir:
         self._name = settings.name
         self._scratch = self.path / "scratch"
         self._kept: deque[tuple[float, str]] = deque()
-        for folder in (self.path.parent, self.path, self._scratch):
-            if not folder.exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                folder.chmod(0o711)
+        self._submitters = self.path / "submitters"
+        self._only_submitter = self.path / "only-submitter"
+        _make_folder(self.path.parent)
+        _make_sticky(self.path.parent)
         for folder in (self.path, self._scratch):
-            status = folder.lstat()
-            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-                raise InputError(f"others can change {folder}; choose another --work-dir")
+            _make_own_folder(folder)
         self.outbox = Outbox(self.path / FOLDER_NAME)
         self.outbox.path.mkdir(0o700, exist_ok=True)
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     def check_only_root_can_move(self) -> None:
         """Refuses a folder that a task could swap for another, as root chowns and deletes in it."""
-        for folder in (*self.path.parents, *self.path.resolve().parents):
+        for folder in self.path.parents:
             status = folder.stat()
-            is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            is_open = status.st_mode & _OPEN_TO_OTHERS
             if status.st_uid != 0 or (is_open and not status.st_mode & stat.S_ISVTX):
                 raise InputError(f"others can change {folder}; choose a --work-dir outside it")
+
+    def check_all_can_enter(self) -> None:
+        for folder in self._scratch.parents:
+            if not folder.stat().st_mode & stat.S_IXOTH:
+                raise InputError(f"tasks could not enter {folder}; choose a --work-dir outside it")
+
+    def accounts_folder(self) -> Path:
+        """Returns the folder of reserved ids. No bot's has its name, since theirs have a dot."""
+        folder = self.path.parent / "accounts"
+        _make_own_folder(folder, 0o700)
+        return folder
+
+    def folders_of(self, submitter: str, uid: int) -> tuple[Path, Path]:
+        """Returns a submitter's home, and the folder for their scratch directories in a sandbox."""
+        # The digest tells names apart on a disk that ignores case, and those that were cut short.
+        digest = hashlib.sha256(f"{uid} {submitter}".encode()).hexdigest()[:16]
+        folder = self._submitters / f"{quote(submitter, safe='')[:64]}-{digest}"
+        _make_folder(folder / "scratch")
+        _make_folder(folder / "home", 0o700)
+        os.chown(folder / "home", uid, -1)
+        return folder / "home", folder / "scratch"
+
+    def only_submitter(self) -> list[str]:
+        """Returns the one whom a bot that can't keep submitters apart has served, if any."""
+        return [self._only_submitter.read_text()] if self._only_submitter.exists() else []
+
+    def set_only_submitter(self, submitter: str) -> None:
+        write_private(self._only_submitter, submitter.encode())
 
     async def lock(self) -> range:
         """Locks the folder, and returns its keepers' marks, which are the same after a restart."""
@@ -77,10 +106,9 @@ class WorkDir:
                     "give this one its own --name"
                 )
             await asyncio.sleep(0.05)
-        for entry in sorted(
-            os.scandir(self._scratch), key=lambda entry: entry.stat(follow_symlinks=False).st_mtime
-        ):
-            self.keep(entry.path)
+        left = [*self._scratch.iterdir(), *self._submitters.glob("*/scratch/*")]
+        for path in sorted(left, key=_changed_at):
+            self.keep(str(path))
         identity = f"{os.fstat(self._lock).st_ino} {self.path.resolve()}"
         digest = int.from_bytes(hashlib.sha256(os.fsencode(identity)).digest()[:8])
         first = (1 << 62 | digest >> 2) >> _MARK_BITS << _MARK_BITS
@@ -89,9 +117,19 @@ class WorkDir:
     def close(self) -> None:
         os.close(self._lock)
 
-    def scratch_path(self, task_id: str, attempt: int) -> str:
+    def scratch_path(self, task_id: str, attempt: int, folder: Path | None) -> str:
         name = task_id.replace("[", "_").rstrip("]").replace("/", "")
-        return f"{self._scratch}/{name}-{attempt}-{os.urandom(4).hex()}"
+        return f"{folder or self._scratch}/{name}-{attempt}-{os.urandom(4).hex()}"
+
+    @contextmanager
+    def staging(self, scratch_dir: str) -> Iterator[str]:
+        """Yields a path at which to fill a scratch directory, out of every sandbox's reach."""
+        path = f"{self._scratch}/{os.path.basename(scratch_dir)}"
+        try:
+            yield path
+        finally:
+            with suppress(FileNotFoundError):
+                os.rename(path, scratch_dir)
 
     def keep(self, scratch_dir: str) -> None:
         """Keeps an ended attempt's directory until its time is up or the disk runs short."""
@@ -125,3 +163,31 @@ class WorkDir:
         except BlockingIOError:
             return False
         return True
+
+
+def _changed_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.lstat().st_mtime
+    return 0
+
+
+def _make_own_folder(folder: Path, mode: int = 0o711) -> None:
+    _make_folder(folder, mode)
+    status = folder.lstat()
+    if status.st_uid != os.geteuid() or status.st_mode & _OPEN_TO_OTHERS:
+        raise InputError(f"others can change {folder}; choose another --work-dir")
+
+
+def _make_folder(folder: Path, mode: int = 0o711) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        folder.chmod(mode)
+
+
+def _make_sticky(folder: Path) -> None:
+    """Keeps others from moving what is in root's open folder, such as a Kubernetes `emptyDir`."""
+    status = folder.stat()
+    is_open = status.st_mode & _OPEN_TO_OTHERS and not status.st_mode & stat.S_ISVTX
+    if is_open and status.st_uid == os.geteuid() == 0:
+        folder.chmod(status.st_mode | stat.S_ISVTX)

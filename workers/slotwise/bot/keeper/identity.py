@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.errors import StartError
 from slotwise.common.errors import quoted
 
@@ -22,12 +23,18 @@ class Identity(NamedTuple):
     env: dict[str, str]
 
 
-def find_identity(name: str, *, may_be_root: bool = True) -> Identity:
+def find_identity(user: wire.User, *, may_be_root: bool = True) -> Identity | None:
     """Raises `StartError` if this host has no such user, or if tasks may not run as that one."""
+    if user is None:
+        return None
+    if isinstance(user, tuple):
+        name, number = user
+        env = {"USER": name, "LOGNAME": name, "SHELL": "/bin/sh"}
+        return Identity(name, number, number, [number], env)
     try:
-        identity = _look_up(name, time.monotonic() // _CACHE_SECONDS)
+        identity = _look_up(user, time.monotonic() // _CACHE_SECONDS)
     except KeyError:
-        raise StartError(f"this host has no user {quoted(name)}") from None
+        raise StartError(f"this host has no user {quoted(user)}") from None
     if identity.uid == 0 and not may_be_root:
         raise StartError("this bot runs tasks as their submitter, but not as root")
     return identity

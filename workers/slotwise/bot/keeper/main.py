@@ -33,10 +33,17 @@ class Keeper:
         set_mark(settings.mark)
         _limit_open_files(settings.max_open_files)
         self._child_exits = _notice_child_exits()
+        self._user: wire.User = None
         self._identity: Identity | None = None
         """The user of the last command, or of the last file that was read."""
 
     def serve(self) -> None:
+        try:
+            self._enter_sandbox()
+        except OSError as error:
+            self._socket.queue(wire.Ready(str(error)))
+            self._socket.send_some()
+            return
         self._socket.queue(wire.Ready())
         try:
             while True:
@@ -50,6 +57,15 @@ class Keeper:
             self._socket.read_last_messages()
             self._custody.write_before_exit()
 
+    def _enter_sandbox(self) -> None:
+        if self._settings.sandbox:
+            from slotwise.bot.keeper.sandbox import enter_sandbox
+
+            self._custody.outbox = enter_sandbox(self._settings.sandbox, self._settings.outbox)
+            if os.geteuid() != 0:
+                # The sandbox hides the cgroups, which the tasks could write as well as the keeper.
+                self._settings = self._settings._replace(cgroup=None)
+
     def _run(self, request: wire.RunCommand) -> wire.CommandEnded:
         """Prepares the files, has a driver start the command, follows it, and collects."""
         task = view_task(request.task, self._settings.task_defaults)
@@ -60,10 +76,8 @@ class Keeper:
         world = CommandWorld(request, task, self._settings)
         driver = choose_driver(task, self._settings)
         try:
-            user = request.user
-            identity = self._identity = (
-                find_identity(user, may_be_root=request.may_be_root) if user else None
-            )
+            identity = find_identity(request.user, may_be_root=request.may_be_root)
+            self._user, self._identity = request.user, identity
             world.enter(identity)
             cwd = directory.enter(identity)
             env = world.environment(identity, in_scratch=directory.is_scratch) | {"PWD": cwd}
@@ -113,9 +127,9 @@ class Keeper:
         from slotwise.bot.keeper.files.collect import read_file
 
         # The identity is kept, so that a long upload does not depend on the host's user database.
-        if request.user != (self._identity.name if self._identity else None):
+        if request.user != self._user:
             try:
-                self._identity = find_identity(request.user) if request.user else None
+                self._user, self._identity = request.user, find_identity(request.user)
             except StartError:
                 return wire.FileData(
                     error="this host no longer has the user who collected the files"

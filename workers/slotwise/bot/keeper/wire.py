@@ -15,6 +15,19 @@ OUT_OF_MEMORY = "out of memory"
 NOT_STARTED = "not started"
 SETUP_FAILED = "setup failed"
 
+# What a sandbox makes of a path.
+HIDDEN = "hidden"
+TEMPORARY = "temporary"
+READ_ONLY = "read-only"
+PINNED = "pinned"
+
+Sandbox = tuple[tuple[str, str], ...]
+"""Paths, each after those above it. With each is one of those values, or a folder of the host to
+put there, which may be written. Empty for no sandbox."""
+
+User = str | tuple[str, int] | None
+"""The name of one of the host's accounts, a submitter's name and reserved id, or the bot's own."""
+
 
 class KeeperSettings(NamedTuple):
     """The bot's first message, which applies to all of a keeper's commands. `Ready` answers it."""
@@ -29,10 +42,13 @@ class KeeperSettings(NamedTuple):
     tls_ca: bytes
     """The certificate that the bot checks the farm against, if it has one."""
     mark: int = 0
+    outbox: str = ""
+    sandbox: Sandbox = ()
 
 
 class Ready(NamedTuple):
-    pass
+    error: str = ""
+    """Why the keeper could not enter its sandbox, in which case it runs nothing."""
 
 
 class RunCommand(NamedTuple):
@@ -41,8 +57,7 @@ class RunCommand(NamedTuple):
     task: dict[str, Any]
     """The task's options, for `view_task`. The other fields are what only the bot can work out."""
     env: dict[str, str]
-    user: str | None
-    """The account to run as, or None for the bot's own."""
+    user: User
     may_be_root: bool
     cwd: str
     makes_cwd: bool
@@ -102,7 +117,7 @@ class CommandEnded(NamedTuple):
 class ReadFile(NamedTuple):
     """The bot asks for part of a collected file, with a user's rights. `FileData` answers it."""
 
-    user: str | None
+    user: User
     path: str
     real_path: str
     offset: int

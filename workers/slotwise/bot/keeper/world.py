@@ -60,7 +60,7 @@ class CommandWorld:
     @contextmanager
     def spawning(self) -> Iterator[None]:
         """A process that starts in here is ahead of the bot when the kernel kills for memory."""
-        if score := _own_oom_score():
+        if score := own_oom_score():
             descriptor, own = score
             with suppress(OSError):
                 os.pwrite(descriptor, b"%d" % max(self._request.oom_score, own + 1), 0)
@@ -98,7 +98,7 @@ class CommandWorld:
 
 
 @cache
-def _own_oom_score() -> tuple[int, int] | None:
+def own_oom_score() -> tuple[int, int] | None:
     """Returns a descriptor for the keeper's `oom_score_adj`, and the value that it started with."""
     with suppress(OSError):
         descriptor = os.open("/proc/self/oom_score_adj", os.O_RDWR)

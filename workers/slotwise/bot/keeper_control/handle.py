@@ -19,9 +19,10 @@ class KeeperDiedError(Exception):
 
 
 class KeeperHandle(asyncio.Protocol):
-    def __init__(self, pid: int, mark: int) -> None:
+    def __init__(self, pid: int, mark: int, sandbox: wire.Sandbox) -> None:
         self.pid = pid
         self.mark = mark
+        self.sandbox = sandbox
         self.alive = True
         self._fate = "was killed"
         self._suspensions = 0
@@ -78,7 +79,9 @@ class KeeperHandle(asyncio.Protocol):
         What is left of that output is no more than the pipes and the keeper hold.
         """
         is_paused = self.alive and not self._transport.is_reading()
-        if is_paused and not psutil.Process(self.pid).children():
+        # A keeper in a sandbox is itself a child of the process that the bot started.
+        own = 1 if self.sandbox else 0
+        if is_paused and len(psutil.Process(self.pid).children(recursive=True)) <= own:
             self._may_pause = False
             self._resume()
 

@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 _KILL_AGAIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.5
+_MAX_IDLE_IN_OTHER_SANDBOXES = 32
 
 # With no `site`, a keeper starts in half the time, and nothing in the environment can steer it.
 _PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
@@ -26,7 +27,7 @@ _PROGRAM = "import sys; sys.path += sys.argv[1:]; from slotwise.bot.keeper.main 
 
 
 class KeeperSupply:
-    """A bot's keepers. They are reused, so there are as many as commands ever ran at once."""
+    """A bot's keepers. They are reused, but one in a sandbox serves only that sandbox's tasks."""
 
     def __init__(self, settings: wire.KeeperSettings, marks: range) -> None:
         self._settings = settings
@@ -36,41 +37,55 @@ class KeeperSupply:
         self._idle: list[KeeperHandle] = []
         self._checker = asyncio.create_task(self._check_keepers_forever())
 
-    async def acquire(self) -> KeeperHandle:
-        while self._idle:
-            if (keeper := self._idle.pop()).alive:
+    async def acquire(self, sandbox: wire.Sandbox = ()) -> KeeperHandle:
+        while keeper := self._take_idle(sandbox):
+            if keeper.alive:
                 return keeper
             await self.retire(keeper)
-        return await self.start()
+        if len(self._idle) >= _MAX_IDLE_IN_OTHER_SANDBOXES:
+            self._end(self._idle.pop(0))
+        return await self.start(sandbox)
 
-    async def acquire_patiently(self) -> KeeperHandle:
+    def _take_idle(self, sandbox: wire.Sandbox) -> KeeperHandle | None:
+        for at in reversed(range(len(self._idle))):
+            if self._idle[at].sandbox == sandbox:
+                return self._idle.pop(at)
+        return None
+
+    async def acquire_patiently(self, sandbox: wire.Sandbox) -> KeeperHandle:
         backoff = Backoff("starting a keeper")
         while True:
             try:
-                return await self.acquire()
+                return await self.acquire(sandbox)
             except OSError as error:
                 await backoff.wait(str(error))
 
     def release(self, keeper: KeeperHandle) -> None:
         self._idle.append(keeper)
 
-    async def start(self) -> KeeperHandle:
+    async def try_starting(self, sandbox: wire.Sandbox) -> None:
+        """Raises `OSError` if no keeper can start in such a sandbox."""
+        self._end(await self.start(sandbox))
+
+    async def start(self, sandbox: wire.Sandbox = ()) -> KeeperHandle:
         self._started += 1
         mark = self._marks[self._started % len(self._marks)]
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                keeper = KeeperHandle(self._spawn(theirs.fileno()), mark)
+                keeper = KeeperHandle(self._spawn(theirs.fileno()), mark, sandbox)
             except OSError:
                 ours.close()
                 raise
         await asyncio.get_running_loop().create_connection(lambda: keeper, sock=ours)
         self._all.add(keeper)
         try:
-            await keeper.ask(self._settings._replace(mark=mark))
+            error = (await keeper.ask(self._settings._replace(mark=mark, sandbox=sandbox))).error
         except KeeperDiedError:
+            error = "a process to watch the command did not start; see the log"
+        if error:
             await self.retire(keeper)
-            raise OSError("a process to watch the command did not start; see the log") from None
+            raise OSError(error)
         return keeper
 
     async def retire(self, keeper: KeeperHandle) -> None:
@@ -91,12 +106,16 @@ class KeeperSupply:
 
     def end_idle(self) -> None:
         """Frees the descriptors and the memory that idle keepers hold."""
-        self._all.difference_update(self._idle)
-        for keeper in self._idle:
+        self._end(*self._idle)
+        self._idle.clear()
+
+    def _end(self, *idle: KeeperHandle) -> None:
+        self._all.difference_update(idle)
+        for keeper in idle:
             keeper.close()
             os.kill(keeper.pid, signal.SIGKILL)
-        while self._idle:
-            os.waitpid(self._idle.pop().pid, 0)
+        for keeper in idle:
+            os.waitpid(keeper.pid, 0)
 
     async def _check_keepers_forever(self) -> None:
         while True:

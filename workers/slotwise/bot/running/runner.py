@@ -18,6 +18,7 @@ from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.keeper_control.supply import KeeperSupply
 from slotwise.bot.keeper_control.task_fields import task_fields
 from slotwise.bot.output import OutputBudget
+from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import task_environment
@@ -36,7 +37,7 @@ class CommandRunner:
     def __init__(
         self,
         settings: BotSettings,
-        user: str | None,
+        accounts: HostAccounts,
         work_dir: WorkDir,
         keepers: KeeperSupply,
         transfers: FileTransfers,
@@ -46,7 +47,8 @@ class CommandRunner:
     ) -> None:
         self.work_dir = work_dir
         self._bot_name = settings.name
-        self._user = user
+        self.accounts = accounts
+        self._may_be_root = settings.user != SUBMITTER
         self._keepers = keepers
         self._transfers = transfers
         self._descriptors = descriptors
@@ -70,13 +72,18 @@ class CommandRunner:
         return attempts
 
     async def _set_up_and_run(self, attempt: ClaimedAttempt) -> Attempt:
+        try:
+            self.accounts.admit(attempt.task.user)
+        except OSError as error:
+            return _setup_failure(error)
         request = self._request(attempt)
         try:
             if attempt.task.inputs:
-                await self._transfers.fetch_inputs(attempt, request.scratch_dir)
-            keeper = await self._keepers.acquire()
+                with self.work_dir.staging(request.scratch_dir) as folder:
+                    await self._transfers.fetch_inputs(attempt, folder)
+            keeper = await self._keepers.acquire(self.accounts.of(attempt.task.user).sandbox)
         except (OSError, TransferError) as error:
-            result = Attempt(state=Attempt.SETUP_FAILED, message=f"the bot cannot set up: {error}")
+            result = _setup_failure(error)
         else:
             if not attempt.stop:
                 return await self._run_with(keeper, attempt, request)
@@ -105,7 +112,8 @@ class CommandRunner:
                 ended = await keeper.run(request._replace(cores=binding.cores), attempt.output)
         except KeeperDiedError as error:
             await custodian.retire_keeper()
-            await asyncio.to_thread(remove_tree, request.tmp_dir)
+            tmp_dir = self.accounts.of(attempt.task.user).on_host(request.tmp_dir)
+            await asyncio.to_thread(remove_tree, tmp_dir)
             self.work_dir.keep(request.scratch_dir)
             return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
@@ -133,7 +141,8 @@ class CommandRunner:
             attempt.stop = StopRequest(reason.state, reason.message, eviction)
         result = result_of(attempt, request, ended)
         if _has_files_to_store(ended, result):
-            keeper = await self._keepers.acquire_patiently()
+            sandbox = self.accounts.of(attempt.task.user).sandbox
+            keeper = await self._keepers.acquire_patiently(sandbox)
             await self._transfers.store_collected(attempt, keeper, request.user, ended, result)
             self._keepers.release(keeper)
         if ended.left_scratch:
@@ -142,15 +151,17 @@ class CommandRunner:
 
     def _request(self, attempt: ClaimedAttempt) -> wire.RunCommand:
         task = attempt.task
-        scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number)
+        account = self.accounts.of(task.user)
+        scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number, account.scratch)
+        needs_scratch = task.inputs or self.accounts.hides(task.submit_dir, task.user)
         facts = AttemptFacts(attempt, self._bot_name)
         cwd = facts.fill(task.cwd) if task.make_cwd else task.cwd
         return wire.RunCommand(
             task=task_fields(task),
-            env=task_environment(attempt, facts, self._visible_gpus),
-            user=task.user if self._user == SUBMITTER else self._user,
-            may_be_root=self._user != SUBMITTER,
-            cwd=cwd or ("" if task.inputs else task.submit_dir),
+            env=account.env | task_environment(attempt, facts, self._visible_gpus),
+            user=account.user,
+            may_be_root=self._may_be_root,
+            cwd=cwd or ("" if needs_scratch else task.submit_dir),
             makes_cwd=task.make_cwd and bool(task.cwd),
             scratch_dir=scratch_dir,
             stream_paths=_stream_paths(attempt, facts),
@@ -158,9 +169,13 @@ class CommandRunner:
             claimed_at=attempt.claimed_at,
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
-            tmp_dir=self._temporary.new_path(),
+            tmp_dir=account.tmp_dir(self._temporary.new_path()),
             oom_score=self._guard.oom_score(attempt),
         )
+
+
+def _setup_failure(error: Exception) -> Attempt:
+    return Attempt(state=Attempt.SETUP_FAILED, message=f"the bot cannot set up: {error}")
 
 
 def _has_files_to_store(ended: wire.CommandEnded, result: Attempt) -> bool:

@@ -16,7 +16,7 @@ from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.marks import signal_marked
 from slotwise.bot.keeper_control.supply import KeeperSupply, kill_all
 from slotwise.bot.keeper_control.task_fields import task_defaults
-from slotwise.bot.running.accounts import check_user_option
+from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import inherited_environment, keeper_environment
 from slotwise.bot.running.runner import CommandRunner
@@ -43,10 +43,10 @@ async def _wait_for_earlier_keepers(outbox: Outbox, marks: range) -> None:
 @asynccontextmanager
 async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIterator[CommandRunner]:
     """Yields a runner, after ending whatever an earlier bot of this name left running."""
-    user = check_user_option(settings.user)
+    accounts = HostAccounts(settings)
     async with AsyncExitStack() as stack:
         work_dir = stack.enter_context(closing(WorkDir(settings)))
-        if user:
+        if accounts.changes_user:
             work_dir.check_only_root_can_move()
         marks = await work_dir.lock()
         await _wait_for_earlier_keepers(work_dir.outbox, marks)
@@ -59,6 +59,7 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
             claim_cgroup(),
             descriptors.original_limit,
             task_defaults(),
+            outbox=str(work_dir.outbox.path),
             command_env=inherited_environment(settings),
             tls_ca=settings.tls_ca.read_bytes() if settings.tls_ca else b"",
         )
@@ -68,8 +69,9 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
         stack.push_async_callback(work_dir.outbox.wait_for_keepers, _KEEPERS_EXIT_SECONDS)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
+        await accounts.open(work_dir, keepers)
         keepers.release(await keepers.start())
         transfers = FileTransfers(api, settings.token, descriptors.downloads)
         yield CommandRunner(
-            settings, user, work_dir, keepers, transfers, descriptors, temporary, guard
+            settings, accounts, work_dir, keepers, transfers, descriptors, temporary, guard
         )

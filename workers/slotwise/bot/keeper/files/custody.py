@@ -24,19 +24,23 @@ _RETRY_SECONDS = 0.2
 
 class Custody:
     def __init__(self) -> None:
-        self._lock: int | None = None
+        self.outbox: int | None = None
+        """A descriptor of the outbox, to which no path leads in a sandbox."""
+        self._has_lock = False
         self._record: dict[str, Any] = {}
         self._forget()
 
     def begin(self, request: wire.RunCommand) -> None:
         self._forget()
-        self._path = request.outbox_path
+        folder, self._path = os.path.split(request.outbox_path)
         self._record = {"ticket": request.ticket, "scratch_dir": request.scratch_dir}
-        if self._lock is None:
+        if not self._has_lock:
             # The next bot waits for this lock, so it reads the outbox only after this keeper exits.
             with suppress(OSError):
-                self._lock = os.open(os.path.dirname(self._path), os.O_RDONLY)
-                fcntl.flock(self._lock, fcntl.LOCK_SH)
+                if self.outbox is None:
+                    self.outbox = os.open(folder, os.O_RDONLY)
+                fcntl.flock(self.outbox, fcntl.LOCK_SH)
+                self._has_lock = True
 
     def note(self, message: wire.Message) -> None:
         """Updates the copy from a message between the bot and the keeper, in either direction."""
@@ -57,7 +61,7 @@ class Custody:
                     self._write()
             case wire.ForgetRecord():
                 if self._has_written:
-                    remove_entry(self._path)
+                    remove_entry(self._path, self.outbox)
                 self._forget()
 
     def write_before_exit(self) -> None:
@@ -79,7 +83,7 @@ class Custody:
         self._has_written = False
 
     def _write(self) -> None:
-        if not self._path or "ended" not in self._record:
+        if self.outbox is None or not self._path or "ended" not in self._record:
             return
         # Few keepers need this module, and loading it would slow the start of all.
         import json
@@ -88,23 +92,24 @@ class Custody:
         writes = [one._asdict() for one in self._writes]
         record = self._record | {"format": RECORD_FORMAT, "writes": writes}
         with suppress(FileNotFoundError):
-            _flush(self._path + OUTPUT)
+            _flush(self._path + OUTPUT, self.outbox)
         unfinished = self._path + UNFINISHED_RECORD
-        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(os.open(unfinished, flags, 0o600, dir_fd=self.outbox), "w") as file:
             file.write(json.dumps(record, default=bytes.hex))
-        _flush(unfinished)
-        os.replace(unfinished, self._path + RECORD)
-        _flush(os.path.dirname(self._path))
+        _flush(unfinished, self.outbox)
+        os.replace(unfinished, self._path + RECORD, src_dir_fd=self.outbox, dst_dir_fd=self.outbox)
+        os.fsync(self.outbox)
 
 
-def remove_entry(path: str) -> None:
+def remove_entry(path: str, folder: int | None = None) -> None:
     for ending in (RECORD, UNFINISHED_RECORD, OUTPUT):
         with suppress(OSError):
-            os.unlink(path + ending)
+            os.unlink(path + ending, dir_fd=folder)
 
 
-def _flush(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _flush(name: str, folder: int) -> None:
+    descriptor = os.open(name, os.O_RDONLY, dir_fd=folder)
     try:
         os.fsync(descriptor)
     finally:

@@ -1,7 +1,6 @@
 """Removing a folder that a command has used."""
 
 import os
-import stat
 from contextlib import suppress
 
 
@@ -19,9 +18,18 @@ def remove_tree(path: str) -> None:
 
 
 def _make_writable(path: str) -> None:
-    """Opens up the read-only folders that build tools leave, so that they can be emptied."""
+    """Opens up the read-only folders that build tools leave, so that they can be emptied.
+
+    It follows no link, since another task of the same submitter may be swapping them in.
+    """
+    _open_up(path, None)
     with suppress(OSError):
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            os.chmod(path, 0o700)
-            for name in os.listdir(path):
-                _make_writable(os.path.join(path, name))
+        for _, folders, _, parent in os.fwalk(path):
+            for name in folders:
+                _open_up(name, parent)
+
+
+def _open_up(name: str, parent: int | None) -> None:
+    # For a link, Python raises one of the last two.
+    with suppress(OSError, NotImplementedError, ValueError):
+        os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
