@@ -16,7 +16,7 @@ from pydantic import (
 from slotwise.client import SliceSpec, TaskSpec
 from slotwise.client.options import Dependencies, Option, Pairs, is_task_id
 from slotwise.client.specs import OPTIONS, SLICE_OPTIONS, to_message
-from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
+from slotwise.common.errors import FieldError, InputError, did_you_mean, naming, quoted
 from slotwise.common.yamlfile import MAX_FILE_BYTES, Document, Path, load_yaml
 from slotwise.terminal.textfiles import file_name, read_text, split_command
 
@@ -80,7 +80,7 @@ class _NamedGraph(_Keys):
 def read_task_file(path: str, overrides: dict[str, Any]) -> list[TaskSpec]:
     """The file's tasks. `overrides`, from the command line, apply to every one."""
     text = read_text(path, MAX_FILE_BYTES)
-    try:
+    with naming(file_name(path)):
         document = load_yaml(text)
         defaults, tasks = _tasks_by_place(document)
         specs = {
@@ -88,8 +88,6 @@ def read_task_file(path: str, overrides: dict[str, Any]) -> list[TaskSpec]:
             for place, fields in tasks.items()
         }
         _check_graph(document, specs)
-    except InputError as error:
-        raise InputError(f"{file_name(path)}: {error}") from None
     return list(specs.values())
 
 

@@ -1,6 +1,7 @@
 """The errors that bad input raises, and the pieces their messages are made of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -13,6 +14,15 @@ class FieldError(InputError):
     def __init__(self, message: str, *path: str | int) -> None:
         super().__init__(message)
         self.path = path
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts the name of a file, a line or an option before an error about what it holds."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,7 @@ from prometheus_client import Gauge
 
 from slotwise.db.database import Database
 from slotwise.tasks.queries.status import stored_status
+from slotwise.tasks.store.rows import seconds_of
 
 log = structlog.get_logger()
 
@@ -54,6 +55,6 @@ class StateMetrics:
         for backend in status.backends:
             self._led.labels(backend.pool).set(backend.alive)
         self._items.set(status.push_queue_items)
-        self._age.set(status.push_queue_age.ToMilliseconds() / 1000)
+        self._age.set(seconds_of(status.push_queue_age))
         self._dead.set(status.dead_letters)
         self._read_at.set_to_current_time()

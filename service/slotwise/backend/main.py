@@ -9,15 +9,10 @@ from typing import Any
 import structlog
 
 from slotwise.backend import metrics
+from slotwise.backend.leader import upkeep
 from slotwise.backend.leader.election import Candidate, DeposedError, Term
 from slotwise.backend.leader.loading import load
 from slotwise.backend.leader.loop import CurrentLeader, Leader
-from slotwise.backend.leader.samples import keep_samples
-from slotwise.backend.leader.upkeep import (
-    delete_old_rows,
-    excuse_bots_while_no_api_is_up,
-    update_gauges,
-)
 from slotwise.backend.rpc.bots_service import BotsService
 from slotwise.backend.rpc.pools_service import PoolsService
 from slotwise.backend.rpc.reservations_service import ReservationsService
@@ -133,10 +128,10 @@ class Backend:
                 self._load_and_run(leader, loaded),
                 leader.parser.run(),
                 self._give_up_if_cut_off(leader, loaded),
-                delete_old_rows(self._database, self._settings, term),
-                excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
-                update_gauges(leader, self._settings),
-                keep_samples(leader, self._database, self._settings),
+                upkeep.delete_old_rows(self._database, self._settings, term),
+                upkeep.excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
+                upkeep.update_gauges(leader, self._settings),
+                upkeep.keep_samples(leader, self._database, self._settings),
             )
         except OUTAGE_ERRORS as error:
             raise DeposedError(f"the database failed: {error}") from None

@@ -15,7 +15,8 @@ from slotwise.server.errors import RefusedError, invalid, reading, unavailable
 from slotwise.server.leaders import Leaders
 from slotwise.server.rpc import Call
 from slotwise.tasks.checks import check_text
-from slotwise.tasks.store.pools import pool_exists
+from slotwise.tasks.store.pools import read_pool
+from slotwise.tasks.store.rows import seconds_of
 from slotwise.v1 import pools_pb2
 from slotwise.v1.pools_pb2_grpc import PoolsStub
 
@@ -48,7 +49,7 @@ class LeaderRelay:
             return PoolsStub(await self._leaders.channel(pool))
         except RefusedError:
             # Callers wait out a change of leader, which would never end for a mistyped name.
-            if pool == DEFAULT or await pool_exists(self._database, pool):
+            if pool == DEFAULT or await read_pool(self._database, pool):
                 raise
         raise invalid("pool", f"no backend has ever served the pool {quoted(pool)}")
 
@@ -73,7 +74,7 @@ def _as_own_refusal(error: grpc.aio.AioRpcError) -> RefusedError:
             (violation,) = bad_request.field_violations
             message, field = violation.description, violation.field
         elif detail.Unpack(retry):
-            retry_seconds = retry.retry_delay.ToTimedelta().total_seconds()
+            retry_seconds = seconds_of(retry.retry_delay)
     return RefusedError(error.code(), message, field=field, retry_seconds=retry_seconds)
 
 

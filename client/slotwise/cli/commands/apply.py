@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.operating import PoolOption
-from slotwise.common.errors import InputError, printable
+from slotwise.common.errors import naming, printable
 from slotwise.common.ids import DEFAULT
 from slotwise.farmfile.doubts import idle_caps
 from slotwise.farmfile.load import MAX_FARM_FILE_BYTES, load_farm
@@ -25,10 +25,8 @@ def apply(
 ) -> None:
     """Replace the pool's farm file, whole and with no restart, and show what changes."""
     content = file.read(MAX_FARM_FILE_BYTES + 1)
-    try:
+    with naming(file.name):
         settings = load_farm(content)
-    except InputError as error:
-        raise InputError(f"{file.name}: {error}") from None
     request = ApplyFarmRequest(pool=pool, text=content.decode("utf-8-sig"), validate_only=dry_run)
     with connect() as client:
         capacity = client.pools.GetPoolUsage(GetPoolUsageRequest(pool=pool)).capacity

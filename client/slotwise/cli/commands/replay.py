@@ -13,12 +13,11 @@ from slotwise.cli.commands.sim import (
     JsonLinesOption,
     ReportOption,
     line_printer,
-    naming,
     open_output,
     progress_bar,
     read_farm,
 )
-from slotwise.common.errors import InputError, printable
+from slotwise.common.errors import InputError, naming, printable
 from slotwise.common.version import VERSION
 from slotwise.recording.reader import Recording
 from slotwise.recording.replay import Replay

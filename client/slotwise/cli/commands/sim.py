@@ -9,7 +9,7 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from slotwise.common.errors import InputError, printable
+from slotwise.common.errors import InputError, naming, printable
 from slotwise.common.outfiles import write_whole
 from slotwise.farmfile.doubts import idle_caps
 from slotwise.farmfile.load import MAX_FARM_FILE_BYTES, load_farm
@@ -93,15 +93,6 @@ def sim(
         print_table(*summary_table({"simulated": tally}))
     for note in notes:
         say(note)
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name before an error about what it holds."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def read_start(path: Path, max_bytes: int) -> bytes:

@@ -4,15 +4,14 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec, succeeded
 from slotwise.client.specs import to_message
 from slotwise.client.submitting import new_request_id
 from slotwise.common.arrays import parse_array
-from slotwise.common.errors import FieldError, InputError, quoted
+from slotwise.common.errors import FieldError, InputError, naming, quoted
 from slotwise.compat.lsf import scripts
 from slotwise.compat.lsf.conditions import dependencies, parse_conditions
 from slotwise.compat.lsf.environment import (
@@ -148,18 +147,10 @@ def _with_options(spec: TaskSpec, options: Options) -> TaskSpec:
     )
 
 
-@contextmanager
-def _blaming(option: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{option}: {error}") from None
-
-
 def _name_and_array(text: str) -> tuple[str, str]:
     if "[" not in text:
         return text, ""
-    with _blaming("-J"):
+    with naming("-J"):
         match = re.fullmatch(r"([^\[]*)\[([^\]%]*)\]\s*(%.*)?", text)
         if not match:
             raise InputError(f"{quoted(text)} is not an array; write it like name[1-100]%10")

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from slotwise.common.errors import InputError, quoted
+from slotwise.common.errors import InputError, naming, quoted
 from slotwise.compat.lsf.options import Options, Syntax
 from slotwise.terminal.output import say
 
@@ -29,10 +29,8 @@ def embedded_options(script: str, syntax: Syntax) -> Options:
     options: Options = {}
     for number, line in _own_lines(script.split("\n")):
         if directive := _DIRECTIVE.match(line):
-            try:
+            with naming(f"line {number}"):
                 found = _parse_directive(directive[1], syntax)
-            except InputError as error:
-                raise InputError(f"line {number}: {error}") from None
             for name, values in found.items():
                 if name != "-R" and options.get(name, values)[-1] != values[-1]:
                     say(f"line {number}: {name} is given again, and this later value is used")

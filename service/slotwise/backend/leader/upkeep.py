@@ -14,6 +14,7 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.backend.store import retention
 from slotwise.backend.store.archive import Archive
+from slotwise.backend.store.samples import LoadSample, add_sample
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.server.roll_call import RollCall
 from slotwise.v1 import pools_pb2
@@ -86,3 +87,23 @@ def _set_gauges(state: PoolState) -> None:
     for name, value in pools_pb2.Bot.State.items():
         if value:
             metrics.BOTS.labels(pool, name.lower()).set(counts[value])
+
+
+async def keep_samples(leader: Leader, database: Database, settings: BackendSettings) -> None:
+    """Stores samples of the pool's load, from which the dashboard draws its charts."""
+    while True:
+        await asyncio.sleep(settings.sample_interval)
+        sample = await leader.ask(_sample)
+        with contextlib.suppress(*OUTAGE_ERRORS):
+            await add_sample(database, settings.pool, sample)
+
+
+def _sample(state: PoolState) -> LoadSample:
+    roots = [queue for queue in state.core.queues(state.now_ms) if not queue.parent]
+    slots = sum(bot.host.resources.get("slots", 0) for bot in state.bots.values() if bot.session)
+    return LoadSample(
+        slots=slots,
+        slots_used=min(slots, sum(queue.used.get("slots", 0) for queue in roots)),
+        pending=sum(queue.pending for queue in roots),
+        oldest_wait_seconds=max(queue.oldest_wait_ms for queue in roots) / 1000,
+    )

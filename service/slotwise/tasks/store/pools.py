@@ -8,7 +8,7 @@ from sqlalchemy import func, literal, select
 from slotwise.common.ids import INDEX_BITS
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.schema.tasks import task, task_to_run
-from slotwise.db.statements import Query, Statement
+from slotwise.db.statements import Query
 from slotwise.v1.admin_pb2 import Backend
 
 
@@ -29,7 +29,6 @@ def _live_backend(pool: str, address: str, epoch: int) -> Backend:
 
 
 _POOL = Query(PoolRow, "SELECT farm_text, known_resources FROM pool WHERE name = %(pool)s")
-_EXISTS = Statement("SELECT FROM pool WHERE name = %(pool)s")
 _LEADER = Query(
     _live_backend,
     "SELECT pool, address, epoch FROM leader WHERE pool = %(pool)s AND expires_at > now()",
@@ -38,10 +37,6 @@ _LEADER = Query(
 
 async def read_pool(on: Database | SqlConnection, pool: str) -> PoolRow | None:
     return next(iter(await on.fetch(_POOL, pool=pool)), None)
-
-
-async def pool_exists(database: Database, pool: str) -> bool:
-    return await database.execute(_EXISTS, pool=pool) > 0
 
 
 async def find_leader(database: Database, pool: str) -> Backend | None:
