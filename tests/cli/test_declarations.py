@@ -21,6 +21,7 @@ EXAMPLES = {
     o.Count: ("7", 7),
     o.Duration: ("1m30s", 90),
     o.Grace: ("1m30s", 90),
+    o.WarningSignal: ("USR1@2m", "sigusr1@120"),
     o.Size: ("2G", 2048),
     o.Texts: ("a", ["a"]),
     o.Variables: ("A=1", {"A": "1"}),

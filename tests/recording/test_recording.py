@@ -40,6 +40,7 @@ EVENTS = [
     events.HostRemoved("h"),
     events.JobEnded("b"),
     events.MemberEnded("id", "h"),
+    events.JobRetimed("id", 90_000),
     events.FarmApplied(FARM),
     events.SharedCountSet("lic", 0),
     events.QueueStopped("q"),

@@ -180,6 +180,11 @@ class Churn:
             left = replace(start.allocation, hosts=tuple(stay))
             self.running[start.job.id] = replace(start, allocation=left)
             return [events.MemberEnded(start.job.id, leaves.host)]
+        if self.running and rng.random() < 0.2:
+            job_id, limit_ms = rng.choice(sorted(self.running)), rng.choice((0, 5000, 600_000))
+            start = self.running[job_id]
+            self.running[job_id] = replace(start, job=start.job.with_time_limit(limit_ms))
+            return [events.JobRetimed(job_id, limit_ms)]
         if not self.pending:
             return []
         job = self.pending[rng.choice(sorted(self.pending))]

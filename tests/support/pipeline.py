@@ -117,6 +117,9 @@ class ScriptedBackend:
     async def BatchCancelReservations(self, request, context):
         return await self._batch(context, "cancel", zip(request.names))
 
+    async def BatchRetimeReservations(self, request, context):
+        return await self._batch(context, "retime", [(one.name,) for one in request.retimings])
+
     async def CreateReservation(self, request, context):
         assert request.reservation.name.startswith(f"{request.parent}/reservations/")
         return await self._unary(context, "create", request.reservation.name, request.reservation)

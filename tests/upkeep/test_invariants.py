@@ -11,6 +11,7 @@ ONE_STATE = "every task is either unfinished or has a result"
 BELONGS = "every row belongs to a task"
 NEEDS = "a task has what its state needs"
 COUNTS = "an array's counts match its elements"
+SUSPENDED = "an array counts its suspended elements"
 ARRAY_ENDS = "an array ends with its last element"
 CATCH_UP = "an array's elements catch up with it"
 SIZE = "an array has as many elements as were asked for"
@@ -37,6 +38,9 @@ BREAKS = [
     (NEEDS, "blocked", LIVE.format("secret = 'x'")),
     (COUNTS, "array", "DELETE FROM task_to_run WHERE key = $key + 2"),
     (COUNTS, "array", "UPDATE task_to_run SET state = 'RUNNING' WHERE key = $key + 2"),
+    (NEEDS, "pending", LIVE.format("suspended = 1")),
+    (SUSPENDED, "array", LIVE.format("suspended = 1")),
+    (CATCH_UP, "element", LIVE.format("time_limit_ms = 7")),
     (ARRAY_ENDS, "array", LIVE.format("""array_counts = '{"FAILED": 3}'""")),
     (ARRAY_ENDS, "ended array", RESULT.format("""array_counts = '{"PENDING": 2}'""")),
     (CATCH_UP, "huge", "DELETE FROM push_queue WHERE kind = 'expand'"),

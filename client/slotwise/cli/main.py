@@ -50,7 +50,11 @@ PANELS = {
         "cancel": Entry("change:cancel", "Cancel tasks, by id or by filter."),
         "hold": Entry("change:hold", "Keep tasks from starting."),
         "release": Entry("change:release", "Let held tasks start."),
-        "move": Entry("change:move", "Change the queue or priority of pending tasks."),
+        "move": Entry("change:move", "Change tasks' queue, priority or time limit."),
+        "signal": Entry("change:signal", "Send a signal to running tasks."),
+        "suspend": Entry("change:suspend", "Stop running tasks where they are."),
+        "resume": Entry("change:resume", "Let suspended tasks go on."),
+        "requeue": Entry("change:requeue", "Stop running tasks, and queue them again."),
         "retry": Entry("retry:retry", "Run a task again, or an array's failed elements."),
     },
     "The local farm": {

@@ -1,6 +1,7 @@
 """The client itself. `Client` is this class, run on a thread of its own."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
@@ -14,9 +15,9 @@ from slotwise.client.calls import Calls
 from slotwise.client.connection import find_connection
 from slotwise.client.errors import BatchError, SlotwiseError
 from slotwise.client.following import checked_id
-from slotwise.client.options import whole_number
+from slotwise.client.options import store_duration, whole_number
 from slotwise.client.retries import RetryPolicy
-from slotwise.client.specs import PathLike, Strings, TaskSpec, strings, to_message
+from slotwise.client.specs import PathLike, Seconds, Strings, TaskSpec, strings, to_message
 from slotwise.client.submitting import (
     MAX_BATCH_BYTES,
     MAX_BATCH_TASKS,
@@ -28,8 +29,10 @@ from slotwise.client.submitting import (
 from slotwise.client.tasks import Output, has_ended, parse_state
 from slotwise.common.batching import Batcher
 from slotwise.common.errors import InputError
+from slotwise.common.signals import signal_name
+from slotwise.common.suspension import SUSPENDED
 from slotwise.v1 import tasks_pb2 as pb
-from slotwise.v1.task_pb2 import File, Task
+from slotwise.v1.task_pb2 import File, LiveUse, Task
 
 Submittable = TaskSpec | Task | Sequence[str]
 """A description, the message itself, or just a command."""
@@ -50,8 +53,10 @@ def task_filter(
     array: str = "",
 ) -> pb.TaskFilter:
     """Matches tasks in any of `states`, with all of `tags`; with `array`, that one's elements."""
+    others = [name for name in strings(states) if name.strip().upper() != SUSPENDED]
     return pb.TaskFilter(
-        states=map(parse_state, strings(states)),
+        states=map(parse_state, others),
+        suspended=len(others) < len(strings(states)),
         user=user,
         pool=pool,
         namespace=namespace,
@@ -267,11 +272,52 @@ class AsyncClient:
         request = pb.ReleaseTaskRequest(id=checked_id(task_id))
         return await self._calls.unary(self._calls.tasks.ReleaseTask, request)
 
-    async def move(self, task_id: str, *, queue: str = "", priority: int | None = None) -> Task:
+    async def move(
+        self,
+        task_id: str,
+        *,
+        queue: str = "",
+        priority: int | None = None,
+        time_limit: Seconds | None = None,
+    ) -> Task:
+        """Changes a task that has not started. A running one can take a new `time_limit`."""
         request = pb.MoveTaskRequest(id=checked_id(task_id), queue=queue)
+        if time_limit is not None:
+            store_duration(request.time_limit, time_limit)
         if priority is not None:
             request.priority = whole_number(priority)
         return await self._calls.unary(self._calls.tasks.MoveTask, request)
+
+    async def signal(
+        self, task_id: str, name: str | int, *, first_process_only: bool = False
+    ) -> Task:
+        """Sends a signal, such as `"USR1"`, to a running task's processes on every host."""
+        request = pb.SignalTaskRequest(
+            id=checked_id(task_id),
+            name=signal_name(str(getattr(name, "name", name))),
+            first_process_only=first_process_only,
+            request_id=os.urandom(8).hex(),
+        )
+        return await self._calls.unary(self._calls.tasks.SignalTask, request)
+
+    async def suspend(self, task_id: str) -> Task:
+        """Stops a running task's processes and its time limit. It keeps all that it holds."""
+        request = pb.SuspendTaskRequest(id=checked_id(task_id))
+        return await self._calls.unary(self._calls.tasks.SuspendTask, request)
+
+    async def resume(self, task_id: str) -> Task:
+        request = pb.ResumeTaskRequest(id=checked_id(task_id))
+        return await self._calls.unary(self._calls.tasks.ResumeTask, request)
+
+    async def requeue(self, task_id: str, *, hold: bool = False) -> Task:
+        """Evicts a running task, so that it is queued again. That spends no retry."""
+        request = pb.RequeueTaskRequest(id=checked_id(task_id), hold=hold)
+        return await self._calls.unary(self._calls.tasks.RequeueTask, request)
+
+    async def measure(self, task_id: str) -> LiveUse:
+        """Asks a running task's bots for its memory and CPU time."""
+        request = pb.MeasureTaskRequest(id=checked_id(task_id))
+        return await self._calls.unary(self._calls.tasks.MeasureTask, request)
 
     async def retry(
         self, task_id: str, *, with_dependants: bool = False, request_id: str = ""

@@ -189,6 +189,11 @@ class Client:
     hold = _blocking(AsyncClient.hold)
     release = _blocking(AsyncClient.release)
     move = _blocking(AsyncClient.move)
+    signal = _blocking(AsyncClient.signal)
+    suspend = _blocking(AsyncClient.suspend)
+    resume = _blocking(AsyncClient.resume)
+    requeue = _blocking(AsyncClient.requeue)
+    measure = _blocking(AsyncClient.measure)
     retry = _blocking(AsyncClient.retry)
     fetch = _blocking(AsyncClient.fetch)
 

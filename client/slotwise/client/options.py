@@ -13,10 +13,13 @@ from typing import Any, ClassVar
 from slotwise.client.following import canonical_id
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.signals import signal_name
 from slotwise.common.units import format_duration, format_mebibytes, parse_duration, parse_mebibytes
 from slotwise.v1.task_pb2 import Dependency
 
 _TASK_ID = re.compile(r"[0-9]+(\[[0-9]+\])?")
+_SIGNAL_AND_TIMES = r"(\s*(?:SIG)?RTMIN\+[0-9]+\s*|[^@+]+)(?:@([^@+]+))?(?:\+([^@+]+))?"
+_DEFAULT_WARNING_SECONDS = 60
 _MAX_NUMBER = 2**31 - 1
 
 
@@ -94,9 +97,7 @@ class Count(Option):
 
 class Duration(Option):
     def store(self, message: Any, value: str | float | timedelta) -> None:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else value
-        seconds = parse_duration(seconds if isinstance(seconds, str) else f"{seconds:f}")
-        getattr(message, self.field).FromNanoseconds(round(seconds * 1e9))
+        store_duration(getattr(message, self.field), value)
 
     def show(self, message: Any) -> object:
         seconds = getattr(message, self.field).ToTimedelta().total_seconds()
@@ -110,6 +111,35 @@ class Grace(Duration):
         seconds = message.grace.ToTimedelta().total_seconds()
         is_usual = seconds == DEFAULT_GRACE_SECONDS or not message.HasField("grace")
         return None if is_usual else format_duration(seconds)
+
+
+class WarningSignal(Option):
+    """A signal and its time, as `[all:][limit:]NAME[@BEFORE][+OVERTIME]`."""
+
+    def store(self, message: Any, value: str) -> None:
+        *words, rest = check_texts([value], self.name)[0].split(":")
+        scopes = {word.strip().lower() for word in words}
+        match = re.fullmatch(_SIGNAL_AND_TIMES, rest, re.IGNORECASE)
+        if not match or not scopes <= {"all", "limit"}:
+            raise InputError(f"{quoted(value)} is not a warning like USR1@2m or all:USR1@2m")
+        name, before, overtime = match.groups()
+        warning = getattr(message, self.field)
+        warning.name = signal_name(name)
+        warning.all_processes, warning.time_limit_only = "all" in scopes, "limit" in scopes
+        store_duration(warning.before, before or (0 if overtime else _DEFAULT_WARNING_SECONDS))
+        if overtime:
+            store_duration(warning.overtime, overtime)
+
+    def show(self, message: Any) -> object:
+        if not message.HasField(self.field):
+            return None
+        warning = getattr(message, self.field)
+        before, overtime = (
+            format_duration(length.ToMilliseconds() / 1000)
+            for length in (warning.before, warning.overtime)
+        )
+        scopes = "all:" * warning.all_processes + "limit:" * warning.time_limit_only
+        return f"{scopes}{warning.name}@{before}" + f"+{overtime}" * warning.HasField("overtime")
 
 
 class Size(Option):
@@ -274,6 +304,12 @@ def check_texts(parts: Sequence[str], name: str) -> Sequence[str]:
         if not isinstance(part, str):
             raise InputError(f"{name} takes text, not {part!r:.60}; pass it to str()")
     return parts
+
+
+def store_duration(duration: Any, value: str | float | timedelta) -> None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    seconds = parse_duration(seconds if isinstance(seconds, str) else f"{seconds:f}")
+    duration.FromNanoseconds(round(seconds * 1e9))
 
 
 def whole_number(number: int) -> int:

@@ -77,6 +77,9 @@ class TaskSpec(SliceSpec):
         LIMIT, "1h30m", "Stop the command after this long.", label="Time limit")] = None
     grace: Annotated[Seconds | None, o.Grace(
         LIMIT, "30s", "The time between SIGTERM and SIGKILL.", label="Grace")] = None
+    signal: Annotated[str, o.WarningSignal(
+        LIMIT, "USR1@2m", "Warn its first process before the time limit, and in an eviction.",
+        field="warning_signal", label="Warning signal")] = ""
     mem_limit: Annotated[int | str | None, o.Size(
         LIMIT, "16G", "Kill it if it uses more memory.",
         field="mem_limit_mib", label="Memory limit")] = None

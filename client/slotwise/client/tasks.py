@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.suspension import SUSPENDED, shown_state
 from slotwise.v1.task_pb2 import File, Task
 
 STATE_NAMES = [name for name, number in Task.State.items() if number]
@@ -27,7 +28,7 @@ def succeeded(task: Task) -> bool:
 
 
 def state_name(task: Task) -> str:
-    return Task.State.Name(task.state)
+    return shown_state(task)
 
 
 def is_array(task: Task) -> bool:
@@ -46,5 +47,6 @@ def by_folder(collected: Iterable[File]) -> dict[str, list[File]]:
 def parse_state(text: str) -> Task.State.ValueType:
     name = text.strip().upper().replace("-", "_")
     if name not in STATE_NAMES:
-        raise InputError(f"{quoted(text)} is not a state; use {', '.join(STATE_NAMES).lower()}")
+        names = ", ".join([*STATE_NAMES, SUSPENDED]).lower()
+        raise InputError(f"{quoted(text)} is not a state; use {names}")
     return Task.State.Value(name)

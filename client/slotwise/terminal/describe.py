@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from slotwise.client import Task
 from slotwise.client.tasks import STATE_NAMES, is_array, state_name
+from slotwise.common.suspension import SUSPENDED, element_counts
 from slotwise.common.units import format_duration
 from slotwise.terminal.output import to_json
 from slotwise.v1.task_pb2 import Attempt, Dependency
@@ -44,7 +45,8 @@ def run_time(run: Task | Attempt) -> str:
 
 
 def array_progress(task: Task) -> str:
-    counts = ((task.array_counts.get(name, 0), name.lower()) for name in STATE_NAMES)
+    by_state = element_counts(task)
+    counts = ((by_state.get(name, 0), name.lower()) for name in (*STATE_NAMES, SUSPENDED))
     return ", ".join(f"{count:,} {name}" for count, name in counts if count)
 
 
@@ -66,7 +68,8 @@ def _details(task: Task) -> list[str]:
         return [array_progress(task), waiting, task.message]
     if task.state == Task.RUNNING:
         place = f"on {task.attempts[-1].bot}" if task.attempts else ""
-        return [place, "being cancelled" if task.cancel_requested else ""]
+        requeued = "being requeued" if task.requeue_requested else ""
+        return [place, "being cancelled" if task.cancel_requested else requeued]
     return [waiting, f"exit code {task.exit_code}" if task.exit_code else "", task.message]
 
 

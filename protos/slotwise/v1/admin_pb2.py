@@ -27,7 +27,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/admin.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\"\n\x12\x46indBackendRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\"F\n\x07\x42\x61\x63kend\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\r\n\x05\x61live\x18\x04 \x01(\x08\"\xc2\x02\n\nFarmStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x14.slotwise.v1.Backend\x12\x31\n\x05tasks\x18\x03 \x03(\x0b\x32\".slotwise.v1.FarmStatus.TasksEntry\x12\x18\n\x10push_queue_items\x18\x04 \x01(\x03\x12\x31\n\x0epush_queue_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x64\x65\x61\x64_letters\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tcan_store\x18\x08 \x01(\x08\x12\x12\n\nhas_worker\x18\t \x01(\x08\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"*\n\x13MoveToStoreProgress\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x03\";\n\x0fGetUsageRequest\x12(\n\x05since\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"w\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.slotwise.v1.Usage.Row\x1aH\n\x03Row\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x12\n\nslot_hours\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttempts\x18\x04 \x01(\x03\"\x82\x01\n\x12\x43heckStateResponse\x12=\n\ninvariants\x18\x01 \x03(\x0b\x32).slotwise.v1.CheckStateResponse.Invariant\x1a-\n\tInvariant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nviolations\x18\x02 \x03(\t\"\xb5\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06secret\x18\x07 \x01(\t\"7\n\x12\x43reateTokenRequest\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.slotwise.v1.Token\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.slotwise.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\nDeadLetter\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"?\n\x16ListDeadLettersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x17ListDeadLettersResponse\x12-\n\x0c\x64\x65\x61\x64_letters\x18\x01 \x03(\x0b\x32\x17.slotwise.v1.DeadLetter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x16RetryDeadLetterRequest\x12\n\n\x02id\x18\x01 \x01(\x03\".\n\x17RetryDeadLetterResponse\x12\x13\n\x0bnew_task_id\x18\x01 \x01(\t2\xd4\x05\n\x05\x41\x64min\x12\x44\n\x0b\x46indBackend\x12\x1f.slotwise.v1.FindBackendRequest\x1a\x14.slotwise.v1.Backend\x12\x37\n\tGetCaller\x12\x16.google.protobuf.Empty\x1a\x12.slotwise.v1.Token\x12<\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x17.slotwise.v1.FarmStatus\x12<\n\x08GetUsage\x12\x1c.slotwise.v1.GetUsageRequest\x1a\x12.slotwise.v1.Usage\x12\x45\n\nCheckState\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.CheckStateResponse\x12\x42\n\x0b\x43reateToken\x12\x1f.slotwise.v1.CreateTokenRequest\x1a\x12.slotwise.v1.Token\x12\x45\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.ListTokensResponse\x12\x42\n\x0bRevokeToken\x12\x1f.slotwise.v1.RevokeTokenRequest\x1a\x12.slotwise.v1.Token\x12\\\n\x0fListDeadLetters\x12#.slotwise.v1.ListDeadLettersRequest\x1a$.slotwise.v1.ListDeadLettersResponse\x12\\\n\x0fRetryDeadLetter\x12#.slotwise.v1.RetryDeadLetterRequest\x1a$.slotwise.v1.RetryDeadLetterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/admin.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\"\n\x12\x46indBackendRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\"F\n\x07\x42\x61\x63kend\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\r\n\x05\x61live\x18\x04 \x01(\x08\"\xdb\x02\n\nFarmStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x14.slotwise.v1.Backend\x12\x31\n\x05tasks\x18\x03 \x03(\x0b\x32\".slotwise.v1.FarmStatus.TasksEntry\x12\x18\n\x10push_queue_items\x18\x04 \x01(\x03\x12\x31\n\x0epush_queue_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x64\x65\x61\x64_letters\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tcan_store\x18\x08 \x01(\x08\x12\x12\n\nhas_worker\x18\t \x01(\x08\x12\x17\n\x0fsuspended_tasks\x18\x0f \x01(\x03\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"*\n\x13MoveToStoreProgress\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x03\";\n\x0fGetUsageRequest\x12(\n\x05since\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"w\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.slotwise.v1.Usage.Row\x1aH\n\x03Row\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x12\n\nslot_hours\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttempts\x18\x04 \x01(\x03\"\x82\x01\n\x12\x43heckStateResponse\x12=\n\ninvariants\x18\x01 \x03(\x0b\x32).slotwise.v1.CheckStateResponse.Invariant\x1a-\n\tInvariant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nviolations\x18\x02 \x03(\t\"\xb5\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06secret\x18\x07 \x01(\t\"7\n\x12\x43reateTokenRequest\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.slotwise.v1.Token\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.slotwise.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\nDeadLetter\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"?\n\x16ListDeadLettersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x17ListDeadLettersResponse\x12-\n\x0c\x64\x65\x61\x64_letters\x18\x01 \x03(\x0b\x32\x17.slotwise.v1.DeadLetter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x16RetryDeadLetterRequest\x12\n\n\x02id\x18\x01 \x01(\x03\".\n\x17RetryDeadLetterResponse\x12\x13\n\x0bnew_task_id\x18\x01 \x01(\t2\xd4\x05\n\x05\x41\x64min\x12\x44\n\x0b\x46indBackend\x12\x1f.slotwise.v1.FindBackendRequest\x1a\x14.slotwise.v1.Backend\x12\x37\n\tGetCaller\x12\x16.google.protobuf.Empty\x1a\x12.slotwise.v1.Token\x12<\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x17.slotwise.v1.FarmStatus\x12<\n\x08GetUsage\x12\x1c.slotwise.v1.GetUsageRequest\x1a\x12.slotwise.v1.Usage\x12\x45\n\nCheckState\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.CheckStateResponse\x12\x42\n\x0b\x43reateToken\x12\x1f.slotwise.v1.CreateTokenRequest\x1a\x12.slotwise.v1.Token\x12\x45\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.ListTokensResponse\x12\x42\n\x0bRevokeToken\x12\x1f.slotwise.v1.RevokeTokenRequest\x1a\x12.slotwise.v1.Token\x12\\\n\x0fListDeadLetters\x12#.slotwise.v1.ListDeadLettersRequest\x1a$.slotwise.v1.ListDeadLettersResponse\x12\\\n\x0fRetryDeadLetter\x12#.slotwise.v1.RetryDeadLetterRequest\x1a$.slotwise.v1.RetryDeadLetterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,39 +41,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKEND']._serialized_start=170
   _globals['_BACKEND']._serialized_end=240
   _globals['_FARMSTATUS']._serialized_start=243
-  _globals['_FARMSTATUS']._serialized_end=565
-  _globals['_FARMSTATUS_TASKSENTRY']._serialized_start=521
-  _globals['_FARMSTATUS_TASKSENTRY']._serialized_end=565
-  _globals['_MOVETOSTOREPROGRESS']._serialized_start=567
-  _globals['_MOVETOSTOREPROGRESS']._serialized_end=609
-  _globals['_GETUSAGEREQUEST']._serialized_start=611
-  _globals['_GETUSAGEREQUEST']._serialized_end=670
-  _globals['_USAGE']._serialized_start=672
-  _globals['_USAGE']._serialized_end=791
-  _globals['_USAGE_ROW']._serialized_start=719
-  _globals['_USAGE_ROW']._serialized_end=791
-  _globals['_CHECKSTATERESPONSE']._serialized_start=794
-  _globals['_CHECKSTATERESPONSE']._serialized_end=924
-  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_start=879
-  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_end=924
-  _globals['_TOKEN']._serialized_start=927
-  _globals['_TOKEN']._serialized_end=1108
-  _globals['_CREATETOKENREQUEST']._serialized_start=1110
-  _globals['_CREATETOKENREQUEST']._serialized_end=1165
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=1167
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=1223
-  _globals['_REVOKETOKENREQUEST']._serialized_start=1225
-  _globals['_REVOKETOKENREQUEST']._serialized_end=1257
-  _globals['_DEADLETTER']._serialized_start=1260
-  _globals['_DEADLETTER']._serialized_end=1393
-  _globals['_LISTDEADLETTERSREQUEST']._serialized_start=1395
-  _globals['_LISTDEADLETTERSREQUEST']._serialized_end=1458
-  _globals['_LISTDEADLETTERSRESPONSE']._serialized_start=1460
-  _globals['_LISTDEADLETTERSRESPONSE']._serialized_end=1557
-  _globals['_RETRYDEADLETTERREQUEST']._serialized_start=1559
-  _globals['_RETRYDEADLETTERREQUEST']._serialized_end=1595
-  _globals['_RETRYDEADLETTERRESPONSE']._serialized_start=1597
-  _globals['_RETRYDEADLETTERRESPONSE']._serialized_end=1643
-  _globals['_ADMIN']._serialized_start=1646
-  _globals['_ADMIN']._serialized_end=2370
+  _globals['_FARMSTATUS']._serialized_end=590
+  _globals['_FARMSTATUS_TASKSENTRY']._serialized_start=546
+  _globals['_FARMSTATUS_TASKSENTRY']._serialized_end=590
+  _globals['_MOVETOSTOREPROGRESS']._serialized_start=592
+  _globals['_MOVETOSTOREPROGRESS']._serialized_end=634
+  _globals['_GETUSAGEREQUEST']._serialized_start=636
+  _globals['_GETUSAGEREQUEST']._serialized_end=695
+  _globals['_USAGE']._serialized_start=697
+  _globals['_USAGE']._serialized_end=816
+  _globals['_USAGE_ROW']._serialized_start=744
+  _globals['_USAGE_ROW']._serialized_end=816
+  _globals['_CHECKSTATERESPONSE']._serialized_start=819
+  _globals['_CHECKSTATERESPONSE']._serialized_end=949
+  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_start=904
+  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_end=949
+  _globals['_TOKEN']._serialized_start=952
+  _globals['_TOKEN']._serialized_end=1133
+  _globals['_CREATETOKENREQUEST']._serialized_start=1135
+  _globals['_CREATETOKENREQUEST']._serialized_end=1190
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=1192
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=1248
+  _globals['_REVOKETOKENREQUEST']._serialized_start=1250
+  _globals['_REVOKETOKENREQUEST']._serialized_end=1282
+  _globals['_DEADLETTER']._serialized_start=1285
+  _globals['_DEADLETTER']._serialized_end=1418
+  _globals['_LISTDEADLETTERSREQUEST']._serialized_start=1420
+  _globals['_LISTDEADLETTERSREQUEST']._serialized_end=1483
+  _globals['_LISTDEADLETTERSRESPONSE']._serialized_start=1485
+  _globals['_LISTDEADLETTERSRESPONSE']._serialized_end=1582
+  _globals['_RETRYDEADLETTERREQUEST']._serialized_start=1584
+  _globals['_RETRYDEADLETTERREQUEST']._serialized_end=1620
+  _globals['_RETRYDEADLETTERRESPONSE']._serialized_start=1622
+  _globals['_RETRYDEADLETTERRESPONSE']._serialized_end=1668
+  _globals['_ADMIN']._serialized_start=1671
+  _globals['_ADMIN']._serialized_end=2395
 # @@protoc_insertion_point(module_scope)

@@ -102,12 +102,15 @@ class FarmStatus(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     CAN_STORE_FIELD_NUMBER: _builtins.int
     HAS_WORKER_FIELD_NUMBER: _builtins.int
+    SUSPENDED_TASKS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     push_queue_items: _builtins.int
     dead_letters: _builtins.int
     can_store: _builtins.bool
     """Whether a write has just succeeded. If not, the first warning says why."""
     has_worker: _builtins.bool
+    suspended_tasks: _builtins.int
+    """How many of the RUNNING tasks are suspended."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___Backend]: ...
     @_builtins.property
@@ -132,10 +135,11 @@ class FarmStatus(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         can_store: _builtins.bool = ...,
         has_worker: _builtins.bool = ...,
+        suspended_tasks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["push_queue_age", b"push_queue_age"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "can_store", b"can_store", "dead_letters", b"dead_letters", "has_worker", b"has_worker", "push_queue_age", b"push_queue_age", "push_queue_items", b"push_queue_items", "tasks", b"tasks", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "can_store", b"can_store", "dead_letters", b"dead_letters", "has_worker", b"has_worker", "push_queue_age", b"push_queue_age", "push_queue_items", b"push_queue_items", "suspended_tasks", b"suspended_tasks", "tasks", b"tasks", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

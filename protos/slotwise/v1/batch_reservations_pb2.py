@@ -22,27 +22,32 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
 from slotwise.remoteworkers import reservations_pb2 as slotwise_dot_remoteworkers_dot_reservations__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$slotwise/v1/batch_reservations.proto\x12\x0bslotwise.v1\x1a\x17google/rpc/status.proto\x1a)slotwise/remoteworkers/reservations.proto\"z\n\x1e\x42\x61tchCreateReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12H\n\x0creservations\x18\x02 \x03(\x0b\x32\x32.google.devtools.remoteworkers.v1test2.Reservation\"<\n\x1b\x42\x61tchGetReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"N\n\x1e\x42\x61tchCancelReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"\xd2\x01\n\x19\x42\x61tchReservationsResponse\x12>\n\x07results\x18\x01 \x03(\x0b\x32-.slotwise.v1.BatchReservationsResponse.Result\x1au\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12G\n\x0breservation\x18\x02 \x01(\x0b\x32\x32.google.devtools.remoteworkers.v1test2.Reservation2\xdd\x02\n\x11\x42\x61tchReservations\x12n\n\x17\x42\x61tchCreateReservations\x12+.slotwise.v1.BatchCreateReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponse\x12h\n\x14\x42\x61tchGetReservations\x12(.slotwise.v1.BatchGetReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponse\x12n\n\x17\x42\x61tchCancelReservations\x12+.slotwise.v1.BatchCancelReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$slotwise/v1/batch_reservations.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17google/rpc/status.proto\x1a)slotwise/remoteworkers/reservations.proto\"z\n\x1e\x42\x61tchCreateReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12H\n\x0creservations\x18\x02 \x03(\x0b\x32\x32.google.devtools.remoteworkers.v1test2.Reservation\"<\n\x1b\x42\x61tchGetReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"N\n\x1e\x42\x61tchCancelReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"Z\n\x1e\x42\x61tchRetimeReservationsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12(\n\tretimings\x18\x02 \x03(\x0b\x32\x15.slotwise.v1.Retiming\"W\n\x08Retiming\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xd2\x01\n\x19\x42\x61tchReservationsResponse\x12>\n\x07results\x18\x01 \x03(\x0b\x32-.slotwise.v1.BatchReservationsResponse.Result\x1au\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12G\n\x0breservation\x18\x02 \x01(\x0b\x32\x32.google.devtools.remoteworkers.v1test2.Reservation2\xcd\x03\n\x11\x42\x61tchReservations\x12n\n\x17\x42\x61tchCreateReservations\x12+.slotwise.v1.BatchCreateReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponse\x12h\n\x14\x42\x61tchGetReservations\x12(.slotwise.v1.BatchGetReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponse\x12n\n\x17\x42\x61tchCancelReservations\x12+.slotwise.v1.BatchCancelReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponse\x12n\n\x17\x42\x61tchRetimeReservations\x12+.slotwise.v1.BatchRetimeReservationsRequest\x1a&.slotwise.v1.BatchReservationsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotwise.v1.batch_reservations_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BATCHCREATERESERVATIONSREQUEST']._serialized_start=121
-  _globals['_BATCHCREATERESERVATIONSREQUEST']._serialized_end=243
-  _globals['_BATCHGETRESERVATIONSREQUEST']._serialized_start=245
-  _globals['_BATCHGETRESERVATIONSREQUEST']._serialized_end=305
-  _globals['_BATCHCANCELRESERVATIONSREQUEST']._serialized_start=307
-  _globals['_BATCHCANCELRESERVATIONSREQUEST']._serialized_end=385
-  _globals['_BATCHRESERVATIONSRESPONSE']._serialized_start=388
-  _globals['_BATCHRESERVATIONSRESPONSE']._serialized_end=598
-  _globals['_BATCHRESERVATIONSRESPONSE_RESULT']._serialized_start=481
-  _globals['_BATCHRESERVATIONSRESPONSE_RESULT']._serialized_end=598
-  _globals['_BATCHRESERVATIONS']._serialized_start=601
-  _globals['_BATCHRESERVATIONS']._serialized_end=950
+  _globals['_BATCHCREATERESERVATIONSREQUEST']._serialized_start=153
+  _globals['_BATCHCREATERESERVATIONSREQUEST']._serialized_end=275
+  _globals['_BATCHGETRESERVATIONSREQUEST']._serialized_start=277
+  _globals['_BATCHGETRESERVATIONSREQUEST']._serialized_end=337
+  _globals['_BATCHCANCELRESERVATIONSREQUEST']._serialized_start=339
+  _globals['_BATCHCANCELRESERVATIONSREQUEST']._serialized_end=417
+  _globals['_BATCHRETIMERESERVATIONSREQUEST']._serialized_start=419
+  _globals['_BATCHRETIMERESERVATIONSREQUEST']._serialized_end=509
+  _globals['_RETIMING']._serialized_start=511
+  _globals['_RETIMING']._serialized_end=598
+  _globals['_BATCHRESERVATIONSRESPONSE']._serialized_start=601
+  _globals['_BATCHRESERVATIONSRESPONSE']._serialized_end=811
+  _globals['_BATCHRESERVATIONSRESPONSE_RESULT']._serialized_start=694
+  _globals['_BATCHRESERVATIONSRESPONSE_RESULT']._serialized_end=811
+  _globals['_BATCHRESERVATIONS']._serialized_start=814
+  _globals['_BATCHRESERVATIONS']._serialized_end=1275
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.rpc import status_pb2 as _status_pb2
@@ -92,6 +93,60 @@ class BatchCancelReservationsRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BatchCancelReservationsRequest: _TypeAlias = BatchCancelReservationsRequest  # noqa: Y015
+
+@_typing.final
+class BatchRetimeReservationsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: _builtins.int
+    RETIMINGS_FIELD_NUMBER: _builtins.int
+    parent: _builtins.str
+    @_builtins.property
+    def retimings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Retiming]: ...
+    def __init__(
+        self,
+        *,
+        parent: _builtins.str = ...,
+        retimings: _abc.Iterable[Global___Retiming] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent", "retimings", b"retimings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchRetimeReservationsRequest: _TypeAlias = BatchRetimeReservationsRequest  # noqa: Y015
+
+@_typing.final
+class Retiming(_message.Message):
+    """A new time limit for a reservation that is placed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    number: _builtins.int
+    """From 1. One that arrives after a higher number is ignored."""
+    @_builtins.property
+    def time_limit(self) -> _duration_pb2.Duration:
+        """Counted from its start. Unset means that its end is not known."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        number: _builtins.int = ...,
+        time_limit: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "number", b"number", "time_limit", b"time_limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Retiming: _TypeAlias = Retiming  # noqa: Y015
 
 @_typing.final
 class BatchReservationsResponse(_message.Message):

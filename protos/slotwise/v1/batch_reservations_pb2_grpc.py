@@ -50,6 +50,11 @@ class BatchReservationsStub:
                 request_serializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchCancelReservationsRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.FromString,
                 _registered_method=True)
+        self.BatchRetimeReservations = channel.unary_unary(
+                '/slotwise.v1.BatchReservations/BatchRetimeReservations',
+                request_serializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchRetimeReservationsRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.FromString,
+                _registered_method=True)
 
 
 class BatchReservationsServicer:
@@ -75,6 +80,13 @@ class BatchReservationsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BatchRetimeReservations(self, request, context):
+        """Changes when placed reservations are expected to end. It has no single form.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatchReservationsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_BatchReservationsServicer_to_server(servicer, server):
             'BatchCancelReservations': grpc.unary_unary_rpc_method_handler(
                     servicer.BatchCancelReservations,
                     request_deserializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchCancelReservationsRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.SerializeToString,
+            ),
+            'BatchRetimeReservations': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchRetimeReservations,
+                    request_deserializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchRetimeReservationsRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.SerializeToString,
             ),
     }
@@ -175,6 +192,33 @@ class BatchReservations:
             target,
             '/slotwise.v1.BatchReservations/BatchCancelReservations',
             slotwise_dot_v1_dot_batch__reservations__pb2.BatchCancelReservationsRequest.SerializeToString,
+            slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchRetimeReservations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.BatchReservations/BatchRetimeReservations',
+            slotwise_dot_v1_dot_batch__reservations__pb2.BatchRetimeReservationsRequest.SerializeToString,
             slotwise_dot_v1_dot_batch__reservations__pb2.BatchReservationsResponse.FromString,
             options,
             channel_credentials,

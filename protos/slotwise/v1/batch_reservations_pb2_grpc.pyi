@@ -37,6 +37,8 @@ class BatchReservationsStub:
     BatchGetReservations: _grpc.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchGetReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]
     BatchCancelReservations: _grpc.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchCancelReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]
     """With the intent ANY."""
+    BatchRetimeReservations: _grpc.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchRetimeReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]
+    """Changes when placed reservations are expected to end. It has no single form."""
 
 @_typing.type_check_only
 class BatchReservationsAsyncStub(BatchReservationsStub):
@@ -47,6 +49,8 @@ class BatchReservationsAsyncStub(BatchReservationsStub):
     BatchGetReservations: _aio.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchGetReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]  # type: ignore[assignment]
     BatchCancelReservations: _aio.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchCancelReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]  # type: ignore[assignment]
     """With the intent ANY."""
+    BatchRetimeReservations: _aio.UnaryUnaryMultiCallable[_batch_reservations_pb2.BatchRetimeReservationsRequest, _batch_reservations_pb2.BatchReservationsResponse]  # type: ignore[assignment]
+    """Changes when placed reservations are expected to end. It has no single form."""
 
 class BatchReservationsServicer(metaclass=_abc_1.ABCMeta):
     """The Reservations calls, many at a time. Each item gets the status that the single call would."""
@@ -72,5 +76,13 @@ class BatchReservationsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_batch_reservations_pb2.BatchReservationsResponse, _abc.Awaitable[_batch_reservations_pb2.BatchReservationsResponse]]:
         """With the intent ANY."""
+
+    @_abc_1.abstractmethod
+    def BatchRetimeReservations(
+        self,
+        request: _batch_reservations_pb2.BatchRetimeReservationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_batch_reservations_pb2.BatchReservationsResponse, _abc.Awaitable[_batch_reservations_pb2.BatchReservationsResponse]]:
+        """Changes when placed reservations are expected to end. It has no single form."""
 
 def add_BatchReservationsServicer_to_server(servicer: BatchReservationsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from slotwise.v1 import task_pb2 as _task_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -25,18 +27,34 @@ class Instruction(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOIN_RELAY_FIELD_NUMBER: _builtins.int
+    SEND_SIGNAL_FIELD_NUMBER: _builtins.int
+    SET_CLOCK_FIELD_NUMBER: _builtins.int
+    REQUEUE_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def join_relay(self) -> Global___JoinRelay: ...
+    @_builtins.property
+    def send_signal(self) -> Global___SendSignal: ...
+    @_builtins.property
+    def set_clock(self) -> Global___SetClock: ...
+    @_builtins.property
+    def requeue(self) -> Global___Requeue: ...
+    @_builtins.property
+    def measure(self) -> Global___Measure: ...
     def __init__(
         self,
         *,
         join_relay: Global___JoinRelay | None = ...,
+        send_signal: Global___SendSignal | None = ...,
+        set_clock: Global___SetClock | None = ...,
+        requeue: Global___Requeue | None = ...,
+        measure: Global___Measure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["join_relay", b"join_relay", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["join_relay", b"join_relay", "kind", b"kind", "measure", b"measure", "requeue", b"requeue", "send_signal", b"send_signal", "set_clock", b"set_clock"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["join_relay", b"join_relay", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["join_relay", b"join_relay", "kind", b"kind", "measure", b"measure", "requeue", b"requeue", "send_signal", b"send_signal", "set_clock", b"set_clock"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["join_relay"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["join_relay", "send_signal", "set_clock", "requeue", "measure"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -68,20 +86,112 @@ class JoinRelay(_message.Message):
 Global___JoinRelay: _TypeAlias = JoinRelay  # noqa: Y015
 
 @_typing.final
+class SendSignal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FIRST_PROCESS_ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as `USR1`."""
+    first_process_only: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        first_process_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_process_only", b"first_process_only", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SendSignal: _TypeAlias = SendSignal  # noqa: Y015
+
+@_typing.final
+class SetClock(_message.Message):
+    """Whether the attempt's processes and its time limit are to stand still, and what that limit is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUSPENDED_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    suspended: _builtins.bool
+    @_builtins.property
+    def time_limit(self) -> _duration_pb2.Duration:
+        """Unset leaves the limit that the task was claimed with."""
+
+    def __init__(
+        self,
+        *,
+        suspended: _builtins.bool = ...,
+        time_limit: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["suspended", b"suspended", "time_limit", b"time_limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetClock: _TypeAlias = SetClock  # noqa: Y015
+
+@_typing.final
+class Requeue(_message.Message):
+    """Stop the command as in an eviction, and report EVICTED."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Requeue: _TypeAlias = Requeue  # noqa: Y015
+
+@_typing.final
+class Measure(_message.Message):
+    """Answer with `use`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Measure: _TypeAlias = Measure  # noqa: Y015
+
+@_typing.final
 class Answer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ERROR_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why the bot could not obey. Empty if it did."""
+    @_builtins.property
+    def use(self) -> _task_pb2.LiveUse: ...
     def __init__(
         self,
         *,
         error: _builtins.str = ...,
+        use: _task_pb2.LiveUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -544,6 +544,26 @@ class Recording(_message.Message):
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+        @_typing.final
+        class JobRetimed(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            JOB_ID_FIELD_NUMBER: _builtins.int
+            TIME_LIMIT_MS_FIELD_NUMBER: _builtins.int
+            job_id: _builtins.str
+            time_limit_ms: _builtins.int
+            def __init__(
+                self,
+                *,
+                job_id: _builtins.str = ...,
+                time_limit_ms: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "time_limit_ms", b"time_limit_ms"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         HOST_SET_FIELD_NUMBER: _builtins.int
         HOST_REMOVED_FIELD_NUMBER: _builtins.int
         MEMBER_ENDED_FIELD_NUMBER: _builtins.int
@@ -551,6 +571,7 @@ class Recording(_message.Message):
         SHARED_COUNT_FIELD_NUMBER: _builtins.int
         QUEUE_STOPPED_FIELD_NUMBER: _builtins.int
         QUEUE_RESUMED_FIELD_NUMBER: _builtins.int
+        JOB_RETIMED_FIELD_NUMBER: _builtins.int
         host_removed: _builtins.str
         farm_json: _builtins.str
         queue_stopped: _builtins.str
@@ -561,6 +582,8 @@ class Recording(_message.Message):
         def member_ended(self) -> Global___Recording.Event.MemberEnded: ...
         @_builtins.property
         def shared_count(self) -> Global___Recording.Amount: ...
+        @_builtins.property
+        def job_retimed(self) -> Global___Recording.Event.JobRetimed: ...
         def __init__(
             self,
             *,
@@ -571,12 +594,13 @@ class Recording(_message.Message):
             shared_count: Global___Recording.Amount | None = ...,
             queue_stopped: _builtins.str = ...,
             queue_resumed: _builtins.str = ...,
+            job_retimed: Global___Recording.Event.JobRetimed | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["host_set", "host_removed", "member_ended", "farm_json", "shared_count", "queue_stopped", "queue_resumed"]  # noqa: Y015
+        _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["host_set", "host_removed", "member_ended", "farm_json", "shared_count", "queue_stopped", "queue_resumed", "job_retimed"]  # noqa: Y015
         _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -326,6 +326,8 @@ class Eviction(_message.Message):
         PREEMPTED: Eviction._Cause.ValueType  # 2
         DRAINED: Eviction._Cause.ValueType  # 3
         GANG_NOT_READY: Eviction._Cause.ValueType  # 4
+        REQUEUED: Eviction._Cause.ValueType  # 10
+        """Its owner or an admin asked for it."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Eviction.Cause.ValueType  # 0
@@ -333,6 +335,8 @@ class Eviction(_message.Message):
     PREEMPTED: Eviction.Cause.ValueType  # 2
     DRAINED: Eviction.Cause.ValueType  # 3
     GANG_NOT_READY: Eviction.Cause.ValueType  # 4
+    REQUEUED: Eviction.Cause.ValueType  # 10
+    """Its owner or an admin asked for it."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     FOR_TASK_FIELD_NUMBER: _builtins.int

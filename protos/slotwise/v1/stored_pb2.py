@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/stored.proto\x12\x0bslotwise.v1\x1a\x16slotwise/v1/task.proto\"\xf4\x01\n\x06\x43laims\x12+\n\x07members\x18\x01 \x03(\x0b\x32\x1a.slotwise.v1.Claims.Member\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12%\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x1a\x87\x01\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12+\n\x07outcome\x18\x03 \x01(\x0e\x32\x1a.slotwise.v1.Attempt.State\x12\x14\n\x0coutput_bytes\x18\n \x01(\x03\x12\x15\n\rnext_sequence\x18\x0b \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/stored.proto\x12\x0bslotwise.v1\x1a\x16slotwise/v1/task.proto\"\xb5\x02\n\x06\x43laims\x12+\n\x07members\x18\x01 \x03(\x0b\x32\x1a.slotwise.v1.Claims.Member\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12%\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x12\x11\n\tretimings\x18\n \x01(\x05\x12\x19\n\x11requeue_requested\x18\x0b \x01(\x08\x12\x11\n\tsignal_id\x18\x0c \x01(\t\x1a\x87\x01\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12+\n\x07outcome\x18\x03 \x01(\x0e\x32\x1a.slotwise.v1.Attempt.State\x12\x14\n\x0coutput_bytes\x18\n \x01(\x03\x12\x15\n\rnext_sequence\x18\x0b \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotwise.v1.stored_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CLAIMS']._serialized_start=66
-  _globals['_CLAIMS']._serialized_end=310
-  _globals['_CLAIMS_MEMBER']._serialized_start=175
-  _globals['_CLAIMS_MEMBER']._serialized_end=310
+  _globals['_CLAIMS']._serialized_end=375
+  _globals['_CLAIMS_MEMBER']._serialized_start=240
+  _globals['_CLAIMS_MEMBER']._serialized_end=375
 # @@protoc_insertion_point(module_scope)

@@ -60,7 +60,15 @@ class Claims(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    RETIMINGS_FIELD_NUMBER: _builtins.int
+    REQUEUE_REQUESTED_FIELD_NUMBER: _builtins.int
+    SIGNAL_ID_FIELD_NUMBER: _builtins.int
     size: _builtins.int
+    retimings: _builtins.int
+    """How often the backend has been told of a new time limit for the attempt."""
+    requeue_requested: _builtins.bool
+    signal_id: _builtins.str
+    """The request id of the last signal."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Claims.Member]: ...
     @_builtins.property
@@ -71,10 +79,13 @@ class Claims(_message.Message):
         members: _abc.Iterable[Global___Claims.Member] | None = ...,
         size: _builtins.int = ...,
         attempt: _task_pb2.Attempt | None = ...,
+        retimings: _builtins.int = ...,
+        requeue_requested: _builtins.bool = ...,
+        signal_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "members", b"members", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "members", b"members", "requeue_requested", b"requeue_requested", "retimings", b"retimings", "signal_id", b"signal_id", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

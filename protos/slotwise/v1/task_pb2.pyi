@@ -203,6 +203,7 @@ class Task(_message.Message):
     MAKE_CWD_FIELD_NUMBER: _builtins.int
     SUBMIT_ENV_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
+    WARNING_SIGNAL_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -219,6 +220,9 @@ class Task(_message.Message):
     CANCEL_REQUESTED_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     ABRIDGED_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FIELD_NUMBER: _builtins.int
+    SUSPENDED_ELEMENTS_FIELD_NUMBER: _builtins.int
+    REQUEUE_REQUESTED_FIELD_NUMBER: _builtins.int
     cwd: _builtins.str
     """Run here, and fail if the bot has no such directory."""
     submit_dir: _builtins.str
@@ -264,6 +268,12 @@ class Task(_message.Message):
     cancel_requested: _builtins.bool
     abridged: _builtins.bool
     """The task is large, and this reply has only the start of its long fields. GetTask has it all."""
+    suspended: _builtins.bool
+    """It is RUNNING, and its processes are stopped. Of an array: all its running elements are so."""
+    suspended_elements: _builtins.int
+    """For an array: how many of its RUNNING elements are suspended."""
+    requeue_requested: _builtins.bool
+    """Its attempt is being stopped, so that it can be queued again."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them. Whoever can list tasks sees them."""
@@ -324,6 +334,10 @@ class Task(_message.Message):
         """
 
     @_builtins.property
+    def warning_signal(self) -> Global___WarningSignal:
+        """Warns the command of its time limit, and of an eviction."""
+
+    @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
@@ -382,6 +396,7 @@ class Task(_message.Message):
         make_cwd: _builtins.bool = ...,
         submit_env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         umask: _builtins.int | None = ...,
+        warning_signal: Global___WarningSignal | None = ...,
         id: _builtins.str = ...,
         state: Global___Task.State.ValueType = ...,
         user: _builtins.str = ...,
@@ -398,10 +413,13 @@ class Task(_message.Message):
         cancel_requested: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         abridged: _builtins.bool = ...,
+        suspended: _builtins.bool = ...,
+        suspended_elements: _builtins.int = ...,
+        requeue_requested: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -417,6 +435,52 @@ class Task(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class WarningSignal(_message.Message):
+    """A signal that tells a command that its end is near."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    ALL_PROCESSES_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_ONLY_FIELD_NUMBER: _builtins.int
+    OVERTIME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as `USR1`."""
+    all_processes: _builtins.bool
+    """Send it to every process, and not only to the command's first on each host."""
+    time_limit_only: _builtins.bool
+    """Do not send it in an eviction."""
+    @_builtins.property
+    def before(self) -> _duration_pb2.Duration:
+        """How long before the time limit it is sent. In an eviction it is sent when the grace begins, and
+        SIGTERM follows this much later, or when the first process exits.
+        """
+
+    @_builtins.property
+    def overtime(self) -> _duration_pb2.Duration:
+        """How long the command may run on past its time limit before it gets SIGTERM. It has timed out
+        even if it exits meanwhile. The queue's `max_grace` caps it.
+        """
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        before: _duration_pb2.Duration | None = ...,
+        all_processes: _builtins.bool = ...,
+        time_limit_only: _builtins.bool = ...,
+        overtime: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "overtime", b"overtime"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_processes", b"all_processes", "before", b"before", "name", b"name", "overtime", b"overtime", "time_limit_only", b"time_limit_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarningSignal: _TypeAlias = WarningSignal  # noqa: Y015
 
 @_typing.final
 class Slice(_message.Message):
@@ -824,6 +888,8 @@ class Attempt(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     FAILED_RANK_FIELD_NUMBER: _builtins.int
     RUN_TIME_FIELD_NUMBER: _builtins.int
+    SUSPEND_TIME_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FOR_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: Global___Attempt.State.ValueType
@@ -868,6 +934,14 @@ class Attempt(_message.Message):
         decides `end_time`, so a result that is slow to arrive does not lengthen the attempt.
         """
 
+    @_builtins.property
+    def suspend_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while it is suspended: since when."""
+
+    @_builtins.property
+    def suspended_for(self) -> _duration_pb2.Duration:
+        """The length of its suspensions that are over. Its time limit does not count them."""
+
     def __init__(
         self,
         *,
@@ -890,10 +964,12 @@ class Attempt(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         failed_rank: _builtins.int | None = ...,
         run_time: _duration_pb2.Duration | None = ...,
+        suspend_time: _timestamp_pb2.Timestamp | None = ...,
+        suspended_for: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "run_time", b"run_time", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "run_time", b"run_time", "start_time", b"start_time", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -905,6 +981,41 @@ class Attempt(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__failed_rank) -> _WhichOneofReturnType__failed_rank | None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+
+@_typing.final
+class LiveUse(_message.Message):
+    """What a running attempt uses at this moment, summed over the hosts that answered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    CPU_TIME_FIELD_NUMBER: _builtins.int
+    SILENT_HOSTS_FIELD_NUMBER: _builtins.int
+    memory_bytes: _builtins.int
+    peak_memory_bytes: _builtins.int
+    """The highest of any one host."""
+    @_builtins.property
+    def cpu_time(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def silent_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The hosts that did not answer in time."""
+
+    def __init__(
+        self,
+        *,
+        memory_bytes: _builtins.int = ...,
+        peak_memory_bytes: _builtins.int = ...,
+        cpu_time: _duration_pb2.Duration | None = ...,
+        silent_hosts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time", "memory_bytes", b"memory_bytes", "peak_memory_bytes", b"peak_memory_bytes", "silent_hosts", b"silent_hosts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LiveUse: _TypeAlias = LiveUse  # noqa: Y015
 
 @_typing.final
 class OutputChunk(_message.Message):

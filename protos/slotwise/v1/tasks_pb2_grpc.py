@@ -92,6 +92,31 @@ class TasksStub:
                 request_serializer=slotwise_dot_v1_dot_tasks__pb2.MoveTaskRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_task__pb2.Task.FromString,
                 _registered_method=True)
+        self.SignalTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/SignalTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.SignalTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_task__pb2.Task.FromString,
+                _registered_method=True)
+        self.SuspendTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/SuspendTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.SuspendTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_task__pb2.Task.FromString,
+                _registered_method=True)
+        self.ResumeTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/ResumeTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.ResumeTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_task__pb2.Task.FromString,
+                _registered_method=True)
+        self.RequeueTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/RequeueTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.RequeueTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_task__pb2.Task.FromString,
+                _registered_method=True)
+        self.MeasureTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/MeasureTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.MeasureTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_task__pb2.LiveUse.FromString,
+                _registered_method=True)
         self.RetryTask = channel.unary_unary(
                 '/slotwise.v1.Tasks/RetryTask',
                 request_serializer=slotwise_dot_v1_dot_tasks__pb2.RetryTaskRequest.SerializeToString,
@@ -191,7 +216,42 @@ class TasksServicer:
         raise NotImplementedError('Method not implemented!')
 
     def MoveTask(self, request, context):
-        """Changes the queue or priority of a task that has not started.
+        """Changes the queue or priority of a task that has not started, or the time limit of any.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignalTask(self, request, context):
+        """These four act on a running task, or on an array's running elements. Each answers once it is
+        committed, and the bots hear of it a moment later.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SuspendTask(self, request, context):
+        """Stops its processes and its time limit. It stays RUNNING, and keeps all that it holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeTask(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RequeueTask(self, request, context):
+        """Evicts its attempt, so that it is queued again. That spends no retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MeasureTask(self, request, context):
+        """Asks a running task's bots what it uses. The answer may be a few seconds old.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -287,6 +347,31 @@ def add_TasksServicer_to_server(servicer, server):
                     servicer.MoveTask,
                     request_deserializer=slotwise_dot_v1_dot_tasks__pb2.MoveTaskRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_task__pb2.Task.SerializeToString,
+            ),
+            'SignalTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.SignalTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_task__pb2.Task.SerializeToString,
+            ),
+            'SuspendTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.SuspendTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.SuspendTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_task__pb2.Task.SerializeToString,
+            ),
+            'ResumeTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.ResumeTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_task__pb2.Task.SerializeToString,
+            ),
+            'RequeueTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequeueTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.RequeueTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_task__pb2.Task.SerializeToString,
+            ),
+            'MeasureTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.MeasureTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_task__pb2.LiveUse.SerializeToString,
             ),
             'RetryTask': grpc.unary_unary_rpc_method_handler(
                     servicer.RetryTask,
@@ -612,6 +697,141 @@ class Tasks:
             '/slotwise.v1.Tasks/MoveTask',
             slotwise_dot_v1_dot_tasks__pb2.MoveTaskRequest.SerializeToString,
             slotwise_dot_v1_dot_task__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/SignalTask',
+            slotwise_dot_v1_dot_tasks__pb2.SignalTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_task__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SuspendTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/SuspendTask',
+            slotwise_dot_v1_dot_tasks__pb2.SuspendTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_task__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/ResumeTask',
+            slotwise_dot_v1_dot_tasks__pb2.ResumeTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_task__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RequeueTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/RequeueTask',
+            slotwise_dot_v1_dot_tasks__pb2.RequeueTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_task__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/MeasureTask',
+            slotwise_dot_v1_dot_tasks__pb2.MeasureTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_task__pb2.LiveUse.FromString,
             options,
             channel_credentials,
             insecure,

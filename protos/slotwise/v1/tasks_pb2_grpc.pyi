@@ -53,7 +53,18 @@ class TasksStub:
     """Takes a pending task out of the queue until it is released. Running ones run on."""
     ReleaseTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ReleaseTaskRequest, _task_pb2.Task]
     MoveTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.MoveTaskRequest, _task_pb2.Task]
-    """Changes the queue or priority of a task that has not started."""
+    """Changes the queue or priority of a task that has not started, or the time limit of any."""
+    SignalTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.SignalTaskRequest, _task_pb2.Task]
+    """These four act on a running task, or on an array's running elements. Each answers once it is
+    committed, and the bots hear of it a moment later.
+    """
+    SuspendTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.SuspendTaskRequest, _task_pb2.Task]
+    """Stops its processes and its time limit. It stays RUNNING, and keeps all that it holds."""
+    ResumeTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ResumeTaskRequest, _task_pb2.Task]
+    RequeueTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.RequeueTaskRequest, _task_pb2.Task]
+    """Evicts its attempt, so that it is queued again. That spends no retry."""
+    MeasureTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.MeasureTaskRequest, _task_pb2.LiveUse]
+    """Asks a running task's bots what it uses. The answer may be a few seconds old."""
     RetryTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.RetryTaskRequest, _tasks_pb2.RetryTaskResponse]
     """Submits an ended task again under a new id; of an array, the elements that did not succeed."""
     ExplainTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ExplainTaskRequest, _pools_pb2.Explanation]
@@ -86,7 +97,18 @@ class TasksAsyncStub(TasksStub):
     """Takes a pending task out of the queue until it is released. Running ones run on."""
     ReleaseTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ReleaseTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
     MoveTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.MoveTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
-    """Changes the queue or priority of a task that has not started."""
+    """Changes the queue or priority of a task that has not started, or the time limit of any."""
+    SignalTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.SignalTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
+    """These four act on a running task, or on an array's running elements. Each answers once it is
+    committed, and the bots hear of it a moment later.
+    """
+    SuspendTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.SuspendTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
+    """Stops its processes and its time limit. It stays RUNNING, and keeps all that it holds."""
+    ResumeTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ResumeTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
+    RequeueTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.RequeueTaskRequest, _task_pb2.Task]  # type: ignore[assignment]
+    """Evicts its attempt, so that it is queued again. That spends no retry."""
+    MeasureTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.MeasureTaskRequest, _task_pb2.LiveUse]  # type: ignore[assignment]
+    """Asks a running task's bots what it uses. The answer may be a few seconds old."""
     RetryTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.RetryTaskRequest, _tasks_pb2.RetryTaskResponse]  # type: ignore[assignment]
     """Submits an ended task again under a new id; of an array, the elements that did not succeed."""
     ExplainTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ExplainTaskRequest, _pools_pb2.Explanation]  # type: ignore[assignment]
@@ -182,7 +204,48 @@ class TasksServicer(metaclass=_abc_1.ABCMeta):
         request: _tasks_pb2.MoveTaskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]:
-        """Changes the queue or priority of a task that has not started."""
+        """Changes the queue or priority of a task that has not started, or the time limit of any."""
+
+    @_abc_1.abstractmethod
+    def SignalTask(
+        self,
+        request: _tasks_pb2.SignalTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]:
+        """These four act on a running task, or on an array's running elements. Each answers once it is
+        committed, and the bots hear of it a moment later.
+        """
+
+    @_abc_1.abstractmethod
+    def SuspendTask(
+        self,
+        request: _tasks_pb2.SuspendTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]:
+        """Stops its processes and its time limit. It stays RUNNING, and keeps all that it holds."""
+
+    @_abc_1.abstractmethod
+    def ResumeTask(
+        self,
+        request: _tasks_pb2.ResumeTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]: ...
+
+    @_abc_1.abstractmethod
+    def RequeueTask(
+        self,
+        request: _tasks_pb2.RequeueTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_task_pb2.Task, _abc.Awaitable[_task_pb2.Task]]:
+        """Evicts its attempt, so that it is queued again. That spends no retry."""
+
+    @_abc_1.abstractmethod
+    def MeasureTask(
+        self,
+        request: _tasks_pb2.MeasureTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_task_pb2.LiveUse, _abc.Awaitable[_task_pb2.LiveUse]]:
+        """Asks a running task's bots what it uses. The answer may be a few seconds old."""
 
     @_abc_1.abstractmethod
     def RetryTask(

@@ -18,6 +18,7 @@ from slotwise.server.tokens import Authenticator
 from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.following import OutputFollower
+from slotwise.tasks.queries.live_use import Meter
 from slotwise.tasks.queries.watching import EndWatcher, OutputNews
 from slotwise.tasks.relay import LeaderRelay
 from slotwise.tasks.rules import RulesCache
@@ -29,6 +30,7 @@ from slotwise.tasks.transitions.claimer import Claimer
 from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
 from slotwise.tasks.transitions.reporter import Reporter
+from slotwise.tasks.transitions.running import RunningControl
 from slotwise.v1 import admin_pb2, attempts_pb2, files_pb2, instructions_pb2, pools_pb2, tasks_pb2
 
 
@@ -60,6 +62,8 @@ class Services:
             finder=finder,
             transitions=transitions,
             control=TaskControl(store, finder, rules),
+            running=RunningControl(store),
+            meter=Meter(self.instructor),
             retrier=retrier,
             explainer=Explainer(store, finder, relay, rules),
             follower=OutputFollower(store.blobs, finder, OutputNews(self.listener)),

@@ -1,7 +1,8 @@
 """The Tasks service."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 
 from google.rpc.status_pb2 import Status
 
@@ -19,6 +20,7 @@ from slotwise.tasks.queries.finder import (
     shown,
 )
 from slotwise.tasks.queries.following import OutputFollower
+from slotwise.tasks.queries.live_use import Meter
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import EndWatcher
 from slotwise.tasks.store.rows import seconds_of
@@ -28,9 +30,10 @@ from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.tasks.transitions.control import TaskControl
 from slotwise.tasks.transitions.expire import FINAL_STATE, expire_slice
 from slotwise.tasks.transitions.hold import hold
+from slotwise.tasks.transitions.running import RunningControl
 from slotwise.v1 import tasks_pb2
 from slotwise.v1.pools_pb2 import Explanation
-from slotwise.v1.task_pb2 import Task
+from slotwise.v1.task_pb2 import LiveUse, Task
 
 
 def statuses(outcomes: Sequence[object]) -> list[Status]:
@@ -46,6 +49,8 @@ class TasksService:
         finder: TaskFinder,
         transitions: TransitionRunner,
         control: TaskControl,
+        running: RunningControl,
+        meter: Meter,
         retrier: Retrier,
         explainer: Explainer,
         follower: OutputFollower,
@@ -55,6 +60,8 @@ class TasksService:
         self._finder = finder
         self._transitions = transitions
         self._control = control
+        self._running = running
+        self._meter = meter
         self._retrier = retrier
         self._explainer = explainer
         self._follower = follower
@@ -165,6 +172,42 @@ class TasksService:
         task = shown(await self._finder.whole(request.id, call.caller), call.caller)
         task.notes.extend(await self._explainer.grace_notes(task))
         return task
+
+    @allow(Role.USER)
+    async def signal_task(self, request: tasks_pb2.SignalTaskRequest, call: Call) -> Task:
+        signal = partial(self._running.signal, request=request)
+        return await self._change_running(request.id, call, "signal", signal)
+
+    @allow(Role.USER)
+    async def suspend_task(self, request: tasks_pb2.SuspendTaskRequest, call: Call) -> Task:
+        task = await self._change_running(request.id, call, "suspend", self._running.suspend)
+        if task.array_counts.keys() & {"PENDING", "WAITING"} and not task.hold:
+            task.notes.append(
+                f"the running elements of array {task.id} are suspended; "
+                f"others can still start, unless you run `slotwise hold {task.id}`"
+            )
+        return task
+
+    @allow(Role.USER)
+    async def resume_task(self, request: tasks_pb2.ResumeTaskRequest, call: Call) -> Task:
+        return await self._change_running(request.id, call, "resume", self._running.resume)
+
+    @allow(Role.USER)
+    async def requeue_task(self, request: tasks_pb2.RequeueTaskRequest, call: Call) -> Task:
+        requeue = partial(self._running.requeue, user=call.caller.name, hold=request.hold)
+        return await self._change_running(request.id, call, "requeue", requeue)
+
+    async def _change_running(
+        self, task_id: str, call: Call, action: str, change: Callable[[View], Awaitable[None]]
+    ) -> Task:
+        view = await self._finder.owned(task_id, call.caller, action)
+        async with _turn_to_change(view, call):
+            await change(view)
+        return shown(await self._finder.one(task_id, call.caller), call.caller)
+
+    @allow(*READERS)
+    async def measure_task(self, request: tasks_pb2.MeasureTaskRequest, call: Call) -> LiveUse:
+        return await self._meter.measure(await self._finder.one(request.id, call.caller))
 
     @allow(Role.USER)
     @heavy

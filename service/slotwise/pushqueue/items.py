@@ -13,6 +13,8 @@ class Kind(StrEnum):
     ENQUEUE = "enqueue"
     CANCEL = "cancel"
     RECONCILE = "reconcile"
+    RETIME = "retime"
+    """Tell the backend when a running task is now expected to end."""
     EXPAND = "expand"
     """Make the next elements of an array."""
     RESOLVE = "resolve"
@@ -78,6 +80,18 @@ def cancel_item(
     if force and running:
         item["body"] = FORCE
     return item
+
+
+def retime_item(pool: str, task_key: int, reservation_id: str, body: bytes) -> NewItem:
+    """An item that changes a placed reservation's time limit. `body` is a `Retiming`."""
+    return {
+        "kind": Kind.RETIME,
+        "urgency": _FOLLOW_UP_URGENCY,
+        "pool": pool,
+        "task_key": task_key,
+        "reservation_id": reservation_id,
+        "body": body,
+    }
 
 
 def reconcile_item(pool: str, reservation_id: str) -> NewItem:

@@ -182,6 +182,8 @@ def _other_event(message: Recording.Event) -> Event:
             return events.HostSet(_host(message.host_set))
         case "host_removed":
             return events.HostRemoved(message.host_removed)
+        case "job_retimed":
+            return events.JobRetimed(message.job_retimed.job_id, message.job_retimed.time_limit_ms)
         case "member_ended":
             return events.MemberEnded(message.member_ended.job_id, message.member_ended.host)
         case "farm_json":

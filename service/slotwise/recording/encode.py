@@ -178,6 +178,9 @@ def _other_event(event: Event) -> Recording.Event:
         case events.MemberEnded(job_id, name):
             member = Recording.Event.MemberEnded(job_id=job_id, host=name)
             return Recording.Event(member_ended=member)
+        case events.JobRetimed(job_id, time_limit_ms):
+            retimed = Recording.Event.JobRetimed(job_id=job_id, time_limit_ms=time_limit_ms)
+            return Recording.Event(job_retimed=retimed)
         case events.FarmApplied(farm):
             return Recording.Event(farm_json=farm.model_dump_json())
         case events.SharedCountSet(resource, count):

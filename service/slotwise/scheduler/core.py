@@ -124,6 +124,9 @@ class Core:
             case events.MemberEnded():
                 if run := pool.running.get(event.job_id):
                     pool.end_member(run, event.host, now_ms)
+            case events.JobRetimed():
+                if run := pool.running.get(event.job_id):
+                    pool.retime(run, event.time_limit_ms)
             case events.HostSet():
                 self._set_host(event.host)
             case events.HostRemoved():

@@ -5,7 +5,7 @@ are in MiB. Nothing here may be changed once the core has seen it. Plugins impor
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from slotwise.farmfile.model import SLOTS, Farm
@@ -66,6 +66,9 @@ class Job:
     backoffs: int = 0
     not_before_ms: int = 0
     """The end of its backoff. It counts only when `backoffs` is above zero."""
+
+    def with_time_limit(self, time_limit_ms: int) -> "Job":
+        return replace(self, shape=replace(self.shape, time_limit_ms=time_limit_ms))
 
 
 class Record(NamedTuple):
@@ -143,6 +146,14 @@ class MemberEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class JobRetimed:
+    """A running job has a new time limit, counted from its start. It is 0 if its end is unknown."""
+
+    job_id: str
+    time_limit_ms: int
+
+
+@dataclass(frozen=True, slots=True)
 class FarmApplied:
     """Replaces the configuration. A count set by `SharedCountSet` outlives it, unless the new file
     changes or removes that count: `Core.shared_counts` has those that are left."""
@@ -174,6 +185,7 @@ Event = (
     | JobAdded
     | JobEnded
     | MemberEnded
+    | JobRetimed
     | FarmApplied
     | SharedCountSet
     | QueueStopped

@@ -118,7 +118,7 @@ class _Reader:
                 return self._add(job)
             case events.JobEnded(job_id, finished):
                 return self._end(job_id, finished=finished)
-            case events.MemberEnded():
+            case events.MemberEnded() | events.JobRetimed():
                 return None
             case events.HostSet(host):
                 self._hosts[host.name] = host

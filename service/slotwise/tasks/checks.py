@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from google.protobuf.duration_pb2 import Duration
+
 from slotwise.common.errors import InputError
-from slotwise.server.checks import check_count
+from slotwise.server.checks import check_count, check_duration
 
 MAX_PRIORITY = 1_000_000_000
 MAX_TAGS = 64
@@ -26,3 +28,9 @@ def check_tags(tags: Sequence[str]) -> None:
     check_count(tags, MAX_TAGS)
     for tag in tags:
         check_text(tag)
+
+
+def check_time_limit(duration: Duration) -> None:
+    check_duration(duration)
+    if not duration.ToMilliseconds():
+        raise InputError("it must be above zero; leave it out for no limit")

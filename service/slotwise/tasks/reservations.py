@@ -16,6 +16,18 @@ _REPORTING_MARGIN_SECONDS = 30
 _LONG_SLICE_BYTES = 512
 
 
+def allowed_ms(task: Task, moved_limit_ms: int | None) -> int:
+    """How long the command may run before it gets SIGTERM, or zero for no limit."""
+    limit_ms = moved_limit_ms or (
+        task.time_limit.ToMilliseconds() if task.HasField("time_limit") else 0
+    )
+    if not (limit_ms and task.HasField("warning_signal")):
+        return limit_ms
+    return min(
+        limit_ms + task.warning_signal.overtime.ToMilliseconds(), MAX_DURATION_SECONDS * 1000
+    )
+
+
 def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
     """Fills in the part of a demand that is the same for every try."""
     demand.request = part.request
@@ -24,8 +36,6 @@ def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
     demand.user = task.user
     demand.namespace = task.namespace
     demand.exclusive = task.exclusive
-    if task.HasField("time_limit"):
-        demand.time_limit.CopyFrom(task.time_limit)
 
 
 def _fill_dimensions(reservation: Reservation, part: Slice) -> None:
@@ -61,8 +71,9 @@ def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reserv
     reservation.payload.value = payload.SerializeToString()
     if part.wait_for_capacity:
         reservation.match_timeout.SetInParent()
-    if task.HasField("time_limit"):
-        longest = task.time_limit.ToNanoseconds() + task.grace.ToNanoseconds()
+    if limit_ms := allowed_ms(task, row.time_limit_ms):
+        reservation.demand.time_limit.FromMilliseconds(limit_ms)
+        longest = limit_ms * 10**6 + task.grace.ToNanoseconds()
         longest += _REPORTING_MARGIN_SECONDS * 10**9
         reservation.execution_timeout.FromNanoseconds(min(longest, MAX_DURATION_SECONDS * 10**9))
 

@@ -70,12 +70,23 @@ class PoolRules:
         with reading("task.queue" if namespace in self.farm.namespaces else "task.namespace"):
             return self.farm.require_queue(namespace, given)
 
-    def cap_grace(self, task: Task, queue: str) -> str | None:
-        """Cuts the task's grace to the queue's `max_grace`. If it did, gives that in words.
+    def _max_grace(self, queue: str) -> float:
+        """A queue that has left the farm file has the default."""
+        return (self.farm.queues.get(queue) or Queue()).max_grace
 
-        A queue that has left the farm file has the default.
-        """
-        most = (self.farm.queues.get(queue) or Queue()).max_grace
+    def cap_overtime(self, task: Task, queue: str) -> str | None:
+        """Cuts a task's overtime to the queue's longest grace, and gives that if it did."""
+        if not task.HasField("warning_signal"):
+            return None
+        most = self._max_grace(queue)
+        if seconds_of(task.warning_signal.overtime) <= most:
+            return None
+        task.warning_signal.overtime.FromMilliseconds(int(most * 1000))
+        return format_duration(most)
+
+    def cap_grace(self, task: Task, queue: str) -> str | None:
+        """Cuts the task's grace to the queue's `max_grace`. If it did, gives that in words."""
+        most = self._max_grace(queue)
         if seconds_of(task.grace) <= most:
             return None
         task.grace.FromMilliseconds(int(most * 1000))
@@ -107,11 +118,21 @@ def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
             f"or a lower min_priority on the queue {quoted(name)}",
             field="task.priority",
         )
-    if queue.max_time_limit:
-        seconds = seconds_of(task.time_limit)
-        if not 0 < seconds <= queue.max_time_limit:
-            most = format_duration(queue.max_time_limit)
-            raise invalid("task.time_limit", f"the queue {quoted(name)} allows {most} at most")
+    check_time_limit_fits(rules, name, task, task.time_limit.ToMilliseconds())
+
+
+def check_time_limit_fits(rules: PoolRules, queue: str, task: Task, limit_ms: int) -> None:
+    """Refuses a limit that the queue does not allow, or that leaves no time before the warning."""
+    cap_seconds = rules.farm.queues[queue].max_time_limit if queue in rules.farm.queues else None
+    if cap_seconds and not 0 < limit_ms / 1000 <= cap_seconds:
+        most = format_duration(cap_seconds)
+        raise invalid("task.time_limit", f"the queue {quoted(queue)} allows {most} at most")
+    # Such a warning would come as the command starts, and kill it before it could catch it.
+    if task.HasField("warning_signal") and 0 < limit_ms <= (
+        before_ms := task.warning_signal.before.ToMilliseconds()
+    ):
+        before = format_duration(before_ms / 1000)
+        raise invalid("task.time_limit", f"it must be over {before}, when the warning is sent")
 
 
 async def refuse_to_strand_tasks(database: Database, pool: str, text: str) -> None:

@@ -1,15 +1,17 @@
 """The pages about tasks, and what their owners can do on them."""
 
 from base64 import b64encode
+from contextlib import suppress
 
 from starlette.responses import JSONResponse, Response
 
 from slotwise.common.errors import quoted
 from slotwise.common.ids import parse_task_id
-from slotwise.server.errors import invalid
+from slotwise.common.suspension import SUSPENDED
+from slotwise.server.errors import RefusedError, invalid
 from slotwise.tasks.queries.output import Cursor
 from slotwise.v1 import tasks_pb2
-from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
+from slotwise.v1.task_pb2 import Attempt, LiveUse, OutputChunk, Task
 from slotwise.web.visit import Visit, read_form, render
 from slotwise.web.wording import task_path
 
@@ -18,6 +20,7 @@ _MAX_ATTEMPTS_SHOWN = 20
 _OUTPUT_REPLY_BYTES = 2**20
 _TAIL_BYTES = 2**18
 _STATES = Task.State.keys()[1:]
+_STATES.insert(_STATES.index("RUNNING") + 1, SUSPENDED)
 
 
 async def tasks(visit: Visit) -> Response:
@@ -25,7 +28,8 @@ async def tasks(visit: Visit) -> Response:
     if state and state not in _STATES:
         raise invalid("state", f"{quoted(state)} is not a state of a task")
     wanted = tasks_pb2.TaskFilter(
-        states=[Task.State.Value(state)] if state else [],
+        states=[] if state in ("", SUSPENDED) else [Task.State.Value(state)],
+        suspended=state == SUSPENDED,
         tags=[tag] if tag else [],
         pool=visit.text("pool"),
         user=visit.text("user"),
@@ -55,11 +59,21 @@ async def task(visit: Visit) -> Response:
     return await visit.page(
         "task.html",
         task=found,
+        use=await _live_use(visit, found),
         attempts=found.attempts[-_MAX_ATTEMPTS_SHOWN:],
         ended=found.state >= Task.SUCCEEDED,
         is_array=bool(found.array) and "[" not in found.id,
         shown_attempt=visit.number("attempt", bits=32) or latest,
     )
+
+
+async def _live_use(visit: Visit, found: Task) -> LiveUse | None:
+    if found.state == Task.RUNNING and found.attempts:
+        # It may have ended since it was read.
+        with suppress(RefusedError):
+            request = tasks_pb2.MeasureTaskRequest(id=found.id)
+            return await visit.call(visit.tasks.measure_task, request)
+    return None
 
 
 async def why(visit: Visit) -> Response:

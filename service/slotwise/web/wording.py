@@ -10,6 +10,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.common.notices import notices_of
+from slotwise.common.suspension import element_counts, shown_state
 from slotwise.common.units import MEMORY_RESOURCES, format_duration, format_mebibytes
 from slotwise.v1.pools_pb2 import Bot
 from slotwise.v1.task_pb2 import Attempt, Task
@@ -17,14 +18,14 @@ from slotwise.v1.task_pb2 import Attempt, Task
 _STATES_BY_TONE = {
     "good": "SUCCEEDED IDLE",
     "active": "RUNNING BUSY",
-    "warn": "PENDING EVICTED DRAINING DRAINED STOPPED STOPPING",
+    "warn": "PENDING EVICTED DRAINING DRAINED STOPPED STOPPING SUSPENDED",
     "bad": "FAILED TIMED_OUT EXPIRED NO_RESOURCE BOT_DIED ERROR SETUP_FAILED UNHEALTHY",
 }
 _TONES = {name: tone for tone, names in _STATES_BY_TONE.items() for name in names.split()}
 
 
 def state(thing: Task | Attempt | Bot) -> str:
-    return thing.State.Name(thing.state)  # type: ignore[arg-type]
+    return Bot.State.Name(thing.state) if isinstance(thing, Bot) else shown_state(thing)
 
 
 def words(name: str) -> str:
@@ -65,7 +66,7 @@ def run_time(run: Task | Attempt) -> str:
 def detail(task: Task) -> str:
     """The most useful detail to show beside the state."""
     if task.array_counts:
-        counts = sorted(task.array_counts.items())
+        counts = sorted(element_counts(task).items())
         return ", ".join(f"{count(n)} {words(name).lower()}" for name, n in counts if n)
     if task.state == Task.RUNNING and task.attempts:
         return f"on {task.attempts[-1].bot}"
@@ -80,6 +81,7 @@ def task_path(task_id: str) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     "shell": shlex.join,
     "notices": notices_of,
+    "element_counts": element_counts,
     "tone": lambda name: _TONES.get(name, ""),
     **{
         function.__name__: function

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from slotwise.bot.keeper import wire
 from slotwise.bot.output import OutputQueue
 from slotwise.v1.attempts_pb2 import AttemptRef
 from slotwise.v1.scheduling_pb2 import Eviction, Placement
@@ -25,6 +26,14 @@ class StopRequest:
 
     def result(self) -> Attempt:
         return Attempt(state=self.state, message=self.message, eviction=self.eviction)
+
+
+class ProcessControl(Protocol):
+    """What reaches an attempt's processes on this host, which is their keeper."""
+
+    def tell(self, message: wire.ControlMessage) -> None: ...
+
+    def measure(self) -> Awaitable[wire.CommandUse]: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +66,10 @@ class ClaimedAttempt:
     """The bytes of output and files sent so far. A leaving bot waits while this rises."""
     obeyed: set[int] = field(default_factory=set)
     """The ids of the instructions that it has had."""
+    processes: ProcessControl | None = None
+    """Set while a keeper has processes of the attempt."""
+    early_messages: list[wire.ControlMessage] = field(default_factory=list)
+    """What the keeper is to be told as soon as there is one."""
 
     def reserved(self, resource: str) -> int:
         """Returns how much of the resource it has on this host."""

@@ -66,6 +66,10 @@ class BackendClient:
         method = self._batch.BatchCancelReservations
         return await self._call_all(method, request, "names", self._cancel_one)
 
+    async def retime(self, request: batch.BatchRetimeReservationsRequest) -> list[Reply]:
+        method = self._batch.BatchRetimeReservations
+        return await self._call_all(method, request, "retimings", _cannot_retime)
+
     async def _call(self, method: Any, request: object) -> Any:
         return await answer(method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_SECONDS))
 
@@ -132,6 +136,10 @@ class BackendClient:
         request = unary.CancelReservationRequest(name=name, intent=unary.ANY)
         await self._call(self._unary.CancelReservation, request)
         return SUCCESS
+
+
+async def _cannot_retime(_retiming: batch.Retiming) -> Reply:
+    return Reply(StatusCode.UNIMPLEMENTED, "this backend cannot change a time limit")
 
 
 async def _one_by_one(

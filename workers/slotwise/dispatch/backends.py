@@ -50,6 +50,12 @@ class Backends:
         )
         return await self._call(pool, lambda backend: backend.cancel(request))
 
+    async def retime(self, pool: str, retimings: Sequence[batch.Retiming]) -> list[Reply]:
+        request = batch.BatchRetimeReservationsRequest(
+            parent=instance_name(pool), retimings=retimings
+        )
+        return await self._call(pool, lambda backend: backend.retime(request))
+
     async def follow_leaders(self) -> None:
         """Moves to a new leader at once, which also ends the calls stuck on a frozen one."""
         while True:

@@ -16,7 +16,7 @@ from slotwise.pushqueue.outcomes import Item, Outcome, Verdict
 HANDLER_SECONDS = 30.0
 
 # Their pool may be gone for good. If it does return, the sweeper sees to its unfinished tasks.
-_PERISHABLE = (Kind.CANCEL, Kind.RECONCILE)
+_PERISHABLE = (Kind.CANCEL, Kind.RECONCILE, Kind.RETIME)
 _SHELF_LIFE_SECONDS = 7 * 86400
 
 

@@ -18,6 +18,7 @@ from slotwise.dispatch.dispatcher import Dispatcher
 from slotwise.dispatch.enqueue import enqueue
 from slotwise.dispatch.reconcile import Reconciler
 from slotwise.dispatch.reports import Warnings
+from slotwise.dispatch.retime import retime
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.dispatch.slices import Slices
 from slotwise.dispatch.sweeper import Sweeper
@@ -43,6 +44,7 @@ class Worker:
         handlers: dict[str, Handler] = {
             Kind.ENQUEUE: partial(enqueue, store, backends, slices),
             Kind.CANCEL: partial(cancel, backends),
+            Kind.RETIME: partial(retime, backends),
             Kind.RECONCILE: reconciler.handle,
             Kind.EXPAND: partial(follow_ups.expand, store),
             Kind.ALIGN: partial(follow_ups.align, store),

@@ -26,7 +26,7 @@ class Ruling(NamedTuple):
 
 
 def classify(kind: Kind, code: StatusCode, *, now_or_never: bool = False) -> Ruling:
-    """Sorts the status of one item's create, cancel or get."""
+    """Sorts the status of one item's create, cancel, retime or get."""
     match kind, code:
         case _, StatusCode.OK:
             return Ruling(Outcome.OK)
@@ -45,6 +45,10 @@ def classify(kind: Kind, code: StatusCode, *, now_or_never: bool = False) -> Rul
         case Kind.CANCEL, StatusCode.FAILED_PRECONDITION:
             return Ruling(Outcome.OK)
         case Kind.CANCEL, StatusCode.NOT_FOUND:
+            return Ruling(Outcome.IGNORE)
+
+        # The reservation is over, or its backend makes no plans by time limits.
+        case Kind.RETIME, StatusCode.NOT_FOUND | StatusCode.UNIMPLEMENTED:
             return Ruling(Outcome.IGNORE)
 
         # Only the reservation knew its task. The sweeper comes at it from the task's side.

@@ -1,4 +1,4 @@
-"""`slotwise cancel`, `hold`, `release` and `move`."""
+"""The commands that change unfinished tasks, from `cancel` to `requeue`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from slotwise.cli.options import Filters, IdsArgument, expand_options, read_ids
 from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.retries import is_transient
 from slotwise.common.errors import InputError
+from slotwise.common.signals import signal_name
 from slotwise.terminal.connect import connect
 from slotwise.terminal.describe import task_json
 from slotwise.terminal.output import JsonOption, print_json, print_json_list, say
@@ -60,16 +61,52 @@ def move(
         str, typer.Option("--queue", "-q", metavar="QUEUE", help="Its new queue.")
     ] = "",
     priority: Annotated[int | None, typer.Option(metavar="N", help="Lower is sooner.")] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="8h", help="The whole limit, with the time already run.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Change the queue or the priority of tasks that have not started."""
-    if not queue and priority is None:
-        raise InputError("say where to: --queue, --priority or both")
+    """Change tasks' time limit, or the queue or priority of those that have not started."""
+    if not queue and priority is None and time_limit is None:
+        raise InputError("say where to: --queue, --priority or --time-limit")
 
     def change(client: Client, task_id: str) -> Task:
-        return client.move(task_id, queue=queue, priority=priority)
+        return client.move(task_id, queue=queue, priority=priority, time_limit=time_limit)
 
     _change_each(ids, change, "Moved", as_json)
+
+
+def signal(
+    ids: IdsArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as USR1, SIGHUP or 15.")],
+    first: Annotated[
+        bool, typer.Option("--first", help="Only to the command's first process on each host.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Send a signal to every process of running tasks."""
+    name = signal_name(name)
+    send = partial(Client.signal, name=name, first_process_only=first)
+    _change_each(ids, send, f"Sent {name} to", as_json)
+
+
+def suspend(ids: IdsArgument, as_json: JsonOption = False) -> None:
+    """Stop running tasks' processes and time limits. They keep all that they hold."""
+    _change_each(ids, Client.suspend, "Suspended", as_json)
+
+
+def resume(ids: IdsArgument, as_json: JsonOption = False) -> None:
+    """Let suspended tasks go on."""
+    _change_each(ids, Client.resume, "Resumed", as_json)
+
+
+def requeue(
+    ids: IdsArgument,
+    hold: Annotated[bool, typer.Option("--hold", help="Then wait for `slotwise release`.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop running tasks as an eviction does, and queue them again. That spends no retry."""
+    _change_each(ids, partial(Client.requeue, hold=hold), "Requeued", as_json)
 
 
 def _change_each(

@@ -2,20 +2,22 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from google.protobuf.duration_pb2 import Duration
 
 from slotwise.cli.options import IdArgument
-from slotwise.client import Task
+from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.following import canonical_id
 from slotwise.client.specs import OPTIONS
 from slotwise.client.tasks import by_folder, state_name
 from slotwise.common.notices import notices_of
+from slotwise.common.suspension import shown_state
 from slotwise.common.units import format_amount, format_duration, format_mebibytes
 from slotwise.terminal import describe
 from slotwise.terminal.connect import connect
-from slotwise.terminal.output import JsonOption, format_time, print_fields, print_json
-from slotwise.v1.task_pb2 import Attempt, File, Slice
+from slotwise.terminal.output import JsonOption, format_time, print_fields, print_json, to_json
+from slotwise.v1.task_pb2 import Attempt, File, LiveUse, Slice
 
 Fields = Iterator[tuple[str, object]]
 
@@ -25,13 +27,34 @@ def show(task_id: IdArgument, as_json: JsonOption = False) -> None:
     task_id = canonical_id(task_id)
     with connect() as client:
         task = client.get(task_id)
+        use = _measure(client, task)
     if as_json:
-        print_json(describe.task_json(task))
+        print_json(describe.task_json(task) | {"live_use": use and to_json(use)})
         return
     print_fields([*_progress(task), *_request(task)])
     for attempt in task.attempts:
         print(f"\nAttempt {attempt.number}")
-        print_fields(_attempt(attempt), indent="  ")
+        live = _live_use(attempt, use) if use and attempt.state == Attempt.RUNNING else ()
+        print_fields([*_attempt(attempt), *live], indent="  ")
+
+
+def _measure(client: Client, task: Task) -> LiveUse | None:
+    if task.state == Task.RUNNING and task.attempts:
+        # It may have ended since it was read.
+        with suppress(SlotwiseError):
+            return client.measure(task.id)
+    return None
+
+
+def _live_use(attempt: Attempt, use: LiveUse) -> Fields:
+    if len(use.silent_hosts) < (len(attempt.allocation.hosts) or 1):
+        yield "Memory now", f"{_memory(use.memory_bytes)} (peak {_memory(use.peak_memory_bytes)})"
+        yield "CPU time so far", _duration(use.cpu_time) or "0s"
+    yield "No answer from", describe.some_of(use.silent_hosts)
+
+
+def _memory(size_bytes: int) -> str:
+    return format_mebibytes(-(-size_bytes // 2**20))
 
 
 def _progress(task: Task) -> Fields:
@@ -82,7 +105,7 @@ def _slice(one: Slice) -> str:
 
 
 def _attempt(attempt: Attempt) -> Fields:
-    yield "State", Attempt.State.Name(attempt.state)
+    yield "State", shown_state(attempt)
     yield "Exit code", attempt.exit_code if attempt.HasField("exit_code") else None
     yield "Message", attempt.message
     if attempt.HasField("eviction"):
@@ -99,10 +122,12 @@ def _attempt(attempt: Attempt) -> Fields:
     yield "Shared", _amounts(attempt.allocation.shared)
     yield "Started", format_time(attempt.start_time)
     yield "Ran for", describe.run_time(attempt)
+    yield "Suspended since", format_time(attempt.suspend_time)
+    yield "Suspended for", _duration(attempt.suspended_for)
     yield "CPU time", _duration(attempt.cpu_time)
     if attempt.peak_memory_bytes:
         killed = " (killed by its memory limit)" if attempt.killed_by_mem_limit else ""
-        yield "Peak memory", format_mebibytes(-(-attempt.peak_memory_bytes // 2**20)) + killed
+        yield "Peak memory", _memory(attempt.peak_memory_bytes) + killed
     yield "Scratch directory", attempt.scratch_dir
     for folder, files in by_folder(attempt.collected).items():
         yield f"Collected in {folder}" if folder else "Collected", _files(files)

@@ -110,6 +110,8 @@ def _leader(backend: dict[str, Any]) -> str:
 
 def _backlog(report: dict[str, Any]) -> list[tuple[str, str]]:
     tasks = ", ".join(f"{count:,} {state.lower()}" for state, count in report["tasks"].items())
+    if report["suspended_tasks"]:
+        tasks += f"; of the running, {report['suspended_tasks']:,} suspended"
     queue = f"{report['push_queue_items']:,} items"
     if report["push_queue_items"]:
         queue += f", the oldest {format_duration(report['push_queue_age'])} old"

@@ -57,6 +57,8 @@ _WIDTHS = {
 def _stat(task: Task) -> str:
     if has_ended(task):
         return "DONE" if task.state == Task.SUCCEEDED else "EXIT"
+    if task.suspended:
+        return "USUSP"
     return "RUN" if task.state == Task.RUNNING else "PSUSP" if task.hold else "PEND"
 
 

@@ -13,6 +13,13 @@ def upgrade() -> None:
     _add_objects()
     _add_file_lists()
     _add_deletion()
+    _add_suspension_and_moved_time_limits()
+
+
+def _add_suspension_and_moved_time_limits() -> None:
+    op.execute("ALTER TABLE task_to_run ADD COLUMN time_limit_ms bigint")
+    op.execute("ALTER TABLE task_to_run ADD COLUMN suspended integer NOT NULL DEFAULT 0")
+    op.execute("ALTER TABLE task_result ADD COLUMN time_limit_ms bigint")
 
 
 def _add_instructions() -> None:

@@ -74,6 +74,7 @@ def restore_assignment(assignment: Assignment, progress: dict[str, Any]) -> None
     assignment.ready, assignment.decided = progress["ready"], progress["decided"]
     assignment.settled, assignment.evicted_for = progress["settled"], progress["evicted_for"]
     assignment.charged_until_ms = progress["hold_until_ms"]
+    assignment.retimings, assignment.time_limit_ms = progress.get("retiming", (0, 0))
 
 
 def restore_bot(row: BotRow) -> Bot:
@@ -104,7 +105,7 @@ def snapshot_of(
             )
             running.append(
                 RunningJob(
-                    reservation.job,
+                    assignment.job,
                     assignment.allocation,
                     assignment.started_ms,
                     assignment.evicted_for,

@@ -107,7 +107,16 @@ class Lease:
         self.reservation.note_change()
 
 
-@stored_fields("ready", "outcome", "decided", "settled", "evicted_for", "charged_until_ms")
+@stored_fields(
+    "ready",
+    "outcome",
+    "decided",
+    "settled",
+    "evicted_for",
+    "charged_until_ms",
+    "retimings",
+    "time_limit_ms",
+)
 @dataclass(eq=False)
 class Assignment:
     """A reservation's place on its hosts. It lasts until none of its leases is charged."""
@@ -129,6 +138,15 @@ class Assignment:
     evicted_for: str = ""
     charged_until_ms: int = 0
     """When lost members stop counting against their caps."""
+    retimings: int = 0
+    """The number of the latest retiming. After the first, `time_limit_ms` replaces the job's."""
+    time_limit_ms: int = 0
+
+    @property
+    def job(self) -> Job:
+        """The job as the scheduler has it."""
+        job = self.reservation.job
+        return job.with_time_limit(self.time_limit_ms) if self.retimings else job
 
     def note_change(self) -> None:
         self.reservation.note_change()

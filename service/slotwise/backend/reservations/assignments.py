@@ -13,7 +13,7 @@ from slotwise.backend.model.wire import forms_of
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.common.units import format_duration
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
-from slotwise.scheduler.events import Allocation, JobEnded, MemberEnded
+from slotwise.scheduler.events import Allocation, JobEnded, JobRetimed, MemberEnded
 from slotwise.v1.scheduling_pb2 import Eviction, Revocation
 
 ReservationOutcome = reservations_pb2.Reservation
@@ -106,6 +106,13 @@ def end_grace(state: PoolState, assignment: Assignment) -> None:
             forced.MergeFrom(lease.revocation)
             lease.revocation, lease.revocation_sent = forced, False
             state.answers.add(state.bots[lease.host])
+
+
+def retime(state: PoolState, assignment: Assignment, number: int, time_limit_ms: int) -> None:
+    """Changes when the scheduler expects the room back, unless a later retiming came first."""
+    if number > assignment.retimings:
+        assignment.retimings, assignment.time_limit_ms = number, time_limit_ms
+        state.scheduler.tell(JobRetimed(assignment.reservation.job.id, time_limit_ms), state.now_ms)
 
 
 def evict(state: PoolState, assignment: Assignment, eviction: Eviction) -> None:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation
 from slotwise.backend.model.requirements import split_off
+from slotwise.backend.model.wire import milliseconds
 from slotwise.backend.parsing.parser import wait_for_all
-from slotwise.backend.reservations import queueing
+from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.reservations.queueing import NewReservation
 from slotwise.backend.state.pool import PoolState
 from slotwise.common.ids import reservation_name
 from slotwise.remoteworkers import reservations_pb2
 from slotwise.remoteworkers.reservations_pb2 import Reservation
-from slotwise.server.checks import check_batch
+from slotwise.server.checks import check_batch, check_duration
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Role
@@ -105,6 +106,32 @@ class ReservationsService:
 
         ids = [one for one in items if isinstance(one, str)]
         return _response(await self._current.leader.change(cancel, ids, len(items)))
+
+    @allow(Role.WORKER)
+    async def batch_retime_reservations(
+        self, request: batch_pb2.BatchRetimeReservationsRequest, call: Call
+    ) -> batch_pb2.BatchReservationsResponse:
+        items = self._ids(request.parent, [one.name for one in request.retimings])
+        for one in request.retimings:
+            check_duration(one.time_limit, "retimings.time_limit")
+
+        def retime_one(
+            state: PoolState, reservation_id: str, retiming: batch_pb2.Retiming
+        ) -> RefusedError | None:
+            reservation = state.reservations.get(reservation_id)
+            if not (reservation and reservation.assignment):
+                return queueing.unknown(reservation_id)
+            limit_ms = milliseconds(retiming.time_limit)
+            assignments.retime(state, reservation.assignment, retiming.number, limit_ms)
+            return None
+
+        def retime(state: PoolState) -> list[object]:
+            return [
+                retime_one(state, one, retiming) if isinstance(one, str) else one
+                for one, retiming in zip(items, request.retimings, strict=True)
+            ]
+
+        return _response(await self._current.leader.change(retime, [], len(items)))
 
     def _ids(self, parent: str, names: Sequence[str]) -> list[str | RefusedError]:
         validation.check_parent(self._pool, parent)

@@ -179,6 +179,7 @@ def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
             assignment.ready
             or assignment.outcome
             or assignment.evicted_for
+            or assignment.retimings
             or assignment.awaited < len(assignment.leases)
         ):
             row["progress"] = _progress(assignment)
@@ -206,6 +207,7 @@ def _progress(assignment: Assignment) -> str:
             "settled": assignment.settled,
             "evicted_for": assignment.evicted_for,
             "hold_until_ms": assignment.charged_until_ms,
+            "retiming": (assignment.retimings, assignment.time_limit_ms),
         }
     )
 

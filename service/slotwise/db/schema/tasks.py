@@ -92,6 +92,10 @@ task_to_run = Table(
     Column("queue_alias", Text),
     # Which of an array's hold, queue and priority were changed; see `ToRun.changes`.
     Column("changes", JSON),
+    # Set by a move, in place of the time limit that the task was submitted with.
+    Column("time_limit_ms", BigInteger),
+    # 1 for a suspended task. On an array's own row, how many of its elements are suspended.
+    Column("suspended", Integer, nullable=False, default=0, server_default="0"),
     Index(None, "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
     # Room on each page lets a claim rewrite its row without touching the indexes.
     postgresql_with={**HOT_TABLE, "fillfactor": "70"},
@@ -109,6 +113,7 @@ task_result = Table(
     Column("message", Text),
     Column("array_counts", JSON),
     Column("queue_alias", Text),
+    Column("time_limit_ms", BigInteger),
     Index(None, "state", "key", postgresql_where=text("state <> 'SUCCEEDED'")),
 )
 

@@ -108,6 +108,11 @@ class Pool:
         run.held = left
         self._enter([run])
 
+    def retime(self, run: Run, time_limit_ms: int) -> None:
+        self._leave(run)
+        run.job = run.job.with_time_limit(time_limit_ms)
+        self._enter([run])
+
     def evict(self, run: Run, for_job: Job) -> None:
         self._leave(run)
         run.evicted_for = for_job.id

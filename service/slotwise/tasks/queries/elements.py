@@ -1,7 +1,8 @@
 """Listing the elements of an array that match a filter, whether or not they have rows yet."""
 
+from slotwise.common.suspension import SUSPENDED
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.store.listing import matching_elements, wanted_states
+from slotwise.tasks.store.listing import is_in_states, matching_elements, wanted_states
 from slotwise.tasks.store.rows import ArrayRow, unmade
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
@@ -24,19 +25,21 @@ async def list_elements(
     if not _spec_matches(parent.spec.task, wanted):
         return []
     if not (parent.is_array and array):
-        matches = parent.row.state in states and wanted.queue in ("", parent.row.queue)
+        matches = is_in_states(parent.row, states) and wanted.queue in ("", parent.row.queue)
         return [(0, parent.key)] if matches and not position else []
 
     def keys_between(start: int, stop: int) -> list[tuple[int, int]]:
         keys = (parent.key + index + 1 for index in array.indices(start, stop))
         return list(enumerate(keys, start))
 
-    if not wanted.states and not wanted.queue:
+    if not (wanted.states or wanted.suspended or wanted.queue):
         return keys_between(position, position + limit)
     head = parent.live
     made = array.size - unmade(head)
     found: list[tuple[int, int]] = []
-    some_match = bool(states & parent.array_counts.keys())
+    some_match = states & parent.array_counts.keys() or (
+        SUSPENDED in states and head and head.suspended
+    )
     while some_match and position < made and len(found) < limit:
         page = keys_between(position, min(made, position + _ELEMENTS_SCANNED_AT_ONCE))
         matching = await matching_elements(store, (key for _, key in page), wanted)

@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.common.errors import quoted
 from slotwise.common.ids import format_task_id, head_key
+from slotwise.common.suspension import SUSPENDED
 from slotwise.common.times import to_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
@@ -81,6 +82,9 @@ class Explainer:
         if row and row.state == TaskState.WAITING and at is None:
             reason = (await self._waiting_reasons([row]))[row.key]
             return pools_pb2.Explanation(reason=reason.reason, message=reason.message)
+        if task.suspended and at is None:
+            message = f"suspended until `slotwise resume {task.id}`"
+            return pools_pb2.Explanation(reason=SUSPENDED, message=message)
         if task.state == Task.SKIPPED:
             return pools_pb2.Explanation(reason=TaskState.SKIPPED, message=task.message)
         if isinstance(row, ToRun) and row.reapable:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 
 from slotwise.common.queue_tree import totals
+from slotwise.common.suspension import SUSPENDED
 from slotwise.common.times import to_duration
 from slotwise.common.units import format_duration
 from slotwise.common.version import VERSION
@@ -88,6 +89,7 @@ async def _read(database: Database, trouble: str | None, count_tasks: bool) -> F
     if count_tasks:
         _, by_state = await count_unfinished(database)
         status.tasks.update({state: by_state[state] for state in UNFINISHED})
+        status.suspended_tasks = by_state[SUSPENDED]
     warn = status.warnings.append
     if trouble:
         warn(f"work can't be stored: {trouble}")

@@ -18,6 +18,7 @@ from slotwise.tasks.store.rows import (
     LiveRow,
     TaskState,
     ToRun,
+    is_suspended,
     set_time,
     unmade,
 )
@@ -69,6 +70,8 @@ class View:
             task.abridged = True
         task.state = Task.State.Value(row.state)
         task.queue, task.priority = row.queue, row.priority
+        if row.time_limit_ms:
+            task.time_limit.FromMilliseconds(row.time_limit_ms)
         if array_index(self.key) is not None:
             task.id = format_task_id(self.key)
             task.array = ""
@@ -96,10 +99,13 @@ class View:
     def _describe_live(self, task: Task, row: LiveRow) -> None:
         task.hold = row.held
         task.cancel_requested = row.cancel_requested
+        task.suspended = is_suspended(row)
         if isinstance(row, ArrayRow):
+            task.suspended_elements = row.suspended
             for state, count in row.array_counts.items():
                 task.array_counts[row.state_of_unmade if state == UNMADE else state] += count
         elif row.reservation_id:
+            task.requeue_requested = bool(row.claims and row.claims.requeue_requested)
             to_run = task.task_to_run
             to_run.shard = self.spec.shard(row.slice_index)
             to_run.id = row.to_run_id

@@ -15,7 +15,7 @@ _ITEMS_KEPT = 20
 _PUBLIC_OPTIONS = """
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
-    make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905
+    warning_signal make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905
 PRIVATE_OPTIONS = frozenset(
     field.name
     for field in Task.DESCRIPTOR.fields

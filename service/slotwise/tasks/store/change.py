@@ -96,6 +96,8 @@ class Change:
         }
         if row.queue_alias:
             result["queue_alias"] = row.queue_alias
+        if row.time_limit_ms:
+            result["time_limit_ms"] = row.time_limit_ms
         if message:
             result["message"] = storable(message)
         if isinstance(row, ArrayRow):

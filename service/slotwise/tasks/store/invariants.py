@@ -62,6 +62,7 @@ _QUERIES = {
     "a task has what its state needs": """
         SELECT key, 'it is ' || state || ' ' || fault FROM (
             SELECT key, state, CASE
+                WHEN state <> 'RUNNING' AND suspended > 0 THEN 'and suspended'
                 WHEN state = 'WAITING' AND NOT (held OR blocked) THEN 'for nothing'
                 WHEN state = 'WAITING' AND secret IS NOT NULL THEN 'but can be claimed'
                 WHEN state = 'WAITING' THEN NULL
@@ -86,6 +87,14 @@ _QUERIES = {
         ) AS found USING (key, state)
         WHERE coalesce(stated.n, 0) <> coalesce(found.n, 0) AND {_KEPT}
     """,
+    "an array counts its suspended elements": f"""
+        SELECT key, format('it counts %s, and has %s', suspended, found.n)
+        FROM task_to_run AS head, LATERAL (
+            SELECT coalesce(sum(suspended), 0) AS n FROM task_to_run
+            WHERE key > head.key AND key <= head.key + {INDEX_MASK}
+        ) AS found
+        WHERE array_counts IS NOT NULL AND suspended <> found.n
+    """,
     "an array ends with its last element": f"""
         SELECT key, 'it has ended before its elements' FROM task_result
         WHERE array_counts::jsonb ?| ARRAY['{UNMADE}', {_LIVE_STATES}]
@@ -109,6 +118,8 @@ _QUERIES = {
         LATERAL (VALUES
             ('{ArraySetting.HELD}', element.held <> head.held),
             ('{ArraySetting.PRIORITY}', element.priority <> head.priority),
+            ('{ArraySetting.TIME_LIMIT}',
+                element.time_limit_ms IS DISTINCT FROM head.time_limit_ms),
             ('{ArraySetting.QUEUE}', coalesce(element.queue_alias, element.queue)
                 <> coalesce(head.queue_alias, head.queue))
         ) AS setting(name, differs),

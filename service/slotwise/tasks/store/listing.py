@@ -1,26 +1,37 @@
 """Finding the keys of the tasks that match a filter, a page at a time."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, or_, select, union_all
 
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
+from slotwise.common.suspension import SUSPENDED
 from slotwise.db.bulk import integers
 from slotwise.db.schema.tasks import task, task_result, task_to_run
 from slotwise.db.statements import Query
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import UNFINISHED, TaskState
-from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.store.rows import UNFINISHED, LiveRow, TaskState, is_suspended
+from slotwise.tasks.store.tasks import EndedRow, TaskStore
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
+
+
+class QueueAndLimit(NamedTuple):
+    queue: str
+    time_limit_ms: int | None
+    is_running: bool
+
 
 _MATCHING_ELEMENTS = Query(
     int,
     " UNION ALL ".join(
         f"SELECT key FROM {table} WHERE key = ANY(%(keys)s::bigint[]) "
-        "AND state = ANY(%(states)s::text[]) AND %(queue)s::text IN ('', queue)"
-        for table in ("task_to_run", "task_result")
+        f"AND (state = ANY(%(states)s::text[]) {also}) AND %(queue)s::text IN ('', queue)"
+        for table, also in (
+            ("task_to_run", f"OR suspended > 0 AND '{SUSPENDED}' = ANY(%(states)s::text[])"),
+            ("task_result", ""),
+        )
     ),
 )
 _ELEMENT_OUTSIDE_QUEUE = Query(
@@ -28,10 +39,23 @@ _ELEMENT_OUTSIDE_QUEUE = Query(
     """SELECT key FROM task_to_run
     WHERE key > %(key)s::bigint AND key <= %(last)s::bigint AND queue <> %(queue)s::text LIMIT 1""",
 )
+_QUEUES_AND_LIMITS = Query(
+    QueueAndLimit,
+    """SELECT DISTINCT queue, time_limit_ms, state = 'RUNNING' AS is_running FROM task_to_run
+    WHERE key > %(key)s::bigint AND key <= %(last)s::bigint""",
+)
 
 
 def wanted_states(wanted: TaskFilter) -> set[str]:
-    return {Task.State.Name(state) for state in wanted.states} or set(TaskState)
+    """The names of the filter's states, among which may be `SUSPENDED`."""
+    names = {Task.State.Name(state) for state in wanted.states}
+    return names | {SUSPENDED} if wanted.suspended else names or set(TaskState)
+
+
+def is_in_states(row: LiveRow | EndedRow, states: Collection[str]) -> bool:
+    return row.state in states or (
+        SUSPENDED in states and not isinstance(row, EndedRow) and is_suspended(row)
+    )
 
 
 def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnElement[bool]]:
@@ -65,10 +89,13 @@ def _in_states(
     table: Table, states: set[str], wanted: TaskFilter, namespaces: Collection[str], before: int
 ) -> Select[Any]:
     key, bits = table.c.key, literal_column(str(INDEX_BITS), Integer)
+    in_states: ColumnElement[bool] = table.c.state.in_(sorted(states))
+    if SUSPENDED in states:
+        in_states |= table.c.suspended > 0
     query = (
         select(key.op(">>")(bits).label("id"))
         .select_from(table)
-        .where(table.c.state.in_(sorted(states)), key < task_key(before))
+        .where(in_states, key < task_key(before))
     )
     if wanted.queue:
         query = query.where(_in_queue(table, wanted.queue))
@@ -87,13 +114,13 @@ async def list_tasks(
     store: TaskStore, wanted: TaskFilter, namespaces: Collection[str], before: int, limit: int
 ) -> list[int]:
     """Whole tasks numbered below `before`, newest first. No `namespaces` means all."""
-    if wanted.states or wanted.queue:
+    if wanted.states or wanted.suspended or wanted.queue:
         states = wanted_states(wanted)
         parts = [
             _in_states(table, its_states, wanted, namespaces, before).limit(limit)
             for table, its_states in (
-                (task_to_run, states & UNFINISHED),
-                (task_result, states - UNFINISHED),
+                (task_to_run, states & {*UNFINISHED, SUSPENDED}),
+                (task_result, states - {*UNFINISHED, SUSPENDED}),
             )
             if its_states
         ]
@@ -113,6 +140,11 @@ async def has_element_outside(change: Change, key: int, queue: str) -> bool:
             _ELEMENT_OUTSIDE_QUEUE, key=key, last=last_key(key), queue=queue
         )
     )
+
+
+async def queues_and_limits(change: Change, key: int) -> list[QueueAndLimit]:
+    """Each pair of a queue and a time limit among the unfinished elements of a locked array."""
+    return await change.connection.fetch(_QUEUES_AND_LIMITS, key=key, last=last_key(key))
 
 
 async def matching_elements(store: TaskStore, keys: Iterable[int], wanted: TaskFilter) -> set[int]:

@@ -41,6 +41,7 @@ class ArraySetting(StrEnum):
     HELD = "held"
     QUEUE = "queue"
     PRIORITY = "priority"
+    TIME_LIMIT = "time_limit"
 
 
 UNFINISHED = frozenset({TaskState.WAITING, TaskState.PENDING, TaskState.RUNNING})
@@ -75,6 +76,10 @@ class _Unfinished:
     changes: dict[str, int] | None = None
     """A count for each `ArraySetting`. An array counts how often the setting was changed. An
     element that was changed by itself notes that count, and keeps its own value until it rises."""
+    time_limit_ms: int | None = None
+    """Set by a move, in place of the time limit that it was submitted with."""
+    suspended: int = 0
+    """How many of its commands are suspended: at most one, unless it is an array."""
 
     @property
     def given_queue(self) -> str:
@@ -86,21 +91,28 @@ class _Unfinished:
             ArraySetting.HELD: self.held,
             ArraySetting.QUEUE: self.given_queue,
             ArraySetting.PRIORITY: self.priority,
+            ArraySetting.TIME_LIMIT: self.time_limit_ms,
         }
 
     def set_queue(self, given: str, queue: str) -> None:
         self.queue, self.queue_alias = queue, None if given == queue else given
 
-    def inherit(self, head: "LiveRow") -> None:
-        """Takes each setting that was changed on its array later than on itself."""
+    def newer_settings(self, head: "LiveRow") -> set[str]:
+        """The settings that were changed on its array later than on itself."""
         own = self.changes or {}
-        newer = {name for name, count in (head.changes or {}).items() if count > own.get(name, 0)}
+        return {name for name, count in (head.changes or {}).items() if count > own.get(name, 0)}
+
+    def inherit(self, head: "LiveRow") -> None:
+        """Takes each of its array's newer settings."""
+        newer = self.newer_settings(head)
         if ArraySetting.HELD in newer:
             self.held = head.held
         if ArraySetting.QUEUE in newer:
             self.set_queue(head.given_queue, head.queue)
         if ArraySetting.PRIORITY in newer:
             self.priority = head.priority
+        if ArraySetting.TIME_LIMIT in newer:
+            self.time_limit_ms = head.time_limit_ms
 
 
 @dataclass(slots=True)
@@ -156,6 +168,7 @@ class ArrayRow(_Unfinished):
         """A new row for one of its elements."""
         row = ToRun(key, state, self.user_name, self.pool, self.queue, self.priority)
         row.held, row.blocked, row.queue_alias = self.held, self.blocked, self.queue_alias
+        row.time_limit_ms = self.time_limit_ms
         return row
 
     def to_row(self) -> dict[str, object]:
@@ -201,6 +214,12 @@ def live_row(record: Any) -> LiveRow:
 def is_running(row: LiveRow) -> bool:
     """Whether the row has a command that runs, which an array's own row never has."""
     return row.state == TaskState.RUNNING and isinstance(row, ToRun)
+
+
+def is_suspended(row: LiveRow) -> bool:
+    """Whether a task is suspended, or all of an array's running elements are."""
+    running = row.array_counts.get(TaskState.RUNNING) if isinstance(row, ArrayRow) else 1
+    return row.suspended == running
 
 
 def unmade(row: LiveRow | None) -> int:

@@ -29,6 +29,7 @@ class EndedRow(NamedTuple):
     ended_at: float
     message: str | None
     array_counts: dict[str, int] | None
+    time_limit_ms: int | None
 
 
 class PendingElement(NamedTuple):
@@ -66,11 +67,14 @@ _READ_LIVE_OR_ENDED = Query(
     LEFT JOIN LATERAL (
         SELECT state AS result_state, queue AS result_queue, priority AS result_priority,
             date_part('epoch', ended_at) AS result_ended_at, message AS result_message,
-            array_counts AS result_array_counts
+            array_counts AS result_array_counts, time_limit_ms AS result_time_limit_ms
         FROM task_result WHERE key = asked_key LIMIT 1) AS ended ON true""",
 )
 _ENDED = Query(int, "SELECT key FROM task_result WHERE key = ANY(%(keys)s::bigint[])")
 _ELEMENTS = Query(int, f"SELECT key {_IN_ARRAY} ORDER BY key LIMIT {PAGE_SIZE}")
+_RUNNING_ELEMENTS = Query(
+    int, f"SELECT key {_IN_ARRAY} AND state = 'RUNNING' ORDER BY key LIMIT {PAGE_SIZE}"
+)
 _FIRST_PENDING = Query(
     PendingElement,
     f"SELECT key, reservation_id {_IN_ARRAY} AND state = 'PENDING' ORDER BY key LIMIT 1",
@@ -131,6 +135,9 @@ class TaskStore:
     async def elements_after(self, key: int) -> list[int]:
         """The next page of an array's unfinished elements. Its own key comes before them all."""
         return await self.database.fetch(_ELEMENTS, after=key, last=last_key(key))
+
+    async def running_elements_after(self, key: int) -> list[int]:
+        return await self.database.fetch(_RUNNING_ELEMENTS, after=key, last=last_key(key))
 
     async def first_pending_element(self, key: int) -> PendingElement | None:
         found = await self.database.fetch(_FIRST_PENDING, after=key, last=last_key(key))

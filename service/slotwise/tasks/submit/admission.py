@@ -101,6 +101,9 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
         task.grace.FromMilliseconds(int(min(DEFAULT_GRACE_SECONDS, queue.max_grace) * 1000))
     elif (most := rules.cap_grace(task, name)) and not is_retry:
         raise invalid("task.grace", f"the max_grace of the queue {quoted(name)} is {most}")
+    if (most := rules.cap_overtime(task, name)) and not is_retry:
+        cause = f"its overtime may be {most} at most, the max_grace of the queue {quoted(name)}"
+        raise invalid("task.warning_signal", cause)
     check_caps(rules, task, caller)
 
     if not task.slices:

@@ -26,6 +26,8 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
     task.CopyFrom(view.spec.task)
     task.queue = await retries.given_queue(store.database, view.key) or view.row.queue
     task.priority = view.row.priority
+    if view.row.time_limit_ms:
+        task.time_limit.FromMilliseconds(view.row.time_limit_ms)
     task.hold = False
     if view.is_array and view.spec.array:
         throttle = f"%{view.spec.array.throttle}" if view.spec.array.throttle else ""

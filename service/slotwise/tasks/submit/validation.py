@@ -14,13 +14,29 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
+from slotwise.common.signals import signal_name
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.checks import check_count, check_duration
 from slotwise.server.errors import invalid, reading
-from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_tags, check_text
-from slotwise.v1.task_pb2 import Dependency, DirectoryStamp, File, Slice, StreamFile, Task, Template
+from slotwise.tasks.checks import (
+    MAX_PRIORITY,
+    check_range,
+    check_tags,
+    check_text,
+    check_time_limit,
+)
+from slotwise.v1.task_pb2 import (
+    Dependency,
+    DirectoryStamp,
+    File,
+    Slice,
+    StreamFile,
+    Task,
+    Template,
+    WarningSignal,
+)
 
 MAX_TASK_BYTES = 4 * 2**20
 MAX_SLICES = 8
@@ -98,10 +114,11 @@ def _templates(templates: dict[str, Template]) -> None:
             raise InputError("the repeat must be ONCE, EACH_HOST or EACH_SLOT")
 
 
-def _time_limit(duration: Duration) -> None:
-    check_duration(duration)
-    if not duration.ToMilliseconds():
-        raise InputError("it must be above zero; leave it out for no limit")
+def _warning_signal(warning: WarningSignal) -> None:
+    _any_option(warning)
+    warning.name = signal_name(warning.name)
+    if warning.name in ("KILL", "STOP"):
+        raise InputError(f"{warning.name} can't be caught, so it is no warning")
 
 
 def _array(text: str) -> None:
@@ -195,7 +212,8 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "namespace": check_text,
     "queue": check_text,
     "priority": lambda priority: check_range(priority, MAX_PRIORITY),
-    "time_limit": _time_limit,
+    "time_limit": check_time_limit,
+    "warning_signal": _warning_signal,
     "grace": check_duration,
     "retries": lambda retries: check_range(retries, MAX_RETRIES),
     "array": _array,

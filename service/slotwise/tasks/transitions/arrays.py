@@ -1,6 +1,6 @@
 """Arrays are accepted at once, and their elements made and changed a page at a time."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from slotwise.common.ids import INDEX_MASK, head_key
 from slotwise.pushqueue.items import align_item, expand_item, wind_up_item
@@ -14,6 +14,8 @@ from slotwise.tasks.transitions.locking import change_tasks
 from slotwise.tasks.transitions.tries import join_queue
 
 Transition = Callable[[Change, LiveRow], None]
+Check = Callable[[Change, LiveRow], Awaitable[None]]
+"""A look at the locked row before a transition, which may read more and may refuse."""
 
 
 def make_elements(change: Change, head: ArrayRow, most: int) -> list[ToRun]:
@@ -90,12 +92,16 @@ async def align(store: TaskStore, key: int, follow_up: bool = True) -> int | Non
     return cursor
 
 
-async def apply_to_task(store: TaskStore, key: int, transition: Transition) -> LiveRow | None:
+async def apply_to_task(
+    store: TaskStore, key: int, transition: Transition, check: Check | None = None
+) -> LiveRow | None:
     """Changes a task, an element or an array, in one commit. Gives None if it had ended."""
     while True:
         async with change_tasks(store, [key]) as change:
             row, head = change.rows.get(key), change.rows.get(head_key(key))
             if row:
+                if check:
+                    await check(change, row)
                 transition(change, row)
         if row or not (key & INDEX_MASK and unmade(head)) or await store.ended_among([key]):
             return row

@@ -3,6 +3,7 @@
 from slotwise.pushqueue.items import align_item
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import ArrayRow, LiveRow, TaskState
+from slotwise.tasks.transitions.clock import end_suspension
 from slotwise.tasks.transitions.tries import withdraw
 
 
@@ -16,6 +17,7 @@ def cancel(change: Change, row: LiveRow, force: bool = False) -> None:
         # From this commit on no element can be claimed. A worker then cancels each.
         change.items.append(align_item(row.key))
         return
+    end_suspension(change, row)
     withdraw(change, row)
     if row.state != TaskState.RUNNING:
         change.finish(row, TaskState.CANCELLED)

@@ -25,6 +25,7 @@ class _Claimed(NamedTuple):
     """Zero while other members of the gang have yet to claim."""
     number: int
     queue: str
+    time_limit_ms: int | None
 
 
 class Claimer:
@@ -40,7 +41,8 @@ class Claimer:
         bot: str,
     ) -> ClaimTasksResponse:
         def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
-            return _Claimed(claim(change, key, one, bot), key >> INDEX_BITS, change.rows[key].queue)
+            attempt, row = claim(change, key, one, bot), change.rows[key]
+            return _Claimed(attempt, key >> INDEX_BITS, row.queue, row.time_limit_ms)
 
         outcomes = await self._transitions.run_each(claims, key_of, claim_one)
         return await self._claims_reply(outcomes)
@@ -53,18 +55,22 @@ class Claimer:
             {one.number for one in outcomes if isinstance(one, _Claimed) and one.attempt}
         )
         reply = ClaimTasksResponse()
-        positions: dict[tuple[int, str], int] = {}
+        positions: dict[tuple[int, str, int | None], int] = {}
         for one in outcomes:
             if isinstance(one, RefusedError):
                 reply.results.add(status=one.status())
             elif one.attempt and one.number in specs:
-                if (key := (one.number, one.queue)) not in positions:
+                if (key := (one.number, one.queue, one.time_limit_ms)) not in positions:
                     positions[key] = len(positions)
                     task = reply.tasks.add()
                     task.CopyFrom(specs[one.number].task)
                     task.queue = one.queue
+                    if one.time_limit_ms:
+                        task.time_limit.FromMilliseconds(one.time_limit_ms)
                     # It may have moved since it was submitted, or the cap may have been lowered.
-                    (await self._rules.of_pool(task.pool)).cap_grace(task, one.queue)
+                    rules = await self._rules.of_pool(task.pool)
+                    rules.cap_grace(task, one.queue)
+                    rules.cap_overtime(task, one.queue)
                 reply.results.add(attempt=one.attempt, task_index=positions[key])
             else:
                 reply.results.add()

@@ -8,12 +8,12 @@ from functools import partial
 from slotwise.common.ids import format_task_id, head_key
 from slotwise.server.errors import denied, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
-from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_text
+from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_text, check_time_limit
 from slotwise.tasks.queries.finder import TaskFinder, check_filter
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.rules import RulesCache, check_caps
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.listing import has_element_outside
+from slotwise.tasks.store.listing import has_element_outside, is_in_states, wanted_states
 from slotwise.tasks.store.rows import (
     UNFINISHED,
     UNMADE,
@@ -24,10 +24,11 @@ from slotwise.tasks.store.rows import (
 )
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
-from slotwise.tasks.transitions.arrays import Transition, align, apply_to_task, expand
+from slotwise.tasks.transitions.arrays import Check, Transition, align, apply_to_task, expand
 from slotwise.tasks.transitions.cancel import cancel
 from slotwise.tasks.transitions.hold import move, release
 from slotwise.tasks.transitions.locking import change_tasks
+from slotwise.tasks.transitions.move import Move, check_move
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import MoveTaskRequest, TaskFilter
 
@@ -61,9 +62,9 @@ class TaskControl:
         return await asyncio.shield(cancelling)
 
     async def _cancel_all(self, wanted: TaskFilter, caller: Caller, force: bool) -> int:
-        order = _CancelOrder({*map(Task.State.Name, wanted.states)}, wanted.queue, force)
+        order = _CancelOrder(wanted_states(wanted), wanted.queue, force)
         cancelled = position = 0
-        while wanted.states:
+        while wanted.states or wanted.suspended:
             found = await self._finder.find(wanted, caller, position, PAGE_SIZE + 1)
             keys = [key for _, key in found[:PAGE_SIZE]]
             cancelled += await self._cancel_page(keys, order)
@@ -120,7 +121,7 @@ class TaskControl:
             return _cancel_plain(change, keys, order)
 
     async def change(self, view: View, transition: Transition) -> None:
-        """Applies a hold or a move, and refuses if the task is running or has ended."""
+        """Applies a hold, and refuses if the task is running or has ended."""
         task_id = format_task_id(view.key)
         row = await self._apply(view.key, transition)
         if row is None:
@@ -134,8 +135,12 @@ class TaskControl:
 
     async def move(self, view: View, request: MoveTaskRequest, caller: Caller) -> None:
         priority = request.priority if request.HasField("priority") else None
-        if not request.queue and priority is None:
-            raise invalid("queue", "give a queue, a priority or both")
+        changes_place = bool(request.queue) or priority is not None
+        if request.HasField("time_limit"):
+            with reading("time_limit"):
+                check_time_limit(request.time_limit)
+        elif not changes_place:
+            raise invalid("queue", "give a queue, a priority or a time limit")
         with reading("queue"):
             check_text(request.queue)
         with reading("priority"):
@@ -144,13 +149,20 @@ class TaskControl:
         given = request.queue or (view.live.given_queue if view.live else moved.queue)
         moved.MergeFrom(Task(queue=given, priority=priority))
         rules = await self._rules.of_pool(moved.pool)
-        check_caps(rules, moved, caller)
+        if limit_ms := request.time_limit.ToMilliseconds():
+            moved.time_limit.FromMilliseconds(limit_ms)
+        if changes_place:
+            check_caps(rules, moved, caller)
         queue = (given, rules.queue_name(moved.namespace, given)) if request.queue else None
-        await self.change(view, partial(move, queue=queue, priority=priority))
+        to = Move(queue, priority, limit_ms or None)
+        if not await self._apply(view.key, partial(move, to=to), partial(check_move, rules, to)):
+            raise failed_precondition(f"task {format_task_id(view.key)} has ended")
 
-    async def _apply(self, key: int, transition: Transition) -> LiveRow | None:
+    async def _apply(
+        self, key: int, transition: Transition, check: Check | None = None
+    ) -> LiveRow | None:
         """Commits the change, then aligns some of an array's elements for the reply to show."""
-        row = await apply_to_task(self._store, key, transition)
+        row = await apply_to_task(self._store, key, transition, check)
         cursor = key if isinstance(row, ArrayRow) else None
         for _ in range(_PAGES_ALIGNED_IN_THE_CALL):
             if cursor is None:
@@ -168,7 +180,9 @@ def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
             raise denied("only an admin may cancel other users' tasks")
         wanted.user = caller.name
     unfinished = {Task.State.Value(state) for state in UNFINISHED}
-    wanted.states[:] = unfinished.intersection(asked.states or unfinished)
+    wanted.states[:] = unfinished.intersection(
+        asked.states or (() if asked.suspended else unfinished)
+    )
     return wanted
 
 
@@ -199,7 +213,9 @@ def _cancel_plain(change: Change, keys: list[int], order: _CancelOrder) -> _Page
             if unmade(change.rows.get(head_key(key))):
                 page.unmade.append(key)
         # A task that was found pending may have started since, or moved.
-        elif row.state in states and not (row.cancel_forced if force else row.cancel_requested):
+        elif is_in_states(row, states) and not (
+            row.cancel_forced if force else row.cancel_requested
+        ):
             if isinstance(row, ArrayRow):
                 page.arrays.append((key, _unfinished_elements(row)))
             elif order.queue in ("", row.queue):

@@ -8,6 +8,8 @@ from slotwise.common.ids import INDEX_MASK
 from slotwise.pushqueue.items import align_item
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import ArrayRow, ArraySetting, LiveRow, TaskState, ToRun, is_running
+from slotwise.tasks.transitions.clock import set_running_limit
+from slotwise.tasks.transitions.move import Move
 from slotwise.tasks.transitions.tries import join_queue, start_try, withdraw
 
 
@@ -19,6 +21,12 @@ def hold(change: Change, row: LiveRow) -> None:
         _requeue(change, row, before)
 
 
+def hold_next_try(change: Change, row: ToRun) -> None:
+    """Has a running task wait for a release, should it be queued again."""
+    row.held = True
+    _record(change, row, ArraySetting.HELD)
+
+
 def release(change: Change, row: LiveRow) -> None:
     before = row.settings
     row.held = False
@@ -26,27 +34,37 @@ def release(change: Change, row: LiveRow) -> None:
     _requeue(change, row, before)
 
 
-def move(change: Change, row: LiveRow, queue: tuple[str, str] | None, priority: int | None) -> None:
-    """Moves to a priority, or to a queue: the name given, and the queue that it stands for.
+def move(change: Change, row: LiveRow, to: Move) -> None:
+    """Makes a move. A running task takes only its time limit.
 
     A pending task keeps its deadline and the time at which it joined the queue.
     """
-    if is_running(row):
+    if to.time_limit_ms:
+        _record(change, row, ArraySetting.TIME_LIMIT)
+    if isinstance(row, ToRun) and is_running(row):
+        if to.time_limit_ms:
+            set_running_limit(change, row, to.time_limit_ms)
         return
     before = row.settings
-    if queue:
-        row.set_queue(*queue)
+    row.time_limit_ms = to.time_limit_ms or row.time_limit_ms
+    if to.queue:
+        row.set_queue(*to.queue)
         _record(change, row, ArraySetting.QUEUE)
-    if priority is not None:
-        row.priority = priority
+    if to.priority is not None:
+        row.priority = to.priority
         _record(change, row, ArraySetting.PRIORITY)
     _requeue(change, row, before)
 
 
 def take_array_settings(change: Change, row: LiveRow) -> None:
-    """Gives an element its array's hold, queue and priority, unless it is running."""
+    """Gives an element its array's settings. A running one takes only the time limit."""
     head = change.head(row)
-    if head.changes and not is_running(row):
+    if not head.changes:
+        return
+    if isinstance(row, ToRun) and is_running(row):
+        if head.time_limit_ms and ArraySetting.TIME_LIMIT in row.newer_settings(head):
+            set_running_limit(change, row, head.time_limit_ms)
+    else:
         before = row.settings
         row.inherit(head)
         _requeue(change, row, before, head.queued_at)

@@ -6,6 +6,7 @@ from slotwise.common import files
 from slotwise.tasks.store.change import Change, storable
 from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of, set_time
 from slotwise.tasks.transitions.claims import member_of
+from slotwise.tasks.transitions.clock import end_suspension
 from slotwise.tasks.transitions.expire import MAX_RESUBMITS
 from slotwise.tasks.transitions.tries import join_queue, set_deadline, start_try
 from slotwise.v1.stored_pb2 import Claims
@@ -134,6 +135,7 @@ def end_attempt(change: Change, row: ToRun) -> None:
     assert row.claims
     attempt = row.claims.attempt
     outcome = attempt.state
+    end_suspension(change, row)
     set_time(attempt.end_time, change.now)
     unreported = _unreported(row.claims, change.spec(row).task)
     if not unreported:
@@ -147,7 +149,7 @@ def end_attempt(change: Change, row: ToRun) -> None:
     elif outcome == Attempt.EVICTED and change.spec(row).task.no_rerun:
         ending = "it was evicted, and may not run again"
         change.finish(row, TaskState.FAILED, ": ".join(filter(None, (ending, attempt.message))))
-    elif outcome == Attempt.EVICTED:
+    elif outcome == Attempt.EVICTED or row.claims.requeue_requested:
         _queue_again(change, row)
     elif outcome == Attempt.SETUP_FAILED and row.resubmits < MAX_RESUBMITS:
         row.resubmits += 1

@@ -32,7 +32,10 @@ class Custodian:
 
     def stop_command(self, stop: StopRequest) -> None:
         reason = (self._attempt.stop or stop).result()
-        self._keeper.tell(wire.StopCommand(stop.max_grace_seconds, reason.SerializeToString()))
+        is_eviction = reason.state == reason.EVICTED
+        self._keeper.tell(
+            wire.StopCommand(stop.max_grace_seconds, reason.SerializeToString(), is_eviction)
+        )
 
     def write_down_soon(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_WRITE_DOWN_SECONDS, self._write_down)

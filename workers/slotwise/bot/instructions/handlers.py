@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.instructions import control
 from slotwise.bot.settings import BotSettings
 from slotwise.v1.instructions_pb2 import Answer, Delivery
 
@@ -14,4 +15,9 @@ Handler = Callable[[ClaimedAttempt, Delivery], Awaitable[Answer]]
 
 def handlers(api: grpc.aio.Channel, settings: BotSettings) -> dict[str, Handler]:
     """The handler for each field of `Instruction.kind`."""
-    return {}
+    return {
+        "send_signal": control.send_signal,
+        "set_clock": control.set_clock,
+        "requeue": control.requeue,
+        "measure": control.measure,
+    }

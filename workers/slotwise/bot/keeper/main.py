@@ -112,6 +112,7 @@ class Keeper:
             exit_code=tree.exit_code,
             run_seconds=time.monotonic() - request.claimed_at,
             cpu_seconds=tree.cpu_seconds,
+            limit_seconds=monitor.clock.limit if monitor.ending == wire.OUT_OF_TIME else 0.0,
             peak_memory_bytes=tree.peak_memory_bytes,
         )
         world.leave()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
+from slotwise.bot.keeper.clock import CommandClock
 from slotwise.bot.keeper.files.streams import OutputStreams
 from slotwise.bot.keeper.task_view import seconds
 from slotwise.bot.keeper.tree import ProcessTree
@@ -30,7 +31,7 @@ _MAX_NAMES_SHOWN = 10
 
 
 class CommandMonitor:
-    """Forwards a command's output, and enforces its limits and the bot's requests to stop."""
+    """Forwards a command's output, and enforces its limits and obeys the bot."""
 
     def __init__(
         self,
@@ -49,9 +50,11 @@ class CommandMonitor:
         self._child_exits = child_exits
         self._pipes = list(streams.pipes)
         now = time.monotonic()
-        self._terminate_at = now + (seconds(task.time_limit) or _NEVER)
+        self.clock = CommandClock(task)
+        self._terminate_at = _NEVER
+        """On the command's clock, when stragglers or a command that was warned get SIGTERM."""
         self._kill_at = _NEVER
-        self._terminated = False
+        self._is_ending = self._terminated = False
         self._sample_at = now + _SAMPLE_SECONDS
         self._samples = 0
         self.ending = wire.EXITED
@@ -80,12 +83,15 @@ class CommandMonitor:
         readers = [wire.SOCKET_FD, self._child_exits]
         if len(socket.unsent) < _MAX_UNSENT_BYTES:
             readers += self._pipes
-        deadline = min(self._terminate_at, self._kill_at, self._sample_at)
+        timeout = min(
+            self.clock.seconds_until(min(self._warn_at(), self._end_at())),
+            min(self._kill_at, self._sample_at) - time.monotonic(),
+        )
         readable, writable, _ = select.select(
             readers,
             [wire.SOCKET_FD] if socket.unsent else [],
             [],
-            max(0, deadline - time.monotonic()),
+            max(0, timeout),
         )
         for descriptor in readable:
             if descriptor in self._pipes:
@@ -102,39 +108,93 @@ class CommandMonitor:
     def _reap(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._child_exits, _MAX_SIGNALS_READ)
+        was_running = self._tree.exit_code is None
         self._tree.reap()
-        if self._tree.exit_code is not None and not self._terminated:
-            self._terminate_at = min(self._terminate_at, time.monotonic() + self._straggler_seconds)
+        if was_running and self._tree.exit_code is not None and not self._terminated:
+            if self.clock.is_in_overtime and not self._is_ending:
+                self.ending = wire.OUT_OF_TIME
+            # Only a first process that was warned alone speaks for the rest by exiting.
+            is_done = self._is_ending and not self._task.warning_signal.all_processes
+            delay_seconds = 0 if is_done else self._straggler_seconds
+            self._terminate_at = min(self._terminate_at, self.clock.now() + delay_seconds)
 
     def _obey(self) -> None:
         for message in self._socket.messages():
-            if isinstance(message, wire.StopCommand):
-                self._end(wire.STOPPED, message.max_grace_seconds)
+            match message:
+                case wire.StopCommand():
+                    self._end(wire.STOPPED, message.max_grace_seconds, evicts=message.is_eviction)
+                case wire.SignalCommand(name, first_process_only):
+                    self._tree.signal_by_name(name, first_process_only=first_process_only)
+                case wire.SetClock() if not self._is_ending:
+                    self._set_clock(message)
+                case wire.MeasureCommand():
+                    memory_bytes, cpu_seconds = self._tree.measure()
+                    peak_bytes = max(memory_bytes, self._tree.peak_memory_bytes)
+                    self._socket.queue(wire.CommandUse(memory_bytes, peak_bytes, cpu_seconds))
+
+    def _set_clock(self, setting: wire.SetClock) -> None:
+        if setting.suspended:
+            self._tree.signal(signal.SIGSTOP)
+            self._sample_at = min(self._sample_at, time.monotonic() + _SAMPLE_SECONDS)
+        elif self.clock.is_suspended:
+            self._tree.resume()
+        self.clock.set_suspended(setting.suspended)
+        if setting.limit_seconds:
+            self.clock.set_limit(setting.limit_seconds)
+
+    def _warn_at(self) -> float:
+        return _NEVER if self._is_ending else self.clock.warn_at
+
+    def _end_at(self) -> float:
+        return min(self._terminate_at, _NEVER if self._is_ending else self.clock.terminate_at)
 
     def _act_on_deadlines(self) -> None:
         now = time.monotonic()
-        if now >= self._terminate_at:
-            self._end(wire.OUT_OF_TIME)
+        if self.clock.seconds_until(self._warn_at()) <= 0:
+            self._warn()
+        if self.clock.seconds_until(self._end_at()) <= 0:
+            if self._is_ending:
+                self._terminate(signal.SIGTERM)
+            else:
+                self._end(wire.OUT_OF_TIME)
         if now >= self._sample_at:
+            if self.clock.is_suspended:
+                # A process may have forked as it was stopped, or been continued from outside.
+                self._tree.signal(signal.SIGSTOP)
             self._sample(now)
         if now >= self._kill_at:
             self._tree.signal(signal.SIGKILL)
             self._kill_at = now + _KILL_AGAIN_SECONDS
 
-    def _end(self, ending: str, max_grace_seconds: float = _NEVER) -> None:
+    def _end(self, ending: str, max_grace_seconds: float = _NEVER, *, evicts: bool = False) -> None:
         """Starts to end the processes. If the command has exited already, its ending stays."""
-        self._tree.reap()
-        if not self._terminated and not self._tree.gone:
-            self._terminated, self._terminate_at = True, _NEVER
+        self._reap()
+        task, warning = self._task, self._task.warning_signal
+        if not self._is_ending and not self._tree.gone:
+            self._is_ending = True
+            self.clock.set_suspended(False)
             if self._tree.exit_code is None:
                 self.ending = ending
             else:
                 self._name_stragglers()
-            self._tree.signal(signal.SIGKILL if ending == wire.OUT_OF_MEMORY else signal.SIGTERM)
-            self._tree.signal(signal.SIGCONT)
-        task = self._task
+            warns = evicts and warning.name and not warning.time_limit_only
+            if warns and self._tree.exit_code is None:
+                self._warn()
+                self._terminate_at = self.clock.now() + seconds(warning.before)
+            else:
+                self._terminate(signal.SIGKILL if ending == wire.OUT_OF_MEMORY else signal.SIGTERM)
+            self._tree.resume()
         grace_seconds = seconds(task.grace) if task.HasField("grace") else DEFAULT_GRACE_SECONDS
         self._kill_at = min(self._kill_at, time.monotonic() + min(grace_seconds, max_grace_seconds))
+
+    def _warn(self) -> None:
+        warning = self._task.warning_signal
+        self.clock.note_warning()
+        self._tree.signal_by_name(warning.name, first_process_only=not warning.all_processes)
+
+    def _terminate(self, number: int) -> None:
+        self._terminated, self._terminate_at = True, _NEVER
+        self._tree.signal(number)
 
     def _name_stragglers(self) -> None:
         names = sorted(set(self._tree.names()))

@@ -1,11 +1,12 @@
 """A keeper's descendants, which are one command's processes."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 
 from slotwise.bot.keeper.marks import marked
-from slotwise.bot.keeper.memory import MemoryMeter
+from slotwise.bot.keeper.memory import MemoryMeter, held_bytes
 
 PR_SET_DUMPABLE = 4
 PR_SET_CHILD_SUBREAPER = 36
@@ -53,6 +54,28 @@ class ProcessTree:
                 if not by_group or os.getpgid(pid) != self._leader:
                     _signal(pid, number)
 
+    def signal_by_name(self, name: str, *, first_process_only: bool) -> None:
+        """Does nothing if this system has no such signal."""
+        base, _, offset = name.partition("+")
+        if number := getattr(signal, f"SIG{base}", 0):
+            number += int(offset or 0)
+            if not first_process_only:
+                self.signal(number)
+            elif self.exit_code is None:
+                _signal(self._leader, number)
+
+    def resume(self) -> None:
+        """Continues children before their parents, so that no shell sees its job as stopped."""
+        for pid in reversed(self._pids()):
+            _signal(pid, signal.SIGCONT)
+        self.signal(signal.SIGCONT)
+
+    def measure(self) -> tuple[int, float]:
+        """Returns the bytes of memory that it holds now, and its CPU seconds so far."""
+        pids = self._pids()
+        ticks = sum(map(_cpu_ticks, pids))
+        return held_bytes(pids), self.cpu_seconds + ticks / os.sysconf("SC_CLK_TCK")
+
     def names(self) -> list[str]:
         """Returns each process's program. Arguments are left out, as they may hold secrets."""
         names = (_read(f"/proc/{pid}/comm").rstrip(b"\n") for pid in self._pids())
@@ -95,6 +118,11 @@ def _read(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def _cpu_ticks(pid: int) -> int:
+    """Returns the user and system time of a process, and of the children that it has waited for."""
+    return sum(map(int, _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15]))
 
 
 def _children(pid: int) -> list[int]:

@@ -84,6 +84,28 @@ class StopCommand(NamedTuple):
     max_grace_seconds: float
     result: bytes
     """The serialised `Attempt` to report if this is what ends the command."""
+    is_eviction: bool = False
+
+
+class SignalCommand(NamedTuple):
+    name: str
+    first_process_only: bool
+
+
+class SetClock(NamedTuple):
+    suspended: bool
+    limit_seconds: float
+    """Zero leaves the time limit as it is."""
+
+
+class MeasureCommand(NamedTuple):
+    """`CommandUse` answers it, unless the command has ended."""
+
+
+class CommandUse(NamedTuple):
+    memory_bytes: int = 0
+    peak_memory_bytes: int = 0
+    cpu_seconds: float = 0.0
 
 
 class InScratch(NamedTuple):
@@ -112,6 +134,8 @@ class CommandEnded(NamedTuple):
     collect_notices: tuple[str, ...] = ()
     """Notices that hold only if the collected files are kept."""
     real_paths: dict[str, str] = {}  # noqa: RUF012
+    limit_seconds: float = 0.0
+    """The time limit that it ran out of, which may have changed since the claim."""
 
 
 class ReadFile(NamedTuple):
@@ -144,8 +168,9 @@ class ForgetRecord(NamedTuple):
 
 
 CustodyMessage = OutputMoved | WriteRecord | ForgetRecord
-FromBot = KeeperSettings | RunCommand | StopCommand | ReadFile | CustodyMessage
-FromKeeper = Ready | InScratch | OutputWritten | CommandEnded | FileData
+ControlMessage = SignalCommand | SetClock | MeasureCommand
+FromBot = ControlMessage | KeeperSettings | RunCommand | StopCommand | ReadFile | CustodyMessage
+FromKeeper = Ready | CommandUse | InScratch | OutputWritten | CommandEnded | FileData
 Message = FromBot | FromKeeper
 
 _CLASSES = {one.__name__: one for one in get_args(Message)}

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
@@ -30,17 +31,27 @@ class KeeperHandle(asyncio.Protocol):
         self._transport: asyncio.Transport
         self._received = bytearray()
         self._reply: asyncio.Future[Any] | None = None
+        self._use: asyncio.Future[wire.CommandUse] | None = None
         self._running: tuple[OutputQueue, str] | None = None
 
     @property
     def has_unsent(self) -> bool:
         return self.alive and self._transport.get_write_buffer_size() > 0
 
-    async def run(self, request: wire.RunCommand, output: OutputQueue) -> wire.CommandEnded:
+    async def run(
+        self,
+        request: wire.RunCommand,
+        output: OutputQueue,
+        then: Iterable[wire.ControlMessage] = (),
+    ) -> wire.CommandEnded:
+        """Has a command run to its end. The keeper obeys `then` as soon as it has started."""
         self._running = output, request.scratch_dir
         self._may_pause = True
         try:
-            ended: wire.CommandEnded = await self.ask(request)
+            reply = self.ask(request)
+            for message in then:
+                self.tell(message)
+            ended: wire.CommandEnded = await reply
             return ended
         finally:
             self._running = output.on_room = None
@@ -57,6 +68,12 @@ class KeeperHandle(asyncio.Protocol):
     def tell(self, message: wire.FromBot) -> None:
         if self.alive:
             self._transport.write(wire.frame(message))
+
+    def measure(self) -> asyncio.Future[wire.CommandUse]:
+        """Asks what the command uses. No answer comes if it has just ended."""
+        self._use = asyncio.get_running_loop().create_future()
+        self.tell(wire.MeasureCommand())
+        return self._use
 
     def close(self) -> None:
         self.alive = False
@@ -98,7 +115,10 @@ class KeeperHandle(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._received += data
         for message in wire.unframe(self._received):
-            if not isinstance(message, (wire.OutputWritten, wire.InScratch)):
+            if isinstance(message, wire.CommandUse):
+                if self._use and not self._use.done():
+                    self._use.set_result(message)
+            elif not isinstance(message, (wire.OutputWritten, wire.InScratch)):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)
             elif self._running:

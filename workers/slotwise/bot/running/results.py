@@ -23,7 +23,9 @@ def result_of(
     elif ending == wire.STOPPED and attempt.stop:
         result = attempt.stop.result()
     elif ending == wire.OUT_OF_TIME:
-        limit = format_duration(attempt.task.time_limit.ToNanoseconds() / 1e9)
+        limit = format_duration(
+            ended.limit_seconds or attempt.task.time_limit.ToNanoseconds() / 1e9
+        )
         message = f"reached its time limit of {limit}"
         result = Attempt(state=Attempt.TIMED_OUT, message=message)
     elif ending == wire.OUT_OF_MEMORY:

@@ -106,10 +106,11 @@ class CommandRunner:
         self, keeper: KeeperHandle, attempt: ClaimedAttempt, request: wire.RunCommand
     ) -> Attempt:
         custodian = Custodian(attempt, request.outbox_path, keeper, self._keepers)
-        attempt.on_stop = custodian.stop_command
+        attempt.on_stop, attempt.processes = custodian.stop_command, keeper
         try:
             with self._cores.binding(attempt) as binding, self._guard.watching(attempt, keeper):
-                ended = await keeper.run(request._replace(cores=binding.cores), attempt.output)
+                bound = request._replace(cores=binding.cores)
+                ended = await keeper.run(bound, attempt.output, attempt.early_messages)
         except KeeperDiedError as error:
             await custodian.retire_keeper()
             tmp_dir = self.accounts.of(attempt.task.user).on_host(request.tmp_dir)
@@ -117,7 +118,7 @@ class CommandRunner:
             self.work_dir.keep(request.scratch_dir)
             return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
-            attempt.on_stop = None
+            attempt.on_stop = attempt.processes = None
         attempt.command_ended = True
         custodian.write_down_soon()
         result = result_of(attempt, request, ended)
