@@ -8,6 +8,7 @@ import pytest
 
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper_control import supply
+from slotwise.bot.running import sandbox_plan
 from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.reserved_ids import ReservedIds
 from slotwise.bot.running.startup import open_runner
@@ -72,12 +73,19 @@ async def test_a_sandbox_is_reused_for_its_own_submitter_only(open_folder, monke
 
 
 @needs_namespaces
-async def test_a_sandbox_hides_what_the_operator_names(open_folder):
-    (secret := open_folder / "secret").write_text("secret")
-    secret.chmod(0o644)
-    async with host_with(open_folder / "work", user=user_name(), hidden=(secret,)) as host:
-        ran = await host.run(sh(f"cat {secret}; pwd"), user="ann", submit_dir=str(open_folder))
-    assert ran.stdout.decode().strip() == ran.result.scratch_dir != ""
+async def test_a_sandbox_hides_the_joining_file_and_named_paths(open_folder, monkeypatch):
+    # A sandbox would hide the whole folder for being in /tmp.
+    monkeypatch.setattr(sandbox_plan, "_TEMPORARY", ())
+    monkeypatch.setattr(sandbox_plan, "_own_temporary", list)
+    for name in ("bot.env", "ca.pem", "named"):
+        (open_folder / name).write_text(f"{name} ")
+        (open_folder / name).chmod(0o644)
+    options = {"tls_ca": open_folder / "ca.pem", "hidden": (open_folder / "named",)}
+    async with host_with(open_folder / "work", user=user_name(), **options) as host:
+        here = await host.run(sh("cat bot.env ca.pem named"), user="ann", cwd=str(open_folder))
+        hidden = await host.run(["pwd"], user="ann", submit_dir=str(open_folder / "work"))
+    assert here.stdout == b"ca.pem "
+    assert hidden.stdout.decode().strip() == hidden.result.scratch_dir != ""
 
 
 @needs_namespaces

@@ -30,6 +30,9 @@ class SandboxPlan:
     def __init__(self, settings: BotSettings, work_dir: Path, uid: int) -> None:
         hidden: list[str | Path] = [*_HIDDEN, *_homes(uid), Home.find().path]
         hidden += [work_dir.parent, work_dir]
+        if settings.tls_ca:
+            # The folder for joining a farm has the bot's token beside the certificate.
+            hidden.append(settings.tls_ca.with_name("bot.env"))
         if os.geteuid() != 0:
             # An ordinary user's tasks could end each other through the cgroups that it owns.
             hidden.append("/sys/fs/cgroup")
