@@ -35,6 +35,7 @@ async def scheduler_core(_: Postgres, count: int) -> AsyncIterator[Figure]:
 PARTS = {
     "empty": throughput.empty_tasks,
     "commands": throughput.real_commands,
+    "isolation": throughput.isolation,
     "recording": throughput.recording,
     "submit": startup.submit_process,
     "core": scheduler_core,

@@ -57,6 +57,13 @@ class Farm:
         while await self.value("SELECT count(session) FROM bot") < count:
             await asyncio.sleep(0.1)
 
+    async def client_of(self, user: str) -> AsyncClient:
+        """A client for somebody other than the farm's owner."""
+        create = [SLOTWISE, "token", "create", user]
+        token = subprocess.check_output(create, env=self.env, stderr=subprocess.DEVNULL, text=True)
+        client = AsyncClient(self._addresses.server, token.strip())
+        return await self._stack.enter_async_context(client)
+
     async def value(self, query: str, *parameters: object) -> Any:
         cursor = await self._database.execute(query.encode(), parameters)
         return (await cursor.fetchall())[0][0]

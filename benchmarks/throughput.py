@@ -150,3 +150,22 @@ async def real_commands(postgres: Postgres, count: int) -> AsyncIterator[Figure]
     for slots, name in names.items():
         yield (ours := runs.figure(name))
         yield ratio(f"{COMMANDS}, {slots} slots, to xargs", ours, runs.figure(xargs), at_least=0.7)
+
+
+async def isolation(postgres: Postgres, count: int) -> AsyncIterator[Figure]:
+    """Another user's commands on the local farm, beside its owner's, which are not isolated.
+
+    They have a sandbox, and under root an account too. There are three times the runs, since the
+    cost is smaller than the noise of one.
+    """
+    runs = Runs()
+    plain, isolated = f"{COMMANDS}: the farm's owner", f"{COMMANDS}: another user, isolated"
+    async with running_farm(postgres, real_slots=CALLERS) as farm:
+        clients = {plain: farm.client, isolated: await farm.client_of("guest")}
+        for name in [plain, isolated] * 3 * count:
+            farm.client = clients[name]
+            await tasks_per_second(farm, 10 * CALLERS, _submit_array)
+            await runs.time(name, farm, _ARRAY_SIZE, _submit_array)
+    figures = runs.figure(isolated), runs.figure(plain)
+    for figure in (*figures, ratio(f"{COMMANDS}, isolated to not", *figures, at_least=0.9)):
+        yield figure
