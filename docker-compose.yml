@@ -111,10 +111,10 @@ services:
       <<: *probe
       test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('localhost:7473'); c.request('GET', '/metrics'); c.getresponse()"]
 
-  # It is root so that its tasks can be somebody else, who cannot read its token.
+  # It is root so that it can give each submitter an account, which cannot read its token.
   bot:
     <<: *slotwise
-    command: [slotwise, bot, --name, bot, --user, nobody, --work-dir, /scratch]
+    command: [slotwise, bot, --name, bot, --work-dir, /scratch]
     user: root
     environment:
       SLOTWISE_SERVER: api:7470

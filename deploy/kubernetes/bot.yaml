@@ -29,7 +29,7 @@ spec:
       containers:
         - name: bot
           image: slotwise
-          args: [slotwise, bot, --user, nobody, --work-dir, /scratch]
+          args: [slotwise, bot, --work-dir, /scratch]
           env:
             - name: SLOTWISE_TOKEN
               valueFrom: {secretKeyRef: {name: slotwise, key: bot-token}}
@@ -43,7 +43,7 @@ spec:
           # It offers what these limits allow.
           resources:
             limits: {cpu: "4", memory: 8Gi}
-          # It is root so that its tasks can be somebody else, who cannot read its token.
+          # It is root so that it can give each submitter an account, which cannot read its token.
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

@@ -3,14 +3,15 @@
 import json
 import re
 import subprocess
+import tempfile
 from contextlib import ExitStack
 from graphlib import TopologicalSorter
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from cryptography import x509
 
-from slotwise.local.config import user_name
 from tests.support.databases import scratch_database
 from tests.support.farm import destroy, run_cli
 from tests.support.ports import free_port
@@ -31,6 +32,14 @@ def services(tmp_path):
     done = compose_config(tmp_path)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["services"]
+
+
+@pytest.fixture
+def volumes():
+    """Unlike `tmp_path`, submitters' accounts can enter it."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
 
 
 class Containers:
@@ -59,7 +68,6 @@ class Containers:
             assert urlsplit(settings["SLOTWISE_DATABASE_URL"]).hostname == "postgres"
             settings["SLOTWISE_DATABASE_URL"] = self.database_url
         command = [self.localize(service, word) for word in command]
-        command = [user_name() if word == "nobody" else word for word in command]
         process = subprocess.Popen(command, cwd=self.folder, env=user_environment(**settings))
         self.cleanup.callback(destroy, process)
         return process
@@ -105,19 +113,19 @@ def test_only_loopback_is_published_and_only_servers_get_the_keys(services):
     assert holders == {"tls", "api", "backend"}
 
 
-def test_its_commands_make_a_farm_that_runs_a_task(services, postgres_url, tmp_path):
+def test_its_commands_make_a_farm_that_runs_a_task(services, postgres_url, volumes):
     with scratch_database(postgres_url) as (_, url), ExitStack() as cleanup:
-        containers = Containers(services, tmp_path, url, cleanup)
+        containers = Containers(services, volumes, url, cleanup)
         containers.start()
         env = user_environment(
             SLOTWISE_SERVER=containers.address("7470"),
             SLOTWISE_TOKEN=services["tokens"]["environment"]["ADMIN_TOKEN"],
-            SLOTWISE_TLS_CA=tmp_path / "trust/ca.pem",
+            SLOTWISE_TLS_CA=volumes / "trust/ca.pem",
         )
         done = run_cli("run", "--wait-for-capacity", "--", "echo", "hello", env=env)
     assert done.stdout == "hello\n"
 
-    certificate = x509.load_pem_x509_certificate((tmp_path / "keys/server.pem").read_bytes())
+    certificate = x509.load_pem_x509_certificate((volumes / "keys/server.pem").read_bytes())
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     called = set(re.findall(r"([a-z]+):747\d", json.dumps(services)))
     assert {"api", "backend"} <= called <= set(names.get_values_for_type(x509.DNSName))

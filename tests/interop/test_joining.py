@@ -56,7 +56,7 @@ def machines():
 def join_and_run_a_task(machines, folder, env):
     server, second = machines
     join, use = commands("Joining a bot")
-    # Not under pytest's private folder, which `nobody` could not enter.
+    # Not under pytest's private folder, which submitters' accounts could not enter.
     with tempfile.TemporaryDirectory() as other_disk:
         os.chmod(other_disk, 0o755)
         shutil.move(folder / "slotwise-join", other_disk)
