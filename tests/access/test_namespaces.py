@@ -128,6 +128,7 @@ ABOUT_NO_TASK = {
     "Admin/FindBackend",
     "Admin/GetCaller",
     "Admin/GetStatus",
+    "Admin/ListChannels",
     "Dashboard/CreateSignInTicket",
     "Files/FindMissingFiles",
     "Files/UploadFile",

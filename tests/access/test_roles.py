@@ -80,6 +80,7 @@ API = {
     "Admin/GetCaller": ANY_TOKEN,
     "Admin/GetStatus": READERS,
     "Admin/GetUsage": READERS,
+    "Admin/ListChannels": READERS,
     "Admin/CheckState": ADMIN,
     "Admin/CreateToken": ADMIN,
     "Admin/ListTokens": ADMIN,

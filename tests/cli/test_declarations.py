@@ -24,6 +24,7 @@ EXAMPLES = {
     o.WarningSignal: ("USR1@2m", "sigusr1@120"),
     o.Size: ("2G", 2048),
     o.Texts: ("a", ["a"]),
+    o.Choices: ("Begin, failure", ["begin", "failure"]),
     o.Variables: ("A=1", {"A": "1"}),
     o.Export: ("all", "all"),
     o.Indexes: ("1-3", "1-3"),

@@ -157,16 +157,34 @@ class Choice(Option):
     """A value of the field's enum, by its name in any letter case."""
 
     def store(self, message: Any, value: str) -> None:
-        values = message.DESCRIPTOR.fields_by_name[self.field].enum_type.values
-        numbers = {one.name.lower(): one.number for one in values if one.number}
-        if value.strip().lower() not in numbers:
-            raise InputError(f"write {' or '.join(numbers)}, not {quoted(value)}")
-        setattr(message, self.field, numbers[value.strip().lower()])
+        setattr(message, self.field, self._number(message, value))
 
     def show(self, message: Any) -> object:
+        return self._name(message, getattr(message, self.field))
+
+    def _number(self, message: Any, name: str) -> int:
+        values = message.DESCRIPTOR.fields_by_name[self.field].enum_type.values
+        numbers: dict[str, int] = {one.name.lower(): one.number for one in values if one.number}
+        if name.strip().lower() not in numbers:
+            raise InputError(f"write {' or '.join(numbers)}, not {quoted(name)}")
+        return numbers[name.strip().lower()]
+
+    def _name(self, message: Any, number: int) -> str | None:
         values = message.DESCRIPTOR.fields_by_name[self.field].enum_type.values_by_number
-        number = getattr(message, self.field)
         return values[number].name.lower() if number and number in values else None
+
+
+class Choices(Choice):
+    """Several values of the field's enum, as a list or with commas between them."""
+
+    typed_as = list
+
+    def store(self, message: Any, value: Any) -> None:
+        names = ",".join(self._texts(value)).split(",") if value else []
+        getattr(message, self.field).extend(sorted({self._number(message, one) for one in names}))
+
+    def show(self, message: Any) -> object:
+        return ", ".join(self._name(message, one) or "?" for one in getattr(message, self.field))
 
 
 class Texts(Option):

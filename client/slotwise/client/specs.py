@@ -58,6 +58,13 @@ class TaskSpec(SliceSpec):
     name: Annotated[str, o.Text(None, "NAME", "A name to list it by.")] = ""
     tags: Annotated[Strings, o.Texts(
         None, "TAG", "A tag to filter by; repeatable.", flags="--tag", label="Tags")] = ()
+    project: Annotated[str, o.Text(None, "NAME", "What it is billed to.", label="Project")] = ""
+    notify: Annotated[Strings, o.Texts(
+        None, "CHANNEL", "Tell a channel, or `mail:ADDRESS`, of its end; repeatable.",
+        label="Notifies")] = ()
+    notify_on: Annotated[Strings, o.Choices(
+        None, "begin,end,failure", "What to tell of. The default is its end.",
+        label="Notifies on")] = ()
 
     queue: Annotated[str, o.Text(PLACE, "QUEUE", "The queue.", flags="--queue -q")] = ""
     namespace: Annotated[str, o.Text(PLACE, "NAME", "The namespace.")] = ""

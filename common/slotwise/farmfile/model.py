@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from slotwise.common.backoff import doubling_delay
 from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.units import canonical_resource
+from slotwise.farmfile.channels import Channel, ChannelName
 from slotwise.farmfile.fields import (
     Amounts,
     Caps,
@@ -177,6 +178,7 @@ class Farm(Section):
     namespaces: dict[Name, Namespace] = Field(default_factory=dict, validate_default=True)
     queues: dict[Name, Queue] = Field(default_factory=dict, validate_default=True)
     scheduler: Scheduler = Scheduler()
+    notify: dict[ChannelName, Channel] = Field(default_factory=dict)
 
     def cluster_queue(self, namespace: str, local_queue: str) -> str | None:
         """None if there is no such namespace or queue. See also `admits`."""

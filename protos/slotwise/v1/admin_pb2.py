@@ -27,7 +27,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/admin.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\"\n\x12\x46indBackendRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\"F\n\x07\x42\x61\x63kend\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\r\n\x05\x61live\x18\x04 \x01(\x08\"\xdb\x02\n\nFarmStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x14.slotwise.v1.Backend\x12\x31\n\x05tasks\x18\x03 \x03(\x0b\x32\".slotwise.v1.FarmStatus.TasksEntry\x12\x18\n\x10push_queue_items\x18\x04 \x01(\x03\x12\x31\n\x0epush_queue_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x64\x65\x61\x64_letters\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tcan_store\x18\x08 \x01(\x08\x12\x12\n\nhas_worker\x18\t \x01(\x08\x12\x17\n\x0fsuspended_tasks\x18\x0f \x01(\x03\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"*\n\x13MoveToStoreProgress\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x03\";\n\x0fGetUsageRequest\x12(\n\x05since\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"w\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.slotwise.v1.Usage.Row\x1aH\n\x03Row\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x12\n\nslot_hours\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttempts\x18\x04 \x01(\x03\"\x82\x01\n\x12\x43heckStateResponse\x12=\n\ninvariants\x18\x01 \x03(\x0b\x32).slotwise.v1.CheckStateResponse.Invariant\x1a-\n\tInvariant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nviolations\x18\x02 \x03(\t\"\xb5\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06secret\x18\x07 \x01(\t\"7\n\x12\x43reateTokenRequest\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.slotwise.v1.Token\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.slotwise.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\nDeadLetter\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"?\n\x16ListDeadLettersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x17ListDeadLettersResponse\x12-\n\x0c\x64\x65\x61\x64_letters\x18\x01 \x03(\x0b\x32\x17.slotwise.v1.DeadLetter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x16RetryDeadLetterRequest\x12\n\n\x02id\x18\x01 \x01(\x03\".\n\x17RetryDeadLetterResponse\x12\x13\n\x0bnew_task_id\x18\x01 \x01(\t2\xd4\x05\n\x05\x41\x64min\x12\x44\n\x0b\x46indBackend\x12\x1f.slotwise.v1.FindBackendRequest\x1a\x14.slotwise.v1.Backend\x12\x37\n\tGetCaller\x12\x16.google.protobuf.Empty\x1a\x12.slotwise.v1.Token\x12<\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x17.slotwise.v1.FarmStatus\x12<\n\x08GetUsage\x12\x1c.slotwise.v1.GetUsageRequest\x1a\x12.slotwise.v1.Usage\x12\x45\n\nCheckState\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.CheckStateResponse\x12\x42\n\x0b\x43reateToken\x12\x1f.slotwise.v1.CreateTokenRequest\x1a\x12.slotwise.v1.Token\x12\x45\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.ListTokensResponse\x12\x42\n\x0bRevokeToken\x12\x1f.slotwise.v1.RevokeTokenRequest\x1a\x12.slotwise.v1.Token\x12\\\n\x0fListDeadLetters\x12#.slotwise.v1.ListDeadLettersRequest\x1a$.slotwise.v1.ListDeadLettersResponse\x12\\\n\x0fRetryDeadLetter\x12#.slotwise.v1.RetryDeadLetterRequest\x1a$.slotwise.v1.RetryDeadLetterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/admin.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\"\n\x12\x46indBackendRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\"F\n\x07\x42\x61\x63kend\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\r\n\x05\x61live\x18\x04 \x01(\x08\"\xdb\x02\n\nFarmStatus\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x14.slotwise.v1.Backend\x12\x31\n\x05tasks\x18\x03 \x03(\x0b\x32\".slotwise.v1.FarmStatus.TasksEntry\x12\x18\n\x10push_queue_items\x18\x04 \x01(\x03\x12\x31\n\x0epush_queue_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x64\x65\x61\x64_letters\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x11\n\tcan_store\x18\x08 \x01(\x08\x12\x12\n\nhas_worker\x18\t \x01(\x08\x12\x17\n\x0fsuspended_tasks\x18\x0f \x01(\x03\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"*\n\x13MoveToStoreProgress\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x03\"\xd6\x01\n\x0fGetUsageRequest\x12(\n\x05since\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\n\n\x02\x62y\x18\x04 \x03(\t\x12/\n\x0bsplit_times\x18\x05 \x03(\x0b\x32\x1a.google.protobuf.Timestamp\"\xba\x03\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.slotwise.v1.Usage.Row\x1a\x8a\x03\n\x03Row\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x12\n\nslot_hours\x18\x03 \x01(\x01\x12\x10\n\x08\x61ttempts\x18\x04 \x01(\x03\x12\x0f\n\x07project\x18\x05 \x01(\t\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tcpu_hours\x18\x08 \x01(\x01\x12\x11\n\tgpu_hours\x18\t \x01(\x01\x12\x18\n\x10memory_gib_hours\x18\n \x01(\x01\x12?\n\rlicence_hours\x18\x0b \x03(\x0b\x32(.slotwise.v1.Usage.Row.LicenceHoursEntry\x12\x17\n\x0fidle_slot_hours\x18\x0c \x01(\x01\x12\x1d\n\x15idle_memory_gib_hours\x18\r \x01(\x01\x1a\x33\n\x11LicenceHoursEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x13ListChannelsRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\"\x96\x01\n\x14ListChannelsResponse\x12;\n\x08\x63hannels\x18\x01 \x03(\x0b\x32).slotwise.v1.ListChannelsResponse.Channel\x1a\x41\n\x07\x43hannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64omains\x18\x02 \x03(\t\x12\x17\n\x0f\x64\x65\x66\x61ult_address\x18\x03 \x01(\t\"\x82\x01\n\x12\x43heckStateResponse\x12=\n\ninvariants\x18\x01 \x03(\x0b\x32).slotwise.v1.CheckStateResponse.Invariant\x1a-\n\tInvariant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nviolations\x18\x02 \x03(\t\"\xf8\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x12\n\nnamespaces\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06secret\x18\x07 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08warnings\x18\t \x03(\t\"7\n\x12\x43reateTokenRequest\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.slotwise.v1.Token\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.slotwise.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\nDeadLetter\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"?\n\x16ListDeadLettersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x17ListDeadLettersResponse\x12-\n\x0c\x64\x65\x61\x64_letters\x18\x01 \x03(\x0b\x32\x17.slotwise.v1.DeadLetter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x16RetryDeadLetterRequest\x12\n\n\x02id\x18\x01 \x01(\x03\".\n\x17RetryDeadLetterResponse\x12\x13\n\x0bnew_task_id\x18\x01 \x01(\t2\xa9\x06\n\x05\x41\x64min\x12\x44\n\x0b\x46indBackend\x12\x1f.slotwise.v1.FindBackendRequest\x1a\x14.slotwise.v1.Backend\x12\x37\n\tGetCaller\x12\x16.google.protobuf.Empty\x1a\x12.slotwise.v1.Token\x12<\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x17.slotwise.v1.FarmStatus\x12<\n\x08GetUsage\x12\x1c.slotwise.v1.GetUsageRequest\x1a\x12.slotwise.v1.Usage\x12S\n\x0cListChannels\x12 .slotwise.v1.ListChannelsRequest\x1a!.slotwise.v1.ListChannelsResponse\x12\x45\n\nCheckState\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.CheckStateResponse\x12\x42\n\x0b\x43reateToken\x12\x1f.slotwise.v1.CreateTokenRequest\x1a\x12.slotwise.v1.Token\x12\x45\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x1f.slotwise.v1.ListTokensResponse\x12\x42\n\x0bRevokeToken\x12\x1f.slotwise.v1.RevokeTokenRequest\x1a\x12.slotwise.v1.Token\x12\\\n\x0fListDeadLetters\x12#.slotwise.v1.ListDeadLettersRequest\x1a$.slotwise.v1.ListDeadLettersResponse\x12\\\n\x0fRetryDeadLetter\x12#.slotwise.v1.RetryDeadLetterRequest\x1a$.slotwise.v1.RetryDeadLetterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FARMSTATUS_TASKSENTRY']._loaded_options = None
   _globals['_FARMSTATUS_TASKSENTRY']._serialized_options = b'8\001'
+  _globals['_USAGE_ROW_LICENCEHOURSENTRY']._loaded_options = None
+  _globals['_USAGE_ROW_LICENCEHOURSENTRY']._serialized_options = b'8\001'
   _globals['_FINDBACKENDREQUEST']._serialized_start=134
   _globals['_FINDBACKENDREQUEST']._serialized_end=168
   _globals['_BACKEND']._serialized_start=170
@@ -46,34 +48,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FARMSTATUS_TASKSENTRY']._serialized_end=590
   _globals['_MOVETOSTOREPROGRESS']._serialized_start=592
   _globals['_MOVETOSTOREPROGRESS']._serialized_end=634
-  _globals['_GETUSAGEREQUEST']._serialized_start=636
-  _globals['_GETUSAGEREQUEST']._serialized_end=695
-  _globals['_USAGE']._serialized_start=697
-  _globals['_USAGE']._serialized_end=816
-  _globals['_USAGE_ROW']._serialized_start=744
-  _globals['_USAGE_ROW']._serialized_end=816
-  _globals['_CHECKSTATERESPONSE']._serialized_start=819
-  _globals['_CHECKSTATERESPONSE']._serialized_end=949
-  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_start=904
-  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_end=949
-  _globals['_TOKEN']._serialized_start=952
-  _globals['_TOKEN']._serialized_end=1133
-  _globals['_CREATETOKENREQUEST']._serialized_start=1135
-  _globals['_CREATETOKENREQUEST']._serialized_end=1190
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=1192
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=1248
-  _globals['_REVOKETOKENREQUEST']._serialized_start=1250
-  _globals['_REVOKETOKENREQUEST']._serialized_end=1282
-  _globals['_DEADLETTER']._serialized_start=1285
-  _globals['_DEADLETTER']._serialized_end=1418
-  _globals['_LISTDEADLETTERSREQUEST']._serialized_start=1420
-  _globals['_LISTDEADLETTERSREQUEST']._serialized_end=1483
-  _globals['_LISTDEADLETTERSRESPONSE']._serialized_start=1485
-  _globals['_LISTDEADLETTERSRESPONSE']._serialized_end=1582
-  _globals['_RETRYDEADLETTERREQUEST']._serialized_start=1584
-  _globals['_RETRYDEADLETTERREQUEST']._serialized_end=1620
-  _globals['_RETRYDEADLETTERRESPONSE']._serialized_start=1622
-  _globals['_RETRYDEADLETTERRESPONSE']._serialized_end=1668
-  _globals['_ADMIN']._serialized_start=1671
-  _globals['_ADMIN']._serialized_end=2395
+  _globals['_GETUSAGEREQUEST']._serialized_start=637
+  _globals['_GETUSAGEREQUEST']._serialized_end=851
+  _globals['_USAGE']._serialized_start=854
+  _globals['_USAGE']._serialized_end=1296
+  _globals['_USAGE_ROW']._serialized_start=902
+  _globals['_USAGE_ROW']._serialized_end=1296
+  _globals['_USAGE_ROW_LICENCEHOURSENTRY']._serialized_start=1245
+  _globals['_USAGE_ROW_LICENCEHOURSENTRY']._serialized_end=1296
+  _globals['_LISTCHANNELSREQUEST']._serialized_start=1298
+  _globals['_LISTCHANNELSREQUEST']._serialized_end=1333
+  _globals['_LISTCHANNELSRESPONSE']._serialized_start=1336
+  _globals['_LISTCHANNELSRESPONSE']._serialized_end=1486
+  _globals['_LISTCHANNELSRESPONSE_CHANNEL']._serialized_start=1421
+  _globals['_LISTCHANNELSRESPONSE_CHANNEL']._serialized_end=1486
+  _globals['_CHECKSTATERESPONSE']._serialized_start=1489
+  _globals['_CHECKSTATERESPONSE']._serialized_end=1619
+  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_start=1574
+  _globals['_CHECKSTATERESPONSE_INVARIANT']._serialized_end=1619
+  _globals['_TOKEN']._serialized_start=1622
+  _globals['_TOKEN']._serialized_end=1870
+  _globals['_CREATETOKENREQUEST']._serialized_start=1872
+  _globals['_CREATETOKENREQUEST']._serialized_end=1927
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=1929
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=1985
+  _globals['_REVOKETOKENREQUEST']._serialized_start=1987
+  _globals['_REVOKETOKENREQUEST']._serialized_end=2019
+  _globals['_DEADLETTER']._serialized_start=2022
+  _globals['_DEADLETTER']._serialized_end=2155
+  _globals['_LISTDEADLETTERSREQUEST']._serialized_start=2157
+  _globals['_LISTDEADLETTERSREQUEST']._serialized_end=2220
+  _globals['_LISTDEADLETTERSRESPONSE']._serialized_start=2222
+  _globals['_LISTDEADLETTERSRESPONSE']._serialized_end=2319
+  _globals['_RETRYDEADLETTERREQUEST']._serialized_start=2321
+  _globals['_RETRYDEADLETTERREQUEST']._serialized_end=2357
+  _globals['_RETRYDEADLETTERRESPONSE']._serialized_start=2359
+  _globals['_RETRYDEADLETTERRESPONSE']._serialized_end=2405
+  _globals['_ADMIN']._serialized_start=2408
+  _globals['_ADMIN']._serialized_end=3217
 # @@protoc_insertion_point(module_scope)

@@ -170,18 +170,40 @@ class GetUsageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SINCE_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    SPLIT_TIMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def since(self) -> _duration_pb2.Duration:
-        """The default is 30 days."""
+        """In place of `start_time`: how long before now the period starts. The default is 30 days."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """The default is now."""
+
+    @_builtins.property
+    def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Any of `project`, `user`, `queue` and `namespace`. The default is `user` and `queue`."""
+
+    @_builtins.property
+    def split_times(self) -> _containers.RepeatedCompositeFieldContainer[_timestamp_pb2.Timestamp]:
+        """Rising times that cut the period into parts, such as days. Each part has rows of its own."""
 
     def __init__(
         self,
         *,
         since: _duration_pb2.Duration | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        by: _abc.Iterable[_builtins.str] | None = ...,
+        split_times: _abc.Iterable[_timestamp_pb2.Timestamp] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "since", b"since", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "end_time", b"end_time", "since", b"since", "split_times", b"split_times", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -195,14 +217,61 @@ class Usage(_message.Message):
     class Row(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class LicenceHoursEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.float
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.float = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         USER_FIELD_NUMBER: _builtins.int
         QUEUE_FIELD_NUMBER: _builtins.int
         SLOT_HOURS_FIELD_NUMBER: _builtins.int
         ATTEMPTS_FIELD_NUMBER: _builtins.int
+        PROJECT_FIELD_NUMBER: _builtins.int
+        NAMESPACE_FIELD_NUMBER: _builtins.int
+        START_TIME_FIELD_NUMBER: _builtins.int
+        CPU_HOURS_FIELD_NUMBER: _builtins.int
+        GPU_HOURS_FIELD_NUMBER: _builtins.int
+        MEMORY_GIB_HOURS_FIELD_NUMBER: _builtins.int
+        LICENCE_HOURS_FIELD_NUMBER: _builtins.int
+        IDLE_SLOT_HOURS_FIELD_NUMBER: _builtins.int
+        IDLE_MEMORY_GIB_HOURS_FIELD_NUMBER: _builtins.int
         user: _builtins.str
         queue: _builtins.str
         slot_hours: _builtins.float
         attempts: _builtins.int
+        """Those that ended in the period, and those that still run if it reaches the present."""
+        project: _builtins.str
+        namespace: _builtins.str
+        cpu_hours: _builtins.float
+        """Measured, and known once an attempt has ended. The other hours are of what was reserved."""
+        gpu_hours: _builtins.float
+        memory_gib_hours: _builtins.float
+        idle_slot_hours: _builtins.float
+        """Slots less CPU time, and memory less its peak, of the ended attempts that ran on one host."""
+        idle_memory_gib_hours: _builtins.float
+        @_builtins.property
+        def start_time(self) -> _timestamp_pb2.Timestamp:
+            """Of the period, or of its part."""
+
+        @_builtins.property
+        def licence_hours(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+            """For each shared resource."""
+
         def __init__(
             self,
             *,
@@ -210,10 +279,19 @@ class Usage(_message.Message):
             queue: _builtins.str = ...,
             slot_hours: _builtins.float = ...,
             attempts: _builtins.int = ...,
+            project: _builtins.str = ...,
+            namespace: _builtins.str = ...,
+            start_time: _timestamp_pb2.Timestamp | None = ...,
+            cpu_hours: _builtins.float = ...,
+            gpu_hours: _builtins.float = ...,
+            memory_gib_hours: _builtins.float = ...,
+            licence_hours: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+            idle_slot_hours: _builtins.float = ...,
+            idle_memory_gib_hours: _builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["start_time", b"start_time"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "queue", b"queue", "slot_hours", b"slot_hours", "user", b"user"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cpu_hours", b"cpu_hours", "gpu_hours", b"gpu_hours", "idle_memory_gib_hours", b"idle_memory_gib_hours", "idle_slot_hours", b"idle_slot_hours", "licence_hours", b"licence_hours", "memory_gib_hours", b"memory_gib_hours", "namespace", b"namespace", "project", b"project", "queue", b"queue", "slot_hours", b"slot_hours", "start_time", b"start_time", "user", b"user"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -232,6 +310,72 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class ListChannelsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListChannelsRequest: _TypeAlias = ListChannelsRequest  # noqa: Y015
+
+@_typing.final
+class ListChannelsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Channel(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        DOMAINS_FIELD_NUMBER: _builtins.int
+        DEFAULT_ADDRESS_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        default_address: _builtins.str
+        """Where the caller's mail goes if their task names no address."""
+        @_builtins.property
+        def domains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Where it may send mail. A webhook has none."""
+
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            domains: _abc.Iterable[_builtins.str] | None = ...,
+            default_address: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["default_address", b"default_address", "domains", b"domains", "name", b"name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def channels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListChannelsResponse.Channel]: ...
+    def __init__(
+        self,
+        *,
+        channels: _abc.Iterable[Global___ListChannelsResponse.Channel] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListChannelsResponse: _TypeAlias = ListChannelsResponse  # noqa: Y015
 
 @_typing.final
 class CheckStateResponse(_message.Message):
@@ -287,11 +431,13 @@ class Token(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     REVOKE_TIME_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     name: _builtins.str
     """The user that tasks submitted with it belong to."""
     role: _builtins.str
-    """`admin`, `user`, `viewer`, `bot` or `worker`."""
+    """`admin`, `user`, `viewer`, `bot`, `worker` or `licences`."""
     secret: _builtins.str
     """Only in the reply that creates it: nothing but its hash is stored."""
     @_builtins.property
@@ -302,6 +448,14 @@ class Token(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def revoke_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it stops working, and with it the tokens of the tasks that it submitted. Unset is never."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only in the reply that creates it: what is probably not meant, such as an unknown namespace."""
+
     def __init__(
         self,
         *,
@@ -312,10 +466,12 @@ class Token(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         revoke_time: _timestamp_pb2.Timestamp | None = ...,
         secret: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "revoke_time", b"revoke_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "revoke_time", b"revoke_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "namespaces", b"namespaces", "revoke_time", b"revoke_time", "role", b"role", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "name", b"name", "namespaces", b"namespaces", "revoke_time", b"revoke_time", "role", b"role", "secret", b"secret", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

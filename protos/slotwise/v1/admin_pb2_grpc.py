@@ -56,6 +56,11 @@ class AdminStub:
                 request_serializer=slotwise_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_admin__pb2.Usage.FromString,
                 _registered_method=True)
+        self.ListChannels = channel.unary_unary(
+                '/slotwise.v1.Admin/ListChannels',
+                request_serializer=slotwise_dot_v1_dot_admin__pb2.ListChannelsRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_admin__pb2.ListChannelsResponse.FromString,
+                _registered_method=True)
         self.CheckState = channel.unary_unary(
                 '/slotwise.v1.Admin/CheckState',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -114,7 +119,15 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetUsage(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """What was reserved and used in a period. Running work counts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChannels(self, request, context):
+        """Where a pool's tasks can send notices.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -151,7 +164,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RetryDeadLetter(self, request, context):
-        """Queues the item again. If its task has ended, submits the task again instead.
+        """Queues the item again. If its task has ended and it is no notice, submits the task again instead.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -179,6 +192,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=slotwise_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_admin__pb2.Usage.SerializeToString,
+            ),
+            'ListChannels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChannels,
+                    request_deserializer=slotwise_dot_v1_dot_admin__pb2.ListChannelsRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_admin__pb2.ListChannelsResponse.SerializeToString,
             ),
             'CheckState': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckState,
@@ -320,6 +338,33 @@ class Admin:
             '/slotwise.v1.Admin/GetUsage',
             slotwise_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
             slotwise_dot_v1_dot_admin__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChannels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Admin/ListChannels',
+            slotwise_dot_v1_dot_admin__pb2.ListChannelsRequest.SerializeToString,
+            slotwise_dot_v1_dot_admin__pb2.ListChannelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

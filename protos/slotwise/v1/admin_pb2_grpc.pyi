@@ -41,6 +41,9 @@ class AdminStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.FarmStatus]
     """UNAVAILABLE, with the cause, while the database can't be read."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.Usage]
+    """What was reserved and used in a period. Running work counts."""
+    ListChannels: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListChannelsRequest, _admin_pb2.ListChannelsResponse]
+    """Where a pool's tasks can send notices."""
     CheckState: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]
     """Tests the stored state against every invariant."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.Token]
@@ -48,7 +51,7 @@ class AdminStub:
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.Token]
     ListDeadLetters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListDeadLettersRequest, _admin_pb2.ListDeadLettersResponse]
     RetryDeadLetter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RetryDeadLetterRequest, _admin_pb2.RetryDeadLetterResponse]
-    """Queues the item again. If its task has ended, submits the task again instead."""
+    """Queues the item again. If its task has ended and it is no notice, submits the task again instead."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -62,6 +65,9 @@ class AdminAsyncStub(AdminStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.FarmStatus]  # type: ignore[assignment]
     """UNAVAILABLE, with the cause, while the database can't be read."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.Usage]  # type: ignore[assignment]
+    """What was reserved and used in a period. Running work counts."""
+    ListChannels: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListChannelsRequest, _admin_pb2.ListChannelsResponse]  # type: ignore[assignment]
+    """Where a pool's tasks can send notices."""
     CheckState: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]  # type: ignore[assignment]
     """Tests the stored state against every invariant."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.Token]  # type: ignore[assignment]
@@ -69,7 +75,7 @@ class AdminAsyncStub(AdminStub):
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.Token]  # type: ignore[assignment]
     ListDeadLetters: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListDeadLettersRequest, _admin_pb2.ListDeadLettersResponse]  # type: ignore[assignment]
     RetryDeadLetter: _aio.UnaryUnaryMultiCallable[_admin_pb2.RetryDeadLetterRequest, _admin_pb2.RetryDeadLetterResponse]  # type: ignore[assignment]
-    """Queues the item again. If its task has ended, submits the task again instead."""
+    """Queues the item again. If its task has ended and it is no notice, submits the task again instead."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """Running the service itself."""
@@ -103,7 +109,16 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _admin_pb2.GetUsageRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.Usage, _abc.Awaitable[_admin_pb2.Usage]]: ...
+    ) -> _typing.Union[_admin_pb2.Usage, _abc.Awaitable[_admin_pb2.Usage]]:
+        """What was reserved and used in a period. Running work counts."""
+
+    @_abc_1.abstractmethod
+    def ListChannels(
+        self,
+        request: _admin_pb2.ListChannelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListChannelsResponse, _abc.Awaitable[_admin_pb2.ListChannelsResponse]]:
+        """Where a pool's tasks can send notices."""
 
     @_abc_1.abstractmethod
     def CheckState(
@@ -147,6 +162,6 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RetryDeadLetterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RetryDeadLetterResponse, _abc.Awaitable[_admin_pb2.RetryDeadLetterResponse]]:
-        """Queues the item again. If its task has ended, submits the task again instead."""
+        """Queues the item again. If its task has ended and it is no notice, submits the task again instead."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,6 +6,7 @@ Messages that the service keeps in its tables and never sends."""
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from slotwise.v1 import task_pb2 as _task_pb2
 import builtins as _builtins
@@ -90,3 +91,87 @@ class Claims(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Claims: _TypeAlias = Claims  # noqa: Y015
+
+@_typing.final
+class Notice(_message.Message):
+    """The body of a push-queue item that tells one recipient of a task's start or end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ArrayCountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    CHANNEL_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    ARRAY_COUNTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The same in every delivery, so that a receiver can drop a repeat."""
+    channel: _builtins.str
+    address: _builtins.str
+    """For mail."""
+    task_id: _builtins.str
+    state: _builtins.str
+    """RUNNING for a start."""
+    user: _builtins.str
+    name: _builtins.str
+    project: _builtins.str
+    queue: _builtins.str
+    message: _builtins.str
+    exit_code: _builtins.int
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def array_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        channel: _builtins.str = ...,
+        address: _builtins.str = ...,
+        task_id: _builtins.str = ...,
+        state: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        user: _builtins.str = ...,
+        name: _builtins.str = ...,
+        project: _builtins.str = ...,
+        queue: _builtins.str = ...,
+        message: _builtins.str = ...,
+        exit_code: _builtins.int | None = ...,
+        array_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "address", b"address", "array_counts", b"array_counts", "channel", b"channel", "exit_code", b"exit_code", "id", b"id", "message", b"message", "name", b"name", "project", b"project", "queue", b"queue", "state", b"state", "task_id", b"task_id", "time", b"time", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
+    _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015

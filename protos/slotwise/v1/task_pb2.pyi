@@ -90,6 +90,31 @@ class Task(_message.Message):
     FIRST: Task.Launch.ValueType  # 1
     ALL: Task.Launch.ValueType  # 2
 
+    class _Event:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _EventEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Task._Event.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        EVENT_UNSPECIFIED: Task._Event.ValueType  # 0
+        BEGIN: Task._Event.ValueType  # 1
+        """Its first start."""
+        END: Task._Event.ValueType  # 2
+        """Any final state."""
+        FAILURE: Task._Event.ValueType  # 3
+        """Any final state but SUCCEEDED."""
+
+    class Event(_Event, metaclass=_EventEnumTypeWrapper):
+        """What a notice tells of. A whole array has each event once."""
+
+    EVENT_UNSPECIFIED: Task.Event.ValueType  # 0
+    BEGIN: Task.Event.ValueType  # 1
+    """Its first start."""
+    END: Task.Event.ValueType  # 2
+    """Any final state."""
+    FAILURE: Task.Event.ValueType  # 3
+    """Any final state but SUCCEEDED."""
+
     @_typing.final
     class EnvEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
@@ -197,6 +222,9 @@ class Task(_message.Message):
     STDERR_FILE_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     NO_RERUN_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    NOTIFY_FIELD_NUMBER: _builtins.int
+    NOTIFY_ON_FIELD_NUMBER: _builtins.int
     SUBMIT_DIR_STAMP_FIELD_NUMBER: _builtins.int
     MERGE_STREAMS_FIELD_NUMBER: _builtins.int
     ENV_TEMPLATES_FIELD_NUMBER: _builtins.int
@@ -247,6 +275,8 @@ class Task(_message.Message):
     """Share no host with another task."""
     no_rerun: _builtins.bool
     """Once started, never queue it again: an eviction ends it as FAILED. It cannot have `retries`."""
+    project: _builtins.str
+    """What it is billed to."""
     merge_streams: _builtins.bool
     """Give the command one pipe for both streams, which keeps their order. All is then STDOUT."""
     make_cwd: _builtins.bool
@@ -316,6 +346,14 @@ class Task(_message.Message):
 
     @_builtins.property
     def stderr_file(self) -> Global___StreamFile: ...
+    @_builtins.property
+    def notify(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where its notices go. Each is a channel of the farm file, or for mail, `CHANNEL:ADDRESS`."""
+
+    @_builtins.property
+    def notify_on(self) -> _containers.RepeatedScalarFieldContainer[Global___Task.Event.ValueType]:
+        """The default is END."""
+
     @_builtins.property
     def submit_dir_stamp(self) -> Global___DirectoryStamp:
         """Lets a bot tell whether its `submit_dir` is the one that the submitter saw."""
@@ -390,6 +428,9 @@ class Task(_message.Message):
         stderr_file: Global___StreamFile | None = ...,
         exclusive: _builtins.bool = ...,
         no_rerun: _builtins.bool = ...,
+        project: _builtins.str = ...,
+        notify: _abc.Iterable[_builtins.str] | None = ...,
+        notify_on: _abc.Iterable[Global___Task.Event.ValueType] | None = ...,
         submit_dir_stamp: Global___DirectoryStamp | None = ...,
         merge_streams: _builtins.bool = ...,
         env_templates: _abc.Mapping[_builtins.str, Global___Template] | None = ...,
@@ -419,7 +460,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -1,11 +1,13 @@
 """The Admin service."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.api.heavy import heavy
 from slotwise.backend import invariants as backend_invariants
+from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
 from slotwise.db.database import Database
 from slotwise.pushqueue.store import dead_letters
@@ -17,6 +19,7 @@ from slotwise.server.tokens import Authenticator, Role
 from slotwise.tasks.checks import check_text
 from slotwise.tasks.queries.finder import page_position, page_size
 from slotwise.tasks.queries.status import GetPoolUsage, farm_status
+from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store import invariants as service_invariants
 from slotwise.tasks.store.attempts import read_usage
 from slotwise.tasks.store.pools import find_leader
@@ -33,11 +36,13 @@ class AdminService:
         authenticator: Authenticator,
         retrier: Retrier,
         get_usage: GetPoolUsage,
+        rules: RulesCache,
     ) -> None:
         self._database = database
         self._authenticator = authenticator
         self._retrier = retrier
         self._get_pool_usage = get_usage
+        self._rules = rules
 
     @allow(*Role)
     async def find_backend(
@@ -67,6 +72,21 @@ class AdminService:
         check_duration(request.since, "since")
         period = request.since.ToTimedelta() or _DEFAULT_USAGE_PERIOD
         return await read_usage(self._database, period, call.caller.namespaces)
+
+    @allow(*READERS)
+    async def list_channels(
+        self, request: admin_pb2.ListChannelsRequest, call: Call
+    ) -> admin_pb2.ListChannelsResponse:
+        with reading("pool"):
+            check_text(request.pool)
+        reply = admin_pb2.ListChannelsResponse()
+        rules = await self._rules.of_pool(request.pool or DEFAULT)
+        for name, channel in rules.farm.notify.items():
+            listed = reply.channels.add(name=name, domains=channel.domains)
+            if channel.domains:
+                with suppress(InputError):
+                    listed.default_address = channel.address_for(call.caller.name)
+        return reply
 
     @allow()
     async def check_state(self, request: Empty, call: Call) -> admin_pb2.CheckStateResponse:

@@ -56,7 +56,9 @@ class Services:
         self.attempts = AttemptsService(
             Claimer(store, transitions, rules), Reporter(store, transitions)
         )
-        self.admin = AdminService(database, self.authenticator, retrier, self.pools.get_pool_usage)
+        self.admin = AdminService(
+            database, self.authenticator, retrier, self.pools.get_pool_usage, rules
+        )
         self.tasks = TasksService(
             submitter=submitter,
             finder=finder,

@@ -23,6 +23,8 @@ class Kind(StrEnum):
     """Queue or skip a task, if its dependencies now decide that."""
     ALIGN = "align"
     """Bring the next elements of an array into line with it."""
+    NOTICE = "notice"
+    """Tell a channel that a task has started or ended."""
     REMAP = "remap"
     """Note the queue of the next tasks of a pool whose namespaces' queue names have changed."""
 
@@ -42,6 +44,7 @@ class NewItem(TypedDict):
     task_key: NotRequired[int]
     reservation_id: NotRequired[str]
     body: NotRequired[bytes]
+    channel: NotRequired[str]
     user_name: NotRequired[str]
     """The user whose share of a batch the item uses. Items with no user share one."""
 
@@ -124,6 +127,18 @@ def align_item(after_key: int) -> NewItem:
 
 def remap_item(pool: str, after_key: int = 0) -> NewItem:
     return {"kind": Kind.REMAP, "urgency": _FOLLOW_UP_URGENCY, "pool": pool, "task_key": after_key}
+
+
+def notice_item(pool: str, task_key: int, channel: str, body: bytes) -> NewItem:
+    """An item in the channel's own lane. `body` is a `slotwise.v1.Notice`."""
+    return {
+        "kind": Kind.NOTICE,
+        "urgency": 0,
+        "pool": pool,
+        "task_key": task_key,
+        "channel": channel,
+        "body": body,
+    }
 
 
 def push(writes: Writes, items: Sequence[NewItem]) -> None:

@@ -16,6 +16,7 @@ from slotwise.dispatch.cancel import cancel
 from slotwise.dispatch.clock import clock_watch
 from slotwise.dispatch.dispatcher import Dispatcher
 from slotwise.dispatch.enqueue import enqueue
+from slotwise.dispatch.notices.notifier import Notifier
 from slotwise.dispatch.reconcile import Reconciler
 from slotwise.dispatch.reports import Warnings
 from slotwise.dispatch.retime import retime
@@ -26,6 +27,7 @@ from slotwise.pushqueue.consumer import Consumer, Handler
 from slotwise.pushqueue.items import Kind
 from slotwise.server.chores import HEARTBEAT, keep_doing
 from slotwise.server.metrics import serve_metrics
+from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.tasks import TaskStore
 
 log = structlog.get_logger()
@@ -50,6 +52,7 @@ class Worker:
             Kind.ALIGN: partial(follow_ups.align, store),
             Kind.REMAP: partial(follow_ups.remap, store),
             Kind.RESOLVE: partial(follow_ups.resolve, store),
+            Kind.NOTICE: Notifier(RulesCache(database, self._listener)).handle,
             Kind.WAKE: partial(follow_ups.wake, store),
         }
         self.handle = Dispatcher(handlers, warnings).handle

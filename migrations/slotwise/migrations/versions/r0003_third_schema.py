@@ -9,6 +9,9 @@ down_revision = "0002"
 
 def upgrade() -> None:
     _note_submitting_tokens()
+    _add_notices()
+    _let_tokens_expire()
+    _add_projects()
     _add_instructions()
     _add_objects()
     _add_file_lists()
@@ -42,6 +45,26 @@ def _add_instructions() -> None:
         },
     )
     op.create_index("instruction_bot_idx", "instruction", ["bot"])
+
+
+def _add_notices() -> None:
+    """Gives each channel a lane of the push queue. The items that exist keep their lanes."""
+    op.execute("ALTER TABLE task_to_run ADD begin_told boolean")
+    op.execute("ALTER TABLE dead_letter ADD channel text")
+    op.execute("ALTER TABLE push_queue ADD channel text, DROP lane")
+    op.execute("""ALTER TABLE push_queue ADD lane text NOT NULL GENERATED ALWAYS AS (
+        CASE WHEN kind IN ('resolve', 'wake') THEN '' ELSE pool || coalesce('/' || channel, '') END
+        ) STORED""")
+    op.execute("CREATE INDEX ON push_queue (lane, user_name, urgency, available_at, id)")
+    op.execute("CREATE INDEX ON push_queue (lane) WHERE backing_off")
+
+
+def _let_tokens_expire() -> None:
+    op.execute("ALTER TABLE token ADD expires_at timestamptz")
+
+
+def _add_projects() -> None:
+    op.execute("ALTER TABLE task ADD project text")
 
 
 def _note_submitting_tokens() -> None:

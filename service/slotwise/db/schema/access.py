@@ -12,4 +12,5 @@ token = Table(
     Column("namespaces", ARRAY(Text), nullable=False),
     Column("created_at", Timestamp, nullable=False, server_default=func.now()),
     Column("revoked_at", Timestamp),
+    Column("expires_at", Timestamp),
 )

@@ -31,11 +31,18 @@ push_queue = Table(
     Column("created_at", Timestamp, nullable=False, server_default=func.now()),
     Column("tries", Integer, nullable=False, server_default="0"),
     Column("backing_off", Boolean, nullable=False, server_default="false"),
-    # Lanes are served side by side: one for each pool's backend, and one for what needs none.
+    # Where a notice goes.
+    Column("channel", Text),
+    # Lanes are served side by side: one for each pool's backend, one for each of its channels, and
+    # one for what needs neither.
     Column(
         "lane",
         Text,
-        Computed("CASE WHEN kind IN ('resolve', 'wake') THEN '' ELSE pool END", persisted=True),
+        Computed(
+            "CASE WHEN kind IN ('resolve', 'wake') THEN '' "
+            "ELSE pool || coalesce('/' || channel, '') END",
+            persisted=True,
+        ),
         nullable=False,
     ),
     # Whose task it is about, where that is known. Within a lane, users take turns.
@@ -56,6 +63,7 @@ dead_letter = Table(
     Column("task_key", BigInteger),
     Column("reservation_id", Text),
     Column("body", LargeBinary),
+    Column("channel", Text),
     Column("error", Text, nullable=False),
     Column("created_at", Timestamp, nullable=False, server_default=func.now()),
 )

@@ -50,6 +50,7 @@ task = Table(
     Column("shards", ARRAY(SmallInteger)),
     # The token that submitted it, whose limits also hold for the tokens of its commands.
     Column("token_id", BigInteger),
+    Column("project", Text),
     Index(None, "request_key", unique=True, postgresql_where=text("request_key IS NOT NULL")),
     Index(None, "retry_of", postgresql_where=text("retry_of IS NOT NULL")),
     Index(None, "user_name", "id"),
@@ -92,6 +93,8 @@ task_to_run = Table(
     Column("queue_alias", Text),
     # Which of an array's hold, queue and priority were changed; see `ToRun.changes`.
     Column("changes", JSON),
+    # Only on an array's own row: whether the notice of its start has been queued.
+    Column("begin_told", Boolean),
     # Set by a move, in place of the time limit that the task was submitted with.
     Column("time_limit_ms", BigInteger),
     # 1 for a suspended task. On an array's own row, how many of its elements are suspended.

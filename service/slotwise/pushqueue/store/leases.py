@@ -10,7 +10,7 @@ from slotwise.db.schema.pushqueue import push_queue
 from slotwise.db.statements import Query, Statement
 from slotwise.pushqueue.outcomes import Item
 
-ITEM_COLUMNS = "kind, urgency, pool, task_key, reservation_id, body"
+ITEM_COLUMNS = "kind, urgency, pool, task_key, reservation_id, body, channel"
 """The columns that an item and a dead letter have in common."""
 
 ADD_ITEMS = Statement(insert_sql(push_queue, [*ITEM_COLUMNS.split(", "), "user_name"]))

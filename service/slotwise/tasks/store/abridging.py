@@ -13,6 +13,7 @@ _ITEMS_KEPT = 20
 
 
 _PUBLIC_OPTIONS = """
+    project notify_on
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
     warning_signal make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905
@@ -24,7 +25,7 @@ PRIVATE_OPTIONS = frozenset(
 """The options that only a task's bot, its owner and admins get, such as `env` and `inputs`.
 
 A new option is one of these. List it as public if other users may see it, or if a transition reads
-it: an outline has no private options.
+it: an outline has no private options but `notify`.
 """
 
 
@@ -40,6 +41,7 @@ def without_private_fields(task: Task) -> Task:
 def outline_of(task: Task) -> Task:
     """The task without what only its bot needs. Its slices, array and tags are complete."""
     outline = _copy(without_private_fields(task))
+    outline.notify[:] = task.notify
     if outline.ByteSize() > SMALL_BYTES:
         outline.abridged = True
         _keep_start(outline.command, _COMMAND_LENGTH)

@@ -10,6 +10,7 @@ from slotwise.db.statements import Statement
 from slotwise.instructions.members import Member, running_members
 from slotwise.instructions.store import tell
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
+from slotwise.tasks.store.notices import notice_items
 from slotwise.tasks.store.rows import (
     UNFINISHED,
     UNMADE,
@@ -105,6 +106,19 @@ class Change:
         self._results.append(result)
         if row.watched:
             self.watch(row)
+        if not row.key & INDEX_MASK and (task := self.spec(row).task).notify:
+            self.items += notice_items(task, row, state, self.now, storable(message))
+
+    def tell_of_start(self, row: ToRun) -> None:
+        """Queues the notices of a task's start, if this is its first or its array's."""
+        if row.attempts > 1 or not (task := self.spec(row).task).notify:
+            return
+        head = self.head(row)
+        if isinstance(head, ArrayRow):
+            if head.begin_told:
+                return
+            head.begin_told = True
+        self.items += notice_items(task, head, TaskState.RUNNING, self.now)
 
     def watch(self, row: LiveRow) -> None:
         """Arranges that the row's dependants hear of its end, which may be in this change."""

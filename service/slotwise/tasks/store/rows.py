@@ -159,6 +159,8 @@ class ArrayRow(_Unfinished):
 
     array_counts: dict[str, int] = field(default_factory=dict)
     """The number of elements in each state, and of those that are `UNMADE`."""
+    begin_told: bool | None = None
+    """Whether the notice of its first element's start has been queued."""
 
     @property
     def state_of_unmade(self) -> TaskState:

@@ -9,6 +9,7 @@ from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT, parse_task_id
+from slotwise.farmfile.channels import recipient
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import aside, in_slices, turn
@@ -105,6 +106,11 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
         cause = f"its overtime may be {most} at most, the max_grace of the queue {quoted(name)}"
         raise invalid("task.warning_signal", cause)
     check_caps(rules, task, caller)
+
+    if task.notify:
+        with reading("task.notify"):
+            in_full = [recipient(rules.farm.notify, one, task.user) for one in task.notify]
+        task.notify[:] = dict.fromkeys(in_full)
 
     if not task.slices:
         task.slices.add()

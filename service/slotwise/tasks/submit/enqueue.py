@@ -174,6 +174,7 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
         "retry_of": parse_task_id(task.retry_of) if task.retry_of else None,
         "pool": row.pool,
         "namespace": task.namespace,
+        "project": task.project or None,
         "name": task.name or None,
         "tags": list(task.tags) or None,
         "token_id": new.token_id,

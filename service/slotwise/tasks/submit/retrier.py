@@ -1,6 +1,7 @@
 """Running an ended task again, and with it the tasks that were skipped because of it."""
 
 from slotwise.common.ids import INDEX_MASK, format_task_id, head_key, parse_task_id, task_key
+from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server.errors import failed_precondition, not_found
 from slotwise.server.tokens import Caller
@@ -63,13 +64,13 @@ class Retrier:
         )
 
     async def retry_dead_letter(self, letter_id: int, caller: Caller) -> str:
-        """Queues the item again. If its task has ended, retries that and gives the new id."""
+        """Queues the item again. If it was to run a task that has ended, gives a retry's id."""
         database = self._store.database
         letter = await dead_letters.get_dead_letter(database, letter_id)
         if letter is None:
             raise not_found("id", f"there is no dead letter {letter_id}")
         views = await self._finder.existing([letter.task_key]) if letter.task_key else []
-        if not views or views[0].live:
+        if not views or views[0].live or letter.kind == Kind.NOTICE:
             await dead_letters.requeue_dead_letter(database, letter_id)
             return ""
         again = RetryTaskRequest(

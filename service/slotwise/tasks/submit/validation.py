@@ -45,6 +45,7 @@ MAX_DIMENSIONS = 64
 MAX_DIMENSIONS_BYTES = 64 * 2**10
 MAX_RETRIES = 1000
 MAX_TEMPLATES = 64
+MAX_RECIPIENTS = 8
 MAX_DEPENDENCIES = 10_000
 MAX_PATH_LENGTH = 4096
 
@@ -73,6 +74,8 @@ def check_task(task: Task) -> None:
                 raise invalid(f"task.{field.name}", str(error)) from None
     if task.no_rerun and task.retries:
         raise invalid("task.retries", "a task that may not run again cannot have retries")
+    if task.notify_on and not task.notify:
+        raise invalid("task.notify_on", "it needs a channel to notify")
     if task.inputs and task.cwd:
         raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
     if task.merge_streams and task.stderr_file.path:
@@ -193,6 +196,23 @@ def _stamp(stamp: DirectoryStamp) -> None:
         files.relative_path(file.path)
 
 
+def _project(name: str) -> None:
+    check_text(name)
+    if not name.isprintable() or name != name.strip():
+        raise InputError("it must be printable, with no space at either end")
+
+
+def _recipients(recipients: Sequence[str]) -> None:
+    check_count(recipients, MAX_RECIPIENTS)
+    for recipient in recipients:
+        check_text(recipient)
+
+
+def _events(events: Sequence[int]) -> None:
+    if len(set(events) & {Task.BEGIN, Task.END, Task.FAILURE}) < len(events):
+        raise InputError("each must be BEGIN, END or FAILURE, and be given once")
+
+
 def _stream_file(file: StreamFile) -> None:
     _path(file.path)
 
@@ -208,6 +228,9 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "umask": lambda umask: check_range(umask, 0o777),
     "name": check_text,
     "tags": check_tags,
+    "project": _project,
+    "notify": _recipients,
+    "notify_on": _events,
     "pool": check_text,
     "namespace": check_text,
     "queue": check_text,

@@ -74,3 +74,4 @@ def _start(change: Change, row: ToRun, attempt: Attempt) -> None:
     set_time(attempt.start_time, change.now)
     set_time(attempt.queue_time, row.queued_at or change.now)
     change.set_state(row, TaskState.RUNNING)
+    change.tell_of_start(row)
