@@ -319,4 +319,7 @@ def test_a_wrong_first_guess_at_the_backend_is_put_right(bench):
 def test_a_bad_token_ends_the_bot_with_a_plain_error(bench):
     bot = bench.add_bot(env={"SLOTWISE_TOKEN": "not-a-token"}, wait=False)
     assert bot.process.wait(60) == 1
-    assert bot.output().startswith("error: the farm refused this bot")
+    # Another of its calls may be refused first, and log that.
+    *logged, last = bot.output().splitlines()
+    assert last.startswith("error: the farm refused this bot")
+    assert all(line.startswith("{") for line in logged)

@@ -31,11 +31,11 @@ import pytest
 from slotwise.client.blocking import Client
 from slotwise.local.config import user_name
 from slotwise.local.database import on_database
-from slotwise.local.ports import free_port
 from slotwise.local.readiness import awaited_role
 from slotwise.server.tokens import create_token
 from slotwise.v1.admin_pb2 import Token
 from tests.support.forking import Fork, can_fork, run_fork
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 SLOTWISE = [sys.executable, "-Pm", "slotwise.cli"]
@@ -158,7 +158,6 @@ class Farm:
         self.folder = folder
         self.roles = []
         self._settings = settings
-        self._ports = set()
         self._tokens = {}
         self._clients = {}
         self._first_api = self.free_address()
@@ -167,9 +166,7 @@ class Farm:
         self.admin_token = self.token("admin")
 
     def free_address(self):
-        port = free_port(avoid=self._ports)
-        self._ports.add(port)
-        return f"127.0.0.1:{port}"
+        return f"127.0.0.1:{free_port()}"
 
     def token(self, role="user", name=None, namespaces=()):
         """The same secret for the same arguments. An admin is named after this process's user."""
