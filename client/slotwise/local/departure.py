@@ -37,7 +37,7 @@ def undelivered(home: Home) -> Undelivered:
 
 
 def stop_bot(
-    home: Home, on_wait: Callable[[list[str] | None], None], *, lets_finish: bool
+    home: Home, on_wait: Callable[[list[Task] | None], None], *, lets_finish: bool
 ) -> list[Task] | None:
     """Returns the tasks that this interrupted, or None if the servers could not say.
 
@@ -62,15 +62,15 @@ def stop_bot(
         if running is None or bot.process():
             return None
         try:
-            return [task for task in map(client.get, running) if _was_evicted(task)]
+            return list(filter(_was_evicted, (client.get(task.id) for task in running)))
         except SlotwiseError:
             return None
 
 
-def _running_on(client: Client, bot_name: str) -> list[str] | None:
+def _running_on(client: Client, bot_name: str) -> list[Task] | None:
     try:
         return [
-            task.id
+            task
             for task in _running(client)
             if any(one.host == bot_name for one in task.attempts[-1].allocation.hosts)
         ]
@@ -86,9 +86,9 @@ def _running(client: Client, array: str = "") -> Iterator[Task]:
             yield task
 
 
-def _has_commands(home: Home, running: list[str] | None) -> bool:
+def _has_commands(home: Home, running: list[Task] | None) -> bool:
     """Whether the bot may be running a task. With none listed, it may be claiming one."""
-    return not running or not set(running) <= set().union(*undelivered(home))
+    return not running or not {task.id for task in running} <= set().union(*undelivered(home))
 
 
 def _exits(bot: StartedProcess, seconds: float) -> bool:

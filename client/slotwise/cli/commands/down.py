@@ -39,7 +39,8 @@ def down(
     )
 
 
-def _say_awaited(home: Home, lets_finish: bool, ids: list[str] | None) -> None:
+def _say_awaited(home: Home, lets_finish: bool, tasks: list[Task] | None) -> None:
+    ids = None if tasks is None else [task.id for task in tasks]
     if ids != [] and home.is_disk_full():
         say(f"The disk that holds {home.path} is full, so the bot may not get its output stored.")
         if ids is None:
@@ -47,6 +48,9 @@ def _say_awaited(home: Home, lets_finish: bool, ids: list[str] | None) -> None:
         _say_ids("Waiting for", ids or ())
     elif lets_finish:
         _say_ids("Waiting for", ids or ())
+    if lets_finish:
+        suspended = [task.id for task in tasks or () if task.suspended]
+        _say_ids("Suspended, and not to finish until `slotwise resume`", suspended)
 
 
 def _say_ids(heading: str, ids: Collection[str]) -> None:
