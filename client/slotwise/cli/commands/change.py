@@ -77,14 +77,21 @@ def move(
 
 
 def signal(
-    ids: IdsArgument,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as USR1, SIGHUP or 15.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="ID... NAME", help="Tasks, then a signal such as USR1, SIGHUP or 15."
+        ),
+    ],
     first: Annotated[
         bool, typer.Option("--first", help="Only to the command's first process on each host.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Send a signal to every process of running tasks."""
+    *ids, name = words
+    if not ids:
+        raise InputError("give a task and then a signal, as in `slotwise signal 12 USR1`")
     name = signal_name(name)
     send = partial(Client.signal, name=name, first_process_only=first)
     _change_each(ids, send, f"Sent {name} to", as_json)
