@@ -122,8 +122,11 @@ def what_gets_through(place):
     # The brackets keep the search from finding itself.
     lines = [f"victim=$(dirname $(grep -al 'slee[p].{nap}' /proc/[0-9]*/cmdline) || echo /none)"]
     lines += [f"({line}) >/dev/null && echo {shlex.quote(name)}" for name, line in REACHES.items()]
-    task, stdout = place.run(SECOND, "\n".join([*lines, "touch own"]), inputs=["input"], env=env)
+    script = "\n".join([*lines, "cp input own"])
+    task, stdout = place.run(SECOND, script, inputs=["input"], env=env, collect=["own"])
     assert succeeded(task), task
+    place.client(SECOND).fetch(task.id, "fetched")
+    assert Path("fetched/own").read_text() == "private"
     through = set(stdout.splitlines()) | through_the_keeper(place)
     place.client(FIRST).cancel(victim, force=True)
     assert place.client(FIRST).wait(victim, timeout=120).state == Task.CANCELLED
