@@ -1,6 +1,7 @@
 """Measures Slotwise beside its peers. Nothing else should be running."""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -19,11 +20,11 @@ from benchmarks.long_requests import long_requests
 from benchmarks.postgres import Postgres, running_postgres
 
 
-async def scheduler_core(_: Postgres, count: int) -> AsyncIterator[Figure]:
+async def scheduler(module: str, _: Postgres, count: int) -> AsyncIterator[Figure]:
     """Each run has a process of its own, since one row is its memory."""
     figures: dict[str, Figure] = {}
     for _run in range(count):
-        lines = subprocess.check_output([sys.executable, "-m", "benchmarks.core", "--json"])
+        lines = subprocess.check_output([sys.executable, "-m", module, "--json"])
         for row in map(json.loads, lines.splitlines()):
             goal = f"goal {row['goal']}" if row["goal"] else ""
             figure = Figure(f"Core: {row['name']}", [], row["unit"], goal)
@@ -38,7 +39,8 @@ PARTS = {
     "isolation": throughput.isolation,
     "recording": throughput.recording,
     "submit": startup.submit_process,
-    "core": scheduler_core,
+    "core": functools.partial(scheduler, "benchmarks.core"),
+    "backlogs": functools.partial(scheduler, "benchmarks.backlogs"),
     "requests": long_requests,
     "bots": scale.many_bots,
     "neighbour": neighbours.heavy_neighbour,

@@ -203,6 +203,27 @@ def test_a_kept_recording_of_format_1_opens():
     assert (lines[-1]["tasks"], lines[-1]["started"]) == (8, 6)
 
 
+def test_another_schedulers_recording_keeps_its_decisions_waits_and_what_ifs():
+    """In it, `order: fair` gave `bo` all four slots, where today he would get two."""
+    path = Path(__file__).with_name("first-scheduler.rec")
+    lines = slotwise("replay", path, "--json").lines
+    assert moments(lines, "start")[1:7] == [
+        *((60, f"bo[{n}]") for n in range(1, 5)),
+        (105, "urgent"),
+        (115, "bo[4]"),
+    ]
+    assert moments(lines, "evict") == [(100, "bo[4]")]
+    waits = {line["task"]: line["reason"] for line in lines if line["event"] == "pend"}
+    assert (waits["ann[1]"], waits["urgent"]) == ("HOST_RESOURCES", "AWAITING_EVICTION")
+    before, after = slotwise("replay", path, "--add-hosts", "h:2", "--json").lines
+    assert (before["max_wait"], after["max_wait"]) == (1055, 0)
+    assert Replay(Recording.open(path)).trace("bo[3]", 2).allocation
+
+    verdict = slotwise("replay", path, "--verify", "--json")
+    assert verdict.code == 1 and json.loads(verdict.out)["other_scheduler"]
+    assert "Another version of the scheduler made this recording" in verdict.err
+
+
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
     index=st.integers(0, 4), position=st.integers(0, 999), junk=st.binary(min_size=1, max_size=3)

@@ -33,6 +33,7 @@ REQUESTS = [
     "cu[type=rack:maxcus=2] span[ptile=3]",
     "1*{rusage[lic=1]} + 2*{rusage[mem=20]}",
     "1*{} + 4*{span[hosts=1]}",
+    "1*{rusage[mem=30]} + 2*{same[rack] rusage[mem=15]} + 1*{rusage[mem=70]}",
     "{select[gpu>0] rusage[gpu=1]} || {rusage[mem=45]}",
 ]
 LIMITS = [
@@ -79,6 +80,7 @@ def random_farm(rng, evicts):
                 "placement": rng.choice(["pack", "pack", "spread"]),
                 "topology": rng.choice([[], ["rack"]]),
                 "fair_half_life": 60,
+                "fair_weights": {"bo": 2},
             },
         }
     )

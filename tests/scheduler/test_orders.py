@@ -39,6 +39,17 @@ def test_fair_takes_users_in_turn_within_one_cycle_and_within_a_priority():
     assert farm.started() == ["urgent1", "urgent2", "bo1", "bo2", "ann1", "bo3"]
 
 
+@pytest.mark.parametrize(("weights", "shares"), [("{}", (4, 4)), ("{ann: 3}", (6, 2))])
+def test_fair_counts_what_a_user_holds_now_over_their_weight(weights, shares):
+    farm_file = f"queues: {{default: {{order: fair}}}}\nscheduler: {{fair_weights: {weights}}}"
+    farm = Driver(farm_file, {"h": 8})
+    ran(farm, 0, 60, slots=8, user="ann")
+    for user in ("ann", "bo"):
+        farm.add_many(user, 16, limit=7 * 24 * HOUR, user=user)
+    users = [start.job.shape.user for start in farm.cycle().starts]
+    assert (users.count("ann"), users.count("bo")) == shares
+
+
 @pytest.mark.parametrize("farm_file", [FAIR, ADAPTIVE])
 def test_what_an_order_has_learnt_survives_a_restore(farm_file):
     farm = Driver(farm_file, {"h": 8})

@@ -13,7 +13,9 @@ from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder
 from slotwise.recording.replay import Replay
 from slotwise.scheduler import events
+from slotwise.scheduler.actions import backfill
 from slotwise.scheduler.core import Core
+from slotwise.scheduler.queues import waiting
 from tests.scheduler.churn import Churn
 
 STEPS = 60
@@ -139,8 +141,13 @@ def sums(core):
     return found
 
 
-@seeds(100)
-def test_the_cache_changes_no_decision(seed):
+@seeds(100, 36)
+def test_the_cache_changes_no_decision(seed, monkeypatch):
+    # These farms are small, so most are made to work as those with many groups or queues do.
+    if seed % 4:
+        monkeypatch.setattr(waiting, "FEW_GROUPS", seed % 4 * 3 - 3)
+    if seed % 3 == 0:
+        monkeypatch.setattr(backfill, "_QUEUES_TIMES_PROMPT", 0)
     churn = Churn(seed)
     cached, plain = Core(churn.farm), Core(churn.farm, cache=False)
     for now_ms in steps(churn, cached, plain):

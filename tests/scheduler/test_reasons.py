@@ -52,8 +52,10 @@ def farm():
     return farm.at(1)
 
 
-# Errors have tests of their own.
-@pytest.mark.parametrize("reason", sorted(set(Reason) - {Reason.PLUGIN, Reason.INTERNAL}))
+# Errors, and a search that is cut short, have tests of their own.
+@pytest.mark.parametrize(
+    "reason", sorted(set(Reason) - {Reason.PLUGIN, Reason.INTERNAL, Reason.SEARCH_CUT_SHORT})
+)
 def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
     job, words = dict(CASES[reason][0]), CASES[reason][1]
     if job.pop("behind", False):

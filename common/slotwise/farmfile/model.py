@@ -41,6 +41,7 @@ MAX_DEVICE_UNITS = 4096
 
 Scope = Literal["slot", "host", "job"]
 """What an amount in `rusage` is multiplied by. `job` is once for each member of a compound."""
+Weight = Annotated[float, Field(ge=1e-6, le=1e9, allow_inf_nan=False)]
 
 
 class Resource(Section):
@@ -100,7 +101,7 @@ class Queue(Section):
     borrow: Amounts = Field(default_factory=dict)
     """Unlimited for a resource that is not named, as `lend` is."""
     lend: Amounts = Field(default_factory=dict)
-    weight: Annotated[float, Field(ge=1e-6, le=1e9, allow_inf_nan=False)] = 1.0
+    weight: Weight = 1.0
     strategy: Annotated[Literal["backfill", "best_effort", "strict"], Keyword] = "backfill"
     order: Annotated[Literal["fifo", "fair", "adaptive"], Keyword] = "fifo"
     reclaim: bool = False
@@ -151,6 +152,8 @@ class Scheduler(Section):
     backoff_cap: PositiveSeconds = 600.0
     max_backoffs: Count = 5
     fair_half_life: PositiveSeconds = 86400.0
+    fair_weights: dict[Name, Weight] = Field(default_factory=dict)
+    """By user, their share under `order: fair`. A user who is not named has 1."""
 
     def budget(self, generator: str) -> float:
         return self.budgets.get(generator) or self.budgets.get(DEFAULT, 0.1)

@@ -102,11 +102,14 @@ class Recording(_message.Message):
         STOPPED_QUEUES_FIELD_NUMBER: _builtins.int
         SHARED_COUNTS_FIELD_NUMBER: _builtins.int
         MEMORY_JSON_FIELD_NUMBER: _builtins.int
+        SCHEDULER_VERSION_FIELD_NUMBER: _builtins.int
         number: _builtins.int
         """Frames count up from 0, and start again when a backend does."""
         farm_json: _builtins.str
         memory_json: _builtins.str
         """What the scheduler has learnt, such as each user's recent use."""
+        scheduler_version: _builtins.int
+        """The version of the scheduler that made this segment's decisions. The first was 0."""
         @_builtins.property
         def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Shape]: ...
         @_builtins.property
@@ -139,10 +142,11 @@ class Recording(_message.Message):
             stopped_queues: _abc.Iterable[_builtins.str] | None = ...,
             shared_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
             memory_json: _builtins.str = ...,
+            scheduler_version: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["pending", b"pending", "running", b"running"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "farm_json", b"farm_json", "hosts", b"hosts", "memory_json", b"memory_json", "number", b"number", "pending", b"pending", "running", b"running", "runs", b"runs", "shapes", b"shapes", "shared_counts", b"shared_counts", "stopped_queues", b"stopped_queues"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "farm_json", b"farm_json", "hosts", b"hosts", "memory_json", b"memory_json", "number", b"number", "pending", b"pending", "running", b"running", "runs", b"runs", "scheduler_version", b"scheduler_version", "shapes", b"shapes", "shared_counts", b"shared_counts", "stopped_queues", b"stopped_queues"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -51,6 +51,7 @@ class Checkpoint:
     snapshot: events.Snapshot
     restart: bool
     """Whether the core was built from this snapshot, rather than carrying on through it."""
+    scheduler_version: int
 
 
 class SegmentDecoder:
@@ -82,7 +83,7 @@ class SegmentDecoder:
             shared_counts=dict(message.shared_counts),
             memory=memory,
         )
-        return Checkpoint(time_ms, snapshot, restart=message.number == 0)
+        return Checkpoint(time_ms, snapshot, message.number == 0, message.scheduler_version)
 
     def batch(self, time_ms: int, message: _Batch, *, has_cycle: bool) -> Batch:
         self._extend_tables(message)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import assert_never
 
 from slotwise.scheduler import events
+from slotwise.scheduler.core import SCHEDULER_VERSION
 from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Allocation, Event, Host, Job, JobAdded, JobEnded, Shape
 from slotwise.v1.recording_pb2 import Recording
@@ -43,6 +44,7 @@ class SegmentEncoder:
     def snapshot(self, number: int, state: events.Snapshot) -> Recording.Snapshot:
         message = Recording.Snapshot(
             number=number,
+            scheduler_version=SCHEDULER_VERSION,
             farm_json=state.farm.model_dump_json(),
             hosts=map(_host, state.hosts),
             stopped_queues=state.stopped_queues,

@@ -73,6 +73,8 @@ def wait_timeline(
         builder.close(now_ms)
     if replay.difference:
         builder.timeline.notes.append(_DIVERGED)
+    if replay.met_other_scheduler:
+        builder.timeline.notes.append(_OTHER_SCHEDULER)
     return builder.timeline
 
 
@@ -90,12 +92,12 @@ def trace_at(stored: bytes, task: str, time_ms: int, visible: Visible) -> str:
         if trace is None or trace.job.queued_at_ms > time_ms:
             raise InputError(f"task {task} was not waiting at that time")
     when = datetime.fromtimestamp(trace.time_ms / 1000, UTC).isoformat(" ", "milliseconds")
-    return render(_redacted(trace, visible), when) + (
-        f"\n  {_DIVERGED}" if replay.difference else ""
-    )
+    notes = [_DIVERGED] * bool(replay.difference) + [_OTHER_SCHEDULER] * replay.met_other_scheduler
+    return "\n  ".join([render(_redacted(trace, visible), when), *notes])
 
 
 _DIVERGED = "the replay decided differently from the recording, so this may not be what happened"
+_OTHER_SCHEDULER = "another version of the scheduler decided this; the reasons are this version's"
 
 
 def _redacted(trace: JobTrace, visible: Visible) -> JobTrace:

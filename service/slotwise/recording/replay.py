@@ -11,7 +11,7 @@ from slotwise.common.errors import InputError, quoted
 from slotwise.recording.decode import Batch, Checkpoint, Evicted, RecordedCycle, Started
 from slotwise.recording.narrator import Line, Narrator, name_of
 from slotwise.recording.reader import Recording
-from slotwise.scheduler.core import Core
+from slotwise.scheduler.core import SCHEDULER_VERSION, Core
 from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Allocation, Event, JobAdded, Snapshot
 from slotwise.scheduler.model.trace import JobTrace
@@ -28,10 +28,16 @@ class Difference(NamedTuple):
 
 
 class Replay:
-    """A position in a recording: just after cycle number `cycles`, which counts from 1."""
+    """A position in a recording: just after cycle number `cycles`, which counts from 1.
 
-    def __init__(self, recording: Recording, segment: int = 0) -> None:
-        self.recording = recording
+    Where another version of the scheduler made the recording, the core is given the recorded
+    decisions, and works out only the reasons. With `verify` it makes its own all the same.
+    """
+
+    def __init__(self, recording: Recording, segment: int = 0, *, verify: bool = False) -> None:
+        self.recording, self._verify = recording, verify
+        self.met_other_scheduler = False
+        """Whether another version of the scheduler made any part that has been replayed."""
         self.difference: Difference | None = None
         """The first difference from the recording that has been met."""
         self.decisions = 0
@@ -106,7 +112,9 @@ class Replay:
             self._restore(first)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        snapshot = checkpoint.snapshot
+        snapshot, by_other = checkpoint.snapshot, checkpoint.scheduler_version != SCHEDULER_VERSION
+        self.met_other_scheduler |= by_other
+        self._follows = by_other and not self._verify
         self.core = Core.restore(snapshot)
         self.now_ms = checkpoint.time_ms
         for job in itertools.chain((run.job for run in snapshot.running), snapshot.pending):
@@ -115,7 +123,7 @@ class Replay:
             self._narrator.catch_up(self.core)
 
     def _checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.restart:
+        if checkpoint.restart or self._follows:
             self._restore(checkpoint)
             return
         recorded, replayed = _parts(checkpoint.snapshot), _parts(self.core.snapshot())
@@ -135,9 +143,12 @@ class Replay:
     def _cycle(self, batch: Batch, recorded: RecordedCycle, trace: Collection[str]) -> CycleResult:
         self.now_ms = batch.time_ms
         traced = [self.job_ids[task] for task in trace if task in self.job_ids]
-        result = self.core.cycle(
-            self.now_ms, max_starts=recorded.max_starts, cuts=recorded.cuts, trace=traced or False
-        )
+        if self._follows:
+            result = self.core.follow(self.now_ms, recorded.starts, recorded.evictions, traced)
+        else:
+            result = self.core.cycle(
+                self.now_ms, max_starts=recorded.max_starts, cuts=recorded.cuts, trace=traced
+            )
         self.cycles += 1
         self.decisions += len(recorded.starts) + len(recorded.evictions)
         replayed: list[Started | Evicted] = [

@@ -12,7 +12,7 @@ from slotwise.scheduler.actions.budget import Budget, Stopwatch
 from slotwise.scheduler.actions.costly import CostlyRound
 from slotwise.scheduler.actions.eviction import CUT_PREFIX
 from slotwise.scheduler.cycle import Cycle, CycleResult
-from slotwise.scheduler.events import Event, Job, RunningJob, Shape, Snapshot
+from slotwise.scheduler.events import Allocation, Event, Job, RunningJob, Shape, Snapshot
 from slotwise.scheduler.explain import tables
 from slotwise.scheduler.explain.why import explain, why_now
 from slotwise.scheduler.model import views
@@ -31,6 +31,9 @@ from slotwise.scheduler.pool.ledger import subset_cap_use, totals
 from slotwise.scheduler.pool.memory import Memory
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.backlog import Backlog
+
+SCHEDULER_VERSION = 1
+"""Recordings store this. Raise it in a release that decides anything differently from the last."""
 
 _QUICK_GROUPS = 1000
 
@@ -194,9 +197,9 @@ class Core:
         backlog = self._backlog
         if not self._cache:
             for queue in backlog.queues.values():
-                queue.activate_all()
+                backlog.activate_all(queue)
         traced = backlog.jobs if trace is True else trace or ()
-        allocator = Allocator(self._pool, self._plugins, now_ms)
+        allocator = self._allocator(now_ms)
         budget = Budget(self._stopwatch, cuts)
         most = sys.maxsize if max_starts is None else max_starts
         try:
@@ -204,13 +207,33 @@ class Core:
         finally:
             allocator.bookings.close()
 
+    def follow(
+        self,
+        now_ms: int,
+        starts: Sequence[tuple[str, Allocation]],
+        evictions: Sequence[tuple[str, str, str]],
+        trace: Collection[str] = (),
+    ) -> CycleResult:
+        """A cycle whose decisions were made by another version of the scheduler.
+
+        A start is a job's id and its allocation. An eviction is the victim's id, the id of the job
+        that it makes room for, and the action.
+        """
+        allocator = self._allocator(now_ms)
+        cycle = Cycle(
+            allocator, self._backlog, Budget(None, None), self._costly, sys.maxsize, trace
+        )
+        with contextlib.closing(allocator.bookings):
+            return cycle.follow(starts, evictions)
+
+    def _allocator(self, now_ms: int) -> Allocator:
+        return Allocator(self._pool, self._plugins, now_ms, len(self._backlog.with_groups))
+
     def next_wake_ms(self) -> int | None:
         """When time alone could next change a decision."""
         pool = self._pool
         times_ms = [self._backlog.next_backoff_end_ms(), self._costly.wake_ms]
-        if pool.victims.any_queue_evicts and any(
-            q.evicts and q.gates for q in self._backlog.queues.values()
-        ):
+        if self._backlog.any_may_evict():
             times_ms += [*pool.victims.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
         return min((time_ms for time_ms in times_ms if time_ms is not None), default=None)
 
@@ -246,7 +269,7 @@ class Core:
 
     def fresh_reason_of(self, job_id: str, now_ms: int) -> Why | None:
         """A pending job's reason as `explain` gives it, which takes a search. None if it fits."""
-        backlog, allocator = self._backlog, Allocator(self._pool, self._plugins, now_ms)
+        backlog, allocator = self._backlog, self._allocator(now_ms)
         with contextlib.closing(allocator.bookings):
             return why_now(allocator, backlog, backlog.group_of(backlog.jobs[job_id]))
 
@@ -260,7 +283,7 @@ class Core:
         job = self._backlog.jobs.get(job_id)
         if job is None:
             return None
-        allocator = Allocator(self._pool, self._plugins, now_ms)
+        allocator = self._allocator(now_ms)
         with contextlib.closing(allocator.bookings):
             return explain(allocator, self._backlog, job, holders_of)
 

@@ -1,7 +1,6 @@
 """One pass over pending work."""
 
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +9,20 @@ from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.budget import Budget
 from slotwise.scheduler.actions.costly import CostlyPacer, CostlyRound
 from slotwise.scheduler.actions.eviction import CUT_PREFIX, EvictionPlan, Evictor
+from slotwise.scheduler.actions.waking import Waker
 from slotwise.scheduler.events import Allocation, Job
 from slotwise.scheduler.explain.tracer import Tracer
 from slotwise.scheduler.model.decisions import Cut, Evict, Reason, ReasonChange, Start, Why
 from slotwise.scheduler.model.trace import JobTrace
-from slotwise.scheduler.placement.conditions import Always
 from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.plugins.plugin_set import PluginError
 from slotwise.scheduler.pool.earmarks import Earmark
 from slotwise.scheduler.pool.room import Room
+from slotwise.scheduler.queues import waiting
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.cursor import QueueCursor
-from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Gate, GateKey, Group
-from slotwise.scheduler.queues.shares import Shares
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 
 @dataclass(slots=True)
@@ -57,12 +56,15 @@ class Cycle:
         traced: Collection[str],
     ) -> None:
         self._allocator, self._pool, self._now_ms = allocator, allocator.pool, allocator.now_ms
-        self._backlog, self._budget = backlog, budget
+        self._backlog, self._waiting, self._budget = backlog, backlog.waiting, budget
         self._starts_left = max_starts
         """How many more jobs may start. A job that evicts counts as one."""
         self._tracer = Tracer(allocator, backlog, traced) if traced else None
         self._pacer = CostlyPacer(allocator.pool, budget, costly, allocator.now_ms)
         self._evictor: Evictor | None = None
+        self._failed: list[tuple[Group, Obstacle]] = []
+        self._follows = False
+        """Whether the decisions were given, so that only reasons are left to find."""
         self.starts: list[Start] = []
         self.evictions: list[Evict] = []
         self.reasons: list[ReasonChange] = []
@@ -76,12 +78,41 @@ class Cycle:
         if self._pool.earmarks:
             self._resolve_earmarks()
         # 3. Serve the queues, if any has a job whose wait may be over.
-        queues = [queue for queue in self._backlog.queues.values() if queue.gates]
-        queues = [queue for queue in queues if self._is_moving(queue)]
-        if self._pool.victims.any_queue_evicts and any(queue.evicts for queue in queues):
-            self._evictor = Evictor(self._allocator, self._backlog, self._budget)
-        if any(self._is_open(queue, gate) for queue in queues for gate in queue.gates.values()):
-            self._serve(queues)
+        self._serve()
+        return self._finish()
+
+    def follow(
+        self, starts: Sequence[tuple[str, Allocation]], evictions: Sequence[tuple[str, str, str]]
+    ) -> CycleResult:
+        """Carries out the given decisions in place of its own, and finds the others' reasons."""
+        pool, backlog, self._follows = self._pool, self._backlog, True
+        backlog.end_backoffs(self._now_ms)
+        for job_id, allocation in starts:
+            job = backlog.jobs[job_id]
+            group = backlog.group_of(job)
+            if job_id in pool.earmarks:
+                pool.drop_earmark(job_id)
+            elif self._tracer:
+                self._tracer.trying(group, job)
+            backlog.delete(job)
+            self._start(group, [job], allocation)
+        for victim_id, job_id, action in evictions:
+            run, job = pool.running[victim_id], backlog.jobs[job_id]
+            pool.evict(run, job)
+            self.evictions.append(Evict(run.job, job, action))
+            if job_id not in backlog.alone:
+                # Which room was kept for it is not recorded.
+                pool.add_earmark(Earmark(job, pool.accounts.of(job.shape), Allocation(())))
+                backlog.set_apart(job)
+        for job_id in sorted(
+            pool.earmarks.keys() - {run.evicted_for for run in pool.victims.exiting.values()}
+        ):
+            pool.drop_earmark(job_id)
+            backlog.bring_back(backlog.jobs[job_id])
+        self._serve()
+        return self._finish()
+
+    def _finish(self) -> CycleResult:
         # 4. Give their reasons to the jobs that wait alone.
         if self._backlog.newly_alone:
             for group in self._backlog.newly_alone:
@@ -118,51 +149,50 @@ class Cycle:
             else:
                 self._backlog.bring_back(job)
 
-    def _is_moving(self, queue: ClusterQueue) -> bool:
-        """Whether the queue may start jobs. If not, its groups are told why."""
-        why = self._backlog.why_stopped(queue)
-        if queue.config.strategy == "strict" and not why:
-            why = behind(queue) if self._pool.earmarks.any_in(queue.name) else None
-        if why:
-            self._leave_untried(queue, why)
-        return why is None
+    def _halted(self) -> set[ClusterQueue]:
+        """The queues that may start no job. Their groups are told why."""
+        backlog, halted = self._backlog, set()
+        for queue in sorted(backlog.with_groups, key=lambda queue: queue.number):
+            why = backlog.why_stopped(queue)
+            if queue.config.strategy == "strict" and not why:
+                why = behind(queue) if self._pool.earmarks.any_in(queue.name) else None
+            if why:
+                self._leave_untried(queue, why)
+                halted.add(queue)
+        return halted
 
     def _leave_untried(self, queue: ClusterQueue, why: Why) -> None:
         """Gives the queue's groups a reason to wait, without looking for room for them."""
-        layout = self._pool.table.layout
-        for key, gate in list(queue.gates.items()):
-            if key == ACTIVE or key.hopeless_at not in (None, layout):
-                for group in list(gate.groups):
-                    in_time = self._pacer.affords(group)
-                    given = self._allocator.why_untried(group, why) if in_time else why
-                    self._report(group, given)
-                    untried = GateKey((Always(),), hopeless_at=None if given is why else layout)
-                    queue.park(group, untried)
+        untold, queue.untold = queue.untold, {}
+        for group in untold:
+            given = self._allocator.why_untried(group, why) if self._pacer.affords(group) else why
+            self._report(group, given)
+            if given is not why:
+                self._waiting.tell_again_with_new_hosts(group)
 
-    def _is_open(self, queue: ClusterQueue, gate: Gate) -> bool:
-        if gate.is_open(self._pool):
-            return True
-        priority = gate.key.evicts_at
-        return bool(
-            priority is not None and self._evictor and self._evictor.may_evict(queue, priority)
-        )
-
-    def _serve(self, queues: list[ClusterQueue]) -> None:
+    def _serve(self) -> None:
         """Takes one decision at a time, each from the queue that is furthest below its share."""
-        cursors = [
-            QueueCursor(q, functools.partial(self._is_open, q), self._now_ms) for q in queues
-        ]
-        going = cursors.copy()
-        shares = Shares(self._pool) if len(cursors) > 1 else None
-        while going and self._starts_left > 0:
-            cursor = going[0]
-            if shares and len(going) > 1:
-                cursor = min(going, key=lambda each: shares.rank(each.queue.node))
-                shares.forget(cursor.queue.node)
-            if not self._advance(cursor, alone=len(going) == 1):
-                going.remove(cursor)
-        for cursor in cursors:
-            cursor.finish()
+        pool, backlog, bookings = self._pool, self._backlog, self._allocator.bookings
+        self._waiting.wake_dormant()
+        done = self._halted() if backlog.stopped or pool.earmarks else set()
+        if not self._follows and backlog.any_may_evict():
+            self._evictor = Evictor(self._allocator, backlog, self._budget)
+        if not (self._waiting.with_active or self._evictor or self._waiting.index.any_hopeful()):
+            return
+        waker = Waker(pool, backlog, bookings, self._evictor, self._now_ms)
+        cursors: dict[ClusterQueue, QueueCursor] = {}
+        while self._starts_left > 0 and (going := backlog.with_groups - done):
+            if (queue := waker.first_of(going)) is None:
+                break
+            if queue not in cursors:
+                cursors[queue] = QueueCursor(queue, self._waiting, waker.rows, self._now_ms)
+            if not self._advance(cursors[queue], alone=len(going) == 1):
+                done.add(queue)
+        for group, obstacle in self._failed:
+            self._waiting.park(group, obstacle, few=len(backlog.groups) <= waiting.FEW_GROUPS)
+        for cursor in cursors.values():
+            for group in cursor.passed:
+                self._waiting.activate(group)
 
     def _advance(self, cursor: QueueCursor, *, alone: bool) -> bool:
         """Tries one group after another until one gets room. False if none is left."""
@@ -171,13 +201,16 @@ class Cycle:
                 cursor.pass_over(group)
                 continue
             if self._tracer:
-                self._tracer.trying(group)
+                self._tracer.trying(group, group.head())
             try:
                 outcome = self._decide(group)
             except Exception as error:
                 outcome = self._allocator.failure(group, error)
             if isinstance(outcome, Obstacle):
                 self._fail(cursor, group, outcome)
+                continue
+            if self._follows:
+                cursor.pass_over(group)
                 continue
             if isinstance(outcome, EvictionPlan):
                 self._evict(cursor, group, outcome)
@@ -217,6 +250,8 @@ class Cycle:
         most = min(room.copies(first), self._starts_left)
         if group.key.throttle:
             most = min(most, group.key.throttle - self._pool.in_array[group.key.array])
+        if most == 1:
+            return self._backlog.take(group, 1)
         rival = cursor.runner_up(group)
         if rival is None or (group.queue.is_fifo and rival[0] > [(group.key.priority,)]):
             return self._backlog.take(group, most)
@@ -237,6 +272,7 @@ class Cycle:
             or group.account.exclusive
             or allocation.hosts[0].devices
             or self._tracer
+            or group.queue in self._waiting.restless
             or self._allocator.plugins.places_its_own_way
             or self._pool.farm.scheduler.placement != "pack"
         )
@@ -251,6 +287,7 @@ class Cycle:
     def _evict(self, cursor: QueueCursor, group: Group, plan: EvictionPlan) -> None:
         job = group.head()
         for run in plan.victims:
+            self._allocator.bookings.keep_counting(run)
             self._pool.evict(run, job)
             action = "preempt" if run.account.queue == group.queue.name else "reclaim"
             self.evictions.append(Evict(run.job, job, action))
@@ -262,29 +299,24 @@ class Cycle:
             self._block(cursor)
 
     def _fail(self, cursor: QueueCursor, group: Group, obstacle: Obstacle) -> None:
-        """Parks a group behind its obstacle. The first to fail may book, or block its queue."""
+        """Sets a group aside until the cycle ends. The first to fail may book, or block."""
         queue, prospect = cursor.queue, obstacle.prospect
         if group.why is None or group.why.reason != obstacle.reason:
             self._report(group, obstacle.why())
         strict = queue.config.strategy == "strict"
-        key = GateKey(
-            obstacle.conditions,
-            may_lead=prospect >= (Prospect.HOPELESS if strict else Prospect.UNSURE),
-            evicts_at=group.key.priority if queue.evicts and _curable(obstacle) else None,
-        )
-        shares_fate = any(isinstance(each, Always) and each.fate for each in obstacle.conditions)
-        cursor.fail(group, key, with_its_gate=shares_fate)
+        self._waiting.set_aside(group)
+        self._failed.append((group, obstacle))
         books = cursor.seeking and not strict and prospect == Prospect.LACKS_ROOM
         if books:
-            cursor.stop_seeking()
+            cursor.seeking = False
             self._allocator.bookings.book(group)
-        elif strict and key.may_lead:
+        elif strict and prospect > Prospect.SIDELINED:
             self._block(cursor)
         if self._tracer:
             self._tracer.failed(group, obstacle.why(), books=books)
 
     def _block(self, cursor: QueueCursor) -> None:
-        cursor.stop()
+        cursor.stopped = True
         self._leave_untried(cursor.queue, behind(cursor.queue))
 
     def _report(self, group: Group, why: Why) -> None:

@@ -82,14 +82,20 @@ def replay(
 
 def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> None:
     clock = Clock(live=bool(recording.header.pool))
-    player = Replay(recording)
+    player = Replay(recording, verify=verify)
     player.narrate(line_printer(clock, as_json) if events else None)
     with progress_bar(len(recording.cycle_times_ms), prints_lines=events) as progress:
         while player.step() and not (verify and player.difference):
             progress(player.cycles)
+    maker = {"other_scheduler": True} if player.met_other_scheduler else {}
+    if player.met_other_scheduler:
+        outcome = (
+            "this one need not decide alike" if verify else "its decisions are shown as recorded"
+        )
+        say(f"Another version of the scheduler made this recording; {outcome}.")
     if difference := player.difference:
         if as_json:
-            print(json.dumps({"event": "difference", **difference._asdict()}))
+            print(json.dumps({"event": "difference", **difference._asdict(), **maker}))
         say(f"session {difference.session}, at {clock.show(difference.time_ms)}, differs:")
         say(f"  recorded: {difference.recorded}")
         say(f"  replayed: {difference.replayed}")
@@ -99,7 +105,7 @@ def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> No
             raise typer.Exit(1)
     elif verify and as_json:
         counts = {"sessions": player.cycles, "decisions": player.decisions}
-        print(json.dumps({"event": "verified", **counts, "cut_off": recording.cut_off}))
+        print(json.dumps({"event": "verified", **counts, "cut_off": recording.cut_off, **maker}))
     elif verify:
         print(f"verified: {player.decisions:,} decisions in {player.cycles:,} sessions match")
 

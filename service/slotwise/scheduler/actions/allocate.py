@@ -4,8 +4,7 @@ from slotwise.common.units import format_duration
 from slotwise.scheduler.actions.backfill import UNKNOWN, Booking, Bookings
 from slotwise.scheduler.events import Allocation
 from slotwise.scheduler.model.decisions import Reason, Why
-from slotwise.scheduler.placement.conditions import Always, ArrayBelow
-from slotwise.scheduler.placement.diagnosis import Diagnosis, Obstacle, Prospect
+from slotwise.scheduler.placement.diagnosis import Diagnosis, Obstacle, Prospect, Until
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Hosts
 from slotwise.scheduler.plugins.plugin_set import PluginSet
@@ -19,9 +18,10 @@ _MAX_ERROR_LENGTH = 500
 class Allocator:
     """Tries jobs against the pool and one cycle's bookings. It starts nothing itself."""
 
-    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int) -> None:
+    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int, queues: int) -> None:
+        """`queues` is how many have pending jobs."""
         self.pool, self.plugins, self.now_ms = pool, plugins, now_ms
-        self.bookings = Bookings(pool, plugins, now_ms)
+        self.bookings = Bookings(pool, plugins, now_ms, queues)
         self.errors: dict[str, Exception] = {}
         """What tries have raised, by job id, unless the job already waited on such an error."""
 
@@ -34,14 +34,18 @@ class Allocator:
             return obstacle
         pool, shape = self.pool, group.key.shape
         room = pool.room(group.account)
-        allocation = Search(shape, room, self.plugins).place(group.need)
+        search = Search(shape, room, self.plugins)
+        allocation = search.place(group.need)
         if allocation is None:
-            return self.diagnosis(group).obstacle()
-        if self.bookings.any_booked and (due := self.bookings.outlasted_by(shape.time_limit_ms)):
-            room = pool.room(group.account, pool.ledger, *(each.ledger for each in due))
-            allocation = Search(shape, room, self.plugins).place(group.need)
-            if allocation is None:
-                return self._reserved(group, due)
+            return self.diagnosis(group).obstacle(search.cut_short)
+        while self.bookings.in_force:
+            if due := self.bookings.outlasted_by(shape.time_limit_ms):
+                room = pool.room(group.account, pool.ledger, *(each.ledger for each in due))
+                allocation = Search(shape, room, self.plugins).place(group.need)
+                if allocation is None:
+                    return self._reserved(group, due)
+            if not self.bookings.enforce(group.queue):
+                break
         return allocation, room
 
     def bind(self, group: Group, allocation: Allocation) -> Allocation:
@@ -65,21 +69,22 @@ class Allocator:
         """What stops it before any search."""
         key, pool = group.key, self.pool
         if refusal := group.account.refusal:
-            return Obstacle(refusal.reason, refusal.message.__str__, Prospect.SIDELINED)
+            return Obstacle(
+                refusal.reason, refusal.message.__str__, Prospect.SIDELINED, Until.LAYOUT
+            )
         if group.error:
             return self.failure(group, group.error)
         if key.throttle and (running := pool.in_array[key.array]) >= key.throttle:
             message = f"array throttle: {running} of {key.throttle} running"
-            conditions = (ArrayBelow(key.array, key.throttle),)
             if never := self.diagnosis(group).never():
-                return never._replace(
-                    prospect=Prospect.SIDELINED, conditions=(*conditions, *never.conditions)
-                )
-            return Obstacle(Reason.ARRAY_THROTTLE, message.__str__, Prospect.SIDELINED, conditions)
+                return never._replace(prospect=Prospect.SIDELINED, until=Until.THROTTLE)
+            return Obstacle(
+                Reason.ARRAY_THROTTLE, message.__str__, Prospect.SIDELINED, Until.THROTTLE
+            )
         if self.plugins.prechecks:
             hosts = Hosts(pool.room(group.account))
             if veto := self.plugins.precheck(key.shape, hosts):
-                return Obstacle(Reason.PLUGIN, veto.__str__, Prospect.HOPELESS, (Always(),))
+                return Obstacle(Reason.PLUGIN, veto.__str__, Prospect.HOPELESS, Until.NEXT_CYCLE)
         return None
 
     def failure(self, group: Group, error: Exception) -> Obstacle:
@@ -93,14 +98,12 @@ class Allocator:
             )
         if group.why is None or group.why.reason != reason:
             self.errors[group.head().id] = error
-        return Obstacle(reason, lambda: text[:_MAX_ERROR_LENGTH], Prospect.SIDELINED, (Always(),))
+        return Obstacle(
+            reason, lambda: text[:_MAX_ERROR_LENGTH], Prospect.SIDELINED, Until.NEXT_CYCLE
+        )
 
     def _reserved(self, group: Group, due: list[Booking]) -> Obstacle:
-        limit_ms, account = group.key.shape.time_limit_ms, group.account
-        fate = None
-        if not self.pool.victims.any_queue_evicts and self.diagnosis(group).is_monotone():
-            own_rules = account.caps or account.by_host or account.exclusive
-            fate = group.need, limit_ms, account if own_rules else None
+        limit_ms = group.key.shape.time_limit_ms
 
         def describe() -> str:
             limit = f"a time limit of {format_duration(limit_ms / 1000)}"
@@ -110,7 +113,7 @@ class Allocator:
                 f"it would delay a reservation {self.describe(first)}"
             )
 
-        return Obstacle(Reason.RESERVED, describe, Prospect.LACKS_ROOM, (Always(fate),))
+        return Obstacle(Reason.RESERVED, describe, Prospect.LACKS_ROOM, Until.BOOKING_MOVES)
 
     def describe(self, booking: Booking) -> str:
         first, *others = booking.allocation.hosts

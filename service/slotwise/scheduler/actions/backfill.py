@@ -14,11 +14,13 @@ from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.pool.running import NEVER
-from slotwise.scheduler.queues.queue import Group
+from slotwise.scheduler.pool.running import NEVER, Run
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 UNKNOWN = NEVER - 1
 """The time of a booking that waits for jobs with no time limit."""
+_QUEUES_TIMES_PROMPT = 64
+_PROJECTIONS_KEPT = 8
 
 
 class Booking(NamedTuple):
@@ -30,19 +32,47 @@ class Booking(NamedTuple):
 
 
 class Bookings:
-    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int) -> None:
+    """One cycle's bookings. Each binds every job that is tried after it has come into force.
+
+    The first few are *prompt*, and do so at once: all of them with up to 8 queues, and fewer with
+    more, as each must be worked out before any start. The rest are *latent*, until a later job of
+    their own queue is about to pass.
+    """
+
+    def __init__(self, pool: Pool, plugins: PluginSet, now_ms: int, queues: int) -> None:
         self._pool, self._plugins, self._now_ms = pool, plugins, now_ms
-        self.any_booked = False
+        self._most_prompt = max(1, _QUEUES_TIMES_PROMPT // (queues or 1))
+        self.in_force = 0
         self._unsettled: list[Group] = []
+        self._latent: dict[ClusterQueue, Group] = {}
         self._made: list[Booking] = []
         self._tentative = TentativeCharges()
+        self._fault: Exception | None = None
+
+    @property
+    def next_is_prompt(self) -> bool:
+        return self.in_force < self._most_prompt
 
     def book(self, group: Group) -> None:
-        self.any_booked = True
-        self._unsettled.append(group)
+        if self.next_is_prompt:
+            self.in_force += 1
+            self._unsettled.append(group)
+        else:
+            self._latent[group.queue] = group
+
+    def enforce(self, queue: ClusterQueue) -> bool:
+        """Brings the queue's latent booking into force. False if it has none."""
+        group = self._latent.pop(queue, None)
+        if group:
+            self.in_force += 1
+            self._unsettled.append(group)
+        return group is not None
 
     def settle(self) -> list[Booking]:
-        """Works out the bookings asked for so far. Call it before any start or eviction."""
+        """Works out the bookings that are in force. Call it before any start or eviction."""
+        if fault := self._fault:
+            self._fault = None
+            raise fault
         while self._unsettled:
             group = self._unsettled.pop(0)
             try:
@@ -54,16 +84,32 @@ class Bookings:
                 self._made.append(made)
         return self._made
 
+    def settle_between_tries(self) -> list[Booking]:
+        """As `settle`, but an error is kept for the next try, which reports it as its own."""
+        try:
+            return self.settle()
+        except Exception as error:
+            self._fault = error
+            return self._made
+
+    def keep_counting(self, victim: Run) -> None:
+        """Call before an eviction. The room beside a booking must not grow during a cycle, or a job
+        whose turn has passed could fit after all."""
+        ledgers = [booking.ledger for booking in self._made if victim.end_ms > booking.at_ms]
+        self._tentative.charge(ledgers, victim.account, victim.held)
+
     def outlasted_by(self, time_limit_ms: int) -> list[Booking]:
         end_ms = self._now_ms + time_limit_ms if time_limit_ms else NEVER
         return [booking for booking in self.settle() if end_ms > booking.at_ms]
 
     def close(self) -> None:
-        self._tentative.roll_back()
+        if self._made:
+            self._tentative.roll_back()
+            self._pool.keep_projections(max(_PROJECTIONS_KEPT, len(self._made)))
 
     def _work_out(self, group: Group) -> Booking | None:
         pool, shape, now_ms = self._pool, group.key.shape, self._now_ms
-        forecast, projection = pool.projection(group.queue.name)
+        forecast, projection = pool.projection(len(self._made))
         search = Search(shape, pool.room(group.account, projection.ledger), self._plugins)
         search.least = True
         overdue, found = forecast.ended_by(now_ms), {}

@@ -1,6 +1,8 @@
 """Finding victims: by reclaim from other queues, and by preemption within one."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -15,9 +17,11 @@ from slotwise.scheduler.model.decisions import Cut
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Action, Ask, Hosts, Plugin, Shortage, read_only
 from slotwise.scheduler.plugins.plugin_set import Blame, close
-from slotwise.scheduler.pool.ledger import TentativeCharges, totals
+from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges, totals
+from slotwise.scheduler.pool.quota import QueueNode
 from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.backlog import Backlog
+from slotwise.scheduler.queues.index import NO_ROWS, Rows
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 CUT_PREFIX = "cut/"
@@ -33,43 +37,80 @@ class EvictionPlan(NamedTuple):
 class Evictor:
     """One cycle's searches for victims.
 
-    It reads who borrows and who is less urgent once, as the cycle begins. A gate that is closed
-    for want of victims thus stays closed until the next cycle.
+    It reads who borrows, who is less urgent and who is exiting once, as the cycle begins. A job
+    that may not evict thus stays so until the next cycle.
     """
 
     def __init__(self, allocator: Allocator, backlog: Backlog, budget: Budget) -> None:
         self._allocator, self._queues, self._budget = allocator, backlog.queues, budget
+        self._backlog = backlog
         pool = self._pool = allocator.pool
         self._changes_at_start = pool.changes.total
         self._least_urgent = {
             name: max(runs) for name, runs in pool.victims.evictable.items() if runs
         }
-        self._borrowers = [
-            node
-            for node in pool.accounts.tree.values()
-            if node.name in self._least_urgent
-            and any(node.borrowed(pool.ledger.counts, name) > 0 for name in node.limited)
-        ]
+        self._borrowers: dict[QueueNode, list[str]] = {}
+        """The queues that are over their quota, by the root of their tree."""
+        for name, node in pool.accounts.tree.items():
+            if name in self._least_urgent and any(
+                node.borrowed(pool.ledger.counts, resource) > 0 for resource in node.limited
+            ):
+                self._borrowers.setdefault(node.path[0], []).append(name)
+        self._exiting = list(pool.victims.exiting.values())
         self._sorted: dict[tuple[str, int | None], list[Run]] = {}
 
+    def hopeful_rows(self) -> Rows:
+        """The rows of the index that may evict, and whose demand is met with every victim gone."""
+        backlog, ledger = self._backlog, self._pool.ledger
+        preempts_below = np.full(len(backlog.numbered), -math.inf)
+        reclaims = np.zeros(len(backlog.numbered), bool)
+        for queue in backlog.with_groups:
+            if queue.config.preempt:
+                preempts_below[queue.number] = self._least_urgent.get(queue.name, -math.inf)
+            if self._may_reclaim(queue):
+                reclaims[queue.number] = True
+        if not reclaims.any() and preempts_below.max() == -math.inf:
+            return NO_ROWS
+        with TentativeCharges() as tentative:
+            tentative.release(ledger, self._exiting)
+            rows = backlog.waiting.index.entitled(preempts_below, reclaims, ledger)
+        return backlog.waiting.index.fitting_in(rows, self._without_victims) if rows.size else rows
+
+    @functools.cached_property
+    def _without_victims(self) -> Ledger:
+        """The pool's ledger without any job that is exiting, or that this cycle could evict."""
+        victims, ledger = self._pool.victims, self._pool.ledger.copy()
+        borrowers = {name for names in self._borrowers.values() for name in names}
+        runs = list(victims.exiting.values())
+        for name, by_priority in victims.evictable.items():
+            if name in borrowers or self._queues[name].config.preempt:
+                runs += (run for of_level in by_priority.values() for run in of_level.values())
+        for run in runs:
+            if run.evicted_for or run.safe_until_ms <= self._allocator.now_ms:
+                ledger.charge(run.account, run.held, -1)
+        return ledger
+
     def may_evict(self, queue: ClusterQueue, priority: int) -> bool:
-        return self._may_preempt(queue, priority) or bool(self._lent_to(queue))
+        return self._may_preempt(queue, priority) or self._may_reclaim(queue)
 
     def _may_preempt(self, queue: ClusterQueue, priority: int) -> bool:
         return queue.config.preempt and self._least_urgent.get(queue.name, priority) > priority
 
+    def _may_reclaim(self, queue: ClusterQueue) -> bool:
+        borrowers = self._borrowers.get(queue.node.path[0]) if queue.node else None
+        return queue.config.reclaim and borrowers not in (None, [queue.name])
+
     def _lent_to(self, queue: ClusterQueue) -> list[str]:
-        if not (queue.config.reclaim and queue.node):
+        if not (queue.node and self._may_reclaim(queue)):
             return []
-        root = queue.node.path[0]
-        return [n.name for n in self._borrowers if n.path[0] is root and n is not queue.node]
+        return [name for name in self._borrowers[queue.node.path[0]] if name != queue.name]
 
     def find(self, group: Group) -> EvictionPlan | None:
         pool, job = self._pool, group.head()
         repeatable = (
             pool.changes.total == self._changes_at_start
-            and not self._allocator.bookings.any_booked
-            and not any(queue.order_varies for queue in self._queues.values())
+            and not self._allocator.bookings.in_force
+            and not self._backlog.any_order_varies
         )
         if CUT_PREFIX + job.id in pool.memory.values:
             return None
@@ -77,6 +118,8 @@ class Evictor:
             return None
         cuts = len(self._budget.cuts)
         plan = self._search(group)
+        if plan and self._allocator.bookings.enforce(group.queue):
+            plan = self._search(group)
         if plan is None and len(self._budget.cuts) > cuts:
             pool.memory.put(CUT_PREFIX + job.id, self._allocator.now_ms + _PAUSE_AFTER_CUT_MS)
         elif plan is None and repeatable:
@@ -97,9 +140,11 @@ class Evictor:
         self._allocator.bookings.settle()
         rounds: list[tuple[Action, list[Run], bool]] = []
         with TentativeCharges() as tentative:
-            tentative.release(ledger, self._pool.victims.exiting.values())
-            if self._lent_to(group.queue) and self._asks_within_quota(group):
+            tentative.release(ledger, self._exiting)
+            if self._may_reclaim(group.queue) and self._asks_within_quota(group):
                 rounds.append(("reclaim", borrowed, True))
+        with TentativeCharges() as tentative:
+            tentative.release(ledger, self._pool.victims.exiting.values())
             if self._may_preempt(group.queue, group.key.priority):
                 rounds.append(("preempt", own, False))
             if borrowed and own:
@@ -113,11 +158,8 @@ class Evictor:
     def _asks_within_quota(self, group: Group) -> bool:
         node = group.account.node
         return node is not None and any(
-            within_quota(node, self._pool.ledger.counts, least)
+            within_quota(node, self._pool.ledger.counts, option.least(any_split=True))
             for option in group.need.options
-            for least in [
-                {t.resource: t.total(option.parts[0].slots) for t in option.parts[0].terms}
-            ]
         )
 
     def _running(self, group: Group, action: Action) -> list[Run]:
@@ -140,7 +182,7 @@ class Evictor:
                 reverse=True,
             )
             runs.sort(key=self._allocator.plugins.victim_rank)
-            if any(each.order_varies for each in self._queues.values()):
+            if self._backlog.any_order_varies:
                 return runs
             self._sorted[key] = runs
         return [run for run in self._sorted[key] if not run.evicted_for]

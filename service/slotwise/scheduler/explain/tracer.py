@@ -80,7 +80,7 @@ def _trace_second_choice(
     """Traces a compound that fits only once its earlier members have chosen again."""
     room = noting.room
     search = Search(noting.shape, room, noting.plugins)
-    allocations = search.place_members(option.parts) if len(members) > 1 else None
+    allocations = search.place_members(option) if len(members) > 1 else None
     if allocations is None:
         return False
     with TentativeCharges() as tentative:
@@ -104,11 +104,10 @@ class Tracer:
         self._failed: dict[Group, JobTrace] = {}
         self._current: JobTrace | None = None
 
-    def trying(self, group: Group) -> None:
-        """Call before each try. What follows is noted on the trace of the group's oldest job."""
+    def trying(self, group: Group, job: Job) -> None:
+        """Call before each try. What follows is noted on the trace of that job."""
         self._current = None
         if group.key[:-1] in self._groups:
-            job = group.head()
             self._current = self._traces[job.id] = self._blank(job, group)
             self._current.members = trace_members(self._allocator, group)
 

@@ -18,7 +18,6 @@ from slotwise.scheduler.pool.ledger import totals
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.job_list import age
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
-from slotwise.scheduler.queues.shares import Shares
 
 _MAX_HOLDERS = 10
 _FOR_WANT_OF_ROOM = frozenset({
@@ -59,14 +58,14 @@ def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
         return allocator.why_alone(group)
     if why := backlog.why_stopped(queue):
         return allocator.why_untried(group, why)
-    shares = Shares(allocator.pool)
-    queues = [q for q in backlog.queues.values() if q.gates and not backlog.why_stopped(q)]
-    for earlier in sorted(queues, key=lambda each: shares.rank(each.node)):
-        if earlier is queue:
+    backlog.waiting.wake_dormant()
+    for earlier in backlog.shares.in_order(backlog.with_groups):
+        if earlier is queue or not allocator.bookings.next_is_prompt:
             break
-        if earlier.config.strategy == "backfill" and (first := _first(allocator, earlier, None)):
+        books = earlier.config.strategy == "backfill" and not backlog.why_stopped(earlier)
+        if books and (first := _first(allocator, backlog, earlier, None)):
             allocator.bookings.book(first)
-    first = _first(allocator, queue, group)
+    first = _first(allocator, backlog, queue, group)
     if queue.config.strategy == "strict":
         if allocator.pool.earmarks.any_in(queue.name) or first not in (None, group):
             return allocator.why_untried(group, behind(queue))
@@ -76,19 +75,20 @@ def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
     why = allocator.current_why(group)
     if first is group:
         allocator.bookings.book(group)
+        allocator.bookings.enforce(queue)
     return why
 
 
-def _first(allocator: Allocator, queue: ClusterQueue, last: Group | None) -> Group | None:
+def _first(
+    allocator: Allocator, backlog: Backlog, queue: ClusterQueue, last: Group | None
+) -> Group | None:
     """The group that books room or blocks its queue, looking no further than `last`."""
     if queue.config.strategy == "best_effort":
         return None
     least = Prospect.HOPELESS if queue.config.strategy == "strict" else Prospect.LACKS_ROOM
-    groups = [
-        group
-        for gate in queue.gates.values()
-        for group in (gate.groups if gate.key.may_lead or gate.is_open(allocator.pool) else ())
-    ]
+    index = backlog.waiting.index
+    uncapped = {group for group in index.groups_of(index.uncapped()) if group.queue is queue}
+    groups = [*queue.active.groups, *queue.leaders.groups, *uncapped]
     end = queue.place_of_group(last, allocator.now_ms) if last else None
     places = [(queue.place_of_group(group, allocator.now_ms), group) for group in groups]
     for place, group in sorted(places, key=lambda each: each[0]):

@@ -10,6 +10,7 @@ from slotwise.scheduler.events import Allocation, Job, Shape
 class Reason(StrEnum):
     NO_HOST_MATCHES = "NO_HOST_MATCHES"
     TOO_BIG = "TOO_BIG"
+    SEARCH_CUT_SHORT = "SEARCH_CUT_SHORT"
     HOST_RESOURCES = "HOST_RESOURCES"
     SHARED_RESOURCE = "SHARED_RESOURCE"
     LIMIT = "LIMIT"

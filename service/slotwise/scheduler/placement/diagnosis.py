@@ -1,20 +1,19 @@
 """Why a job does not fit, and what to wait for."""
 
-from collections.abc import Callable, Iterator
-from enum import IntEnum
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.model.decisions import Reason, Why
 from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.placement import causes
-from slotwise.scheduler.placement import conditions as until
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import selection
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.request.model import Need, Part, PlacementOption
+from slotwise.scheduler.request.model import Need, PlacementOption
 
 
 class Prospect(IntEnum):
@@ -32,6 +31,24 @@ class Prospect(IntEnum):
     """The job lacks only room, and may book it."""
 
 
+class Until(Enum):
+    """What must happen before a job that failed is worth another try, from the soonest."""
+
+    NEXT_CYCLE = auto()
+    """The cause is not known, so the job is tried in every cycle."""
+    DEMAND = auto()
+    """Its demand is met. More load may help it, so no release is needed."""
+    BOOKING_MOVES = auto()
+    """Its demand is met beside the bookings too."""
+    RELEASE = auto()
+    """Room has been released, and its demand is met."""
+    THROTTLE = auto()
+    RESIZE = auto()
+    """What an idle farm could hold has changed."""
+    LAYOUT = auto()
+    """A host has joined or left, or changed its resources or labels."""
+
+
 class Obstacle(NamedTuple):
     """What keeps a job from starting, and what must change before it can."""
 
@@ -39,8 +56,7 @@ class Obstacle(NamedTuple):
     describe: Callable[[], str]
     """Makes the message, on demand since that is slow. Call it before the pool changes."""
     prospect: Prospect
-    conditions: tuple[until.Condition, ...] = ()
-    """The job can't fit until one of them is met."""
+    until: Until
 
     def why(self) -> Why:
         return Why(self.reason, self.describe())
@@ -56,9 +72,10 @@ class Diagnosis:
         self._shape, self._need, self._account = shape, need, account
         self._room = pool.room(account)
 
-    def obstacle(self) -> Obstacle:
+    def obstacle(self, cut_short: Collection[PlacementOption] = ()) -> Obstacle:
         """The obstacle of a job that does not fit now: that of its most hopeful option."""
-        return self._combined([self._never(o) or self._for_now(o) for o in self._need.options])
+        options = self._need.options
+        return self._combined([self._never(o) or self._for_now(o, o in cut_short) for o in options])
 
     def never(self) -> Obstacle | None:
         """Why it would not fit even an idle farm."""
@@ -67,11 +84,13 @@ class Diagnosis:
 
     def _combined(self, obstacles: list[Obstacle]) -> Obstacle:
         if not obstacles:
-            return Obstacle(Reason.TOO_BIG, lambda: self._need.error, Prospect.HOPELESS)
+            return Obstacle(
+                Reason.TOO_BIG, lambda: self._need.error, Prospect.HOPELESS, Until.LAYOUT
+            )
         if len(obstacles) == 1:
             return obstacles[0]
         best = max(obstacles, key=lambda obstacle: obstacle.prospect)
-        return best._replace(conditions=tuple(c for each in obstacles for c in each.conditions))
+        return best._replace(until=min((each.until for each in obstacles), key=lambda u: u.value))
 
     def is_monotone(self) -> bool:
         """Whether more load can never turn a failed search into a success."""
@@ -99,8 +118,10 @@ class Diagnosis:
     def _never(self, option: PlacementOption) -> Obstacle | None:
         layout = self._pool.table.layout
         if option.fits_idle_farm[0] != layout or self._plugins.splits_its_own_way:
-            option.fits_idle_farm = layout, bool(self._on_bare_hosts().place_option(option))
-        if not option.fits_idle_farm[1]:
+            search = self._on_bare_hosts()
+            fits = bool(search.place_option(option))
+            option.fits_idle_farm = layout, None if search.cut_short else fits
+        if option.fits_idle_farm[1] is False:
             return self._too_big(option)
         for check in self._checks(option) if self._pool.shared else ():
             # A count of 0 is a licence server that is down, which waiting does cure.
@@ -114,19 +135,10 @@ class Diagnosis:
         reason, describe = Reason.TOO_BIG, lambda: causes.shortage(search, option)
         if unmatched := [part for part in option.parts if not search.eligible(part).any()]:
             reason, describe = Reason.NO_HOST_MATCHES, lambda: causes.no_match(search, unmatched[0])
-        if (
-            len(option.parts) > 1
-            and option.slots <= search.room.free_slots()
-            and all(map(search.place_part, option.parts))
-        ):
-            # Members choose in turn, and on a busier farm they may choose better.
-            return Obstacle(reason, describe, Prospect.HOPELESS, (until.Always(),))
-        hosts_changed = until.HostsChanged(self._pool.table.layout)
-        return Obstacle(reason, describe, Prospect.HOPELESS, (hosts_changed,))
+        return Obstacle(reason, describe, Prospect.HOPELESS, Until.LAYOUT)
 
     def _until_resized(self, reason: Reason, describe: Callable[[], str]) -> Obstacle:
-        resized = until.Changed("resizes", self._pool.changes.resizes)
-        return Obstacle(reason, describe, Prospect.HOPELESS, (resized,))
+        return Obstacle(reason, describe, Prospect.HOPELESS, Until.RESIZE)
 
     def _checks(self, option: PlacementOption) -> Iterator[Check]:
         """The least that the option takes from the pool, adding one member after another."""
@@ -137,7 +149,7 @@ class Diagnosis:
                 needs[term.resource] = needs.get(term.resource, 0) + term.total(part.slots, hosts)
                 yield from self._room.checks(term.resource, needs[term.resource])
 
-    def _for_now(self, option: PlacementOption) -> Obstacle:
+    def _for_now(self, option: PlacementOption, cut_short: bool) -> Obstacle:
         failed = []
         if self._account.capped or self._pool.shared:
             failed = [check for check in self._checks(option) if not check.passed]
@@ -147,14 +159,18 @@ class Diagnosis:
         for check in failed:
             if check.kind == "shared" and check.needs > check.cap:
                 return self._until_resized(Reason.SHARED_RESOURCE, check.__str__)
+        if option.fits_idle_farm[1] is None:
+            # It may never fit, so it books nothing. On a busier farm there is less to search.
+            return _cut_short(option, "an idle farm", Prospect.HOPELESS, Until.NEXT_CYCLE)
         if obstacle := self._not_even_when_idle(option):
             return obstacle
         if failed:
             check = min(failed, key=lambda each: each.kind == "shared")
-            conditions = (self._until_passes(check),)
-            return Obstacle(check.reason, check.__str__, Prospect.LACKS_ROOM, conditions)
-        reason, describe, prospect = self._cause(option, idle=False)
-        return Obstacle(reason, describe, prospect, (self._until_room(option),))
+            return Obstacle(check.reason, check.__str__, Prospect.LACKS_ROOM, Until.RELEASE)
+        if cut_short:
+            return _cut_short(option, "the free hosts", Prospect.LACKS_ROOM, Until.DEMAND)
+        until = Until.RELEASE if self._is_monotone(option) else Until.DEMAND
+        return Obstacle(*self._cause(option, idle=False), until)
 
     def _capped(self, check: Check) -> Obstacle | None:
         """The obstacle if the check is a cap, and None if it is only a lack of room.
@@ -163,23 +179,14 @@ class Diagnosis:
         """
         if check.kind == "shared":
             return None
-        conditions: tuple[until.Condition, ...] = (self._until_passes(check),)
-        if check.kind == "quota" and (node := self._account.node):
-            most = node.quota[check.resource] - check.needs
-            within_own = until.UseAtMost(node.key(check.resource), most)
-            if within_own.met(self._pool):
-                return None
-            conditions += (within_own,)
-        return Obstacle(check.reason, check.__str__, Prospect.CAPPED, conditions)
-
-    def _until_passes(self, check: Check) -> until.Condition:
-        if check.kind == "shared":
-            return until.SharedFree(check.resource, check.needs)
-        if check.kind == "quota":
-            assert self._account.node is not None
-            return until.QuotaLeft(self._account.node, check.resource, check.needs)
-        cap = next(cap for cap in self._account.caps[check.resource] if cap.limit == check.name)
-        return until.UseAtMost(cap.key, check.cap - check.needs)
+        node = self._account.node
+        if (
+            check.kind == "quota"
+            and node
+            and check.used + check.needs <= node.quota[check.resource]
+        ):
+            return None
+        return Obstacle(check.reason, check.__str__, Prospect.CAPPED, Until.RELEASE)
 
     def _not_even_when_idle(self, option: PlacementOption) -> Obstacle | None:
         """The obstacle if closed hosts, limits on hosts or plugins keep it off an idle farm."""
@@ -191,7 +198,7 @@ class Diagnosis:
         reason, describe, _ = self._cause(option, idle=True)
         if self._is_monotone(option):
             return self._until_resized(reason, describe)
-        return Obstacle(reason, describe, Prospect.UNSURE, (self._until_room(option),))
+        return Obstacle(reason, describe, Prospect.UNSURE, Until.DEMAND)
 
     def _cause(
         self, option: PlacementOption, *, idle: bool
@@ -221,30 +228,13 @@ class Diagnosis:
                 return Prospect.UNSURE if personal else Prospect.LACKS_ROOM
         return Prospect.UNSURE
 
-    def _until_room(self, option: PlacementOption) -> until.Condition:
-        """The plainest false condition, so that many shapes wait on the same one."""
-        if self._pool.ledger.free_slots() < option.slots:
-            return until.SlotsFree(option.slots)
-        for part in option.parts:
-            for condition in self._host_conditions(part):
-                if not condition.met(self._pool):
-                    return condition
-        if self._is_monotone(option):
-            return until.Changed("releases", self._pool.changes.releases)
-        return until.Always()
 
-    def _host_conditions(self, part: Part) -> Iterator[until.HostHasRoom]:
-        bucket = 1 if self._plugins.splits_its_own_way else part.largest_bucket
-        exact = tuple((term.resource, term.total(bucket)) for term in part.on_host)
-        rough = tuple((resource, _rounded_down(amount)) for resource, amount in exact)
-        for amounts in dict.fromkeys([rough, exact]):
-            yield until.HostHasRoom(part.filter, amounts, part, self._room)
-
-
-def _rounded_down(amount: int) -> int:
-    """The amount, rounded down to its three leading bits."""
-    dropped = max(0, amount.bit_length() - 3)
-    return amount >> dropped << dropped
+def _cut_short(option: PlacementOption, where: str, prospect: Prospect, until: Until) -> Obstacle:
+    message = (
+        f"the search for a way to fit its {len(option.parts)} members on {where} was cut short, "
+        "and there may be one; a select that keeps each member to its own hosts shortens it"
+    )
+    return Obstacle(Reason.SEARCH_CUT_SHORT, message.__str__, prospect, until)
 
 
 def _scattered(option: PlacementOption) -> str:

@@ -12,11 +12,16 @@ Key = NDArray[Any]
 """A number for every host. Higher is better."""
 
 
+def tied_for_best(candidates: Columns, key: Key) -> Columns:
+    values = key[candidates]
+    tied: Columns = candidates[values == values.max()]
+    return tied
+
+
 def best_one(candidates: Columns, keys: Sequence[Key]) -> int:
     """A later key breaks the ties of those before it, and the lowest column breaks the last."""
     for key in keys[:-1]:
-        values = key[candidates]
-        candidates = candidates[values == values.max()]
+        candidates = tied_for_best(candidates, key)
     return int(candidates[keys[-1][candidates].argmax()])
 
 

@@ -11,6 +11,7 @@ from slotwise.farmfile.model import SLOTS
 from slotwise.request.model import Name
 from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement import ranking
+from slotwise.scheduler.placement.compound import CompoundSearch, CutShortError
 from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
 from slotwise.scheduler.plugins.plugin_set import PluginSet
@@ -34,6 +35,8 @@ class Search:
     topology = True
     nearest_to: Ledger | None = None
     """Prefer the hosts that come nearest to having room in this ledger."""
+    cut_short: tuple[PlacementOption, ...] = ()
+    """The options for which it found neither hosts nor a proof that there are none."""
 
     def __init__(self, shape: Shape, room: Room, plugins: PluginSet) -> None:
         self.shape = shape
@@ -49,18 +52,43 @@ class Search:
     def place_option(self, option: PlacementOption) -> Allocation | None:
         if len(option.parts) == 1:
             return self.place_part(option.parts[0])
-        members = self.place_members(option.parts)
+        members = self.place_members(option)
         return merge(members) if members else None
 
-    def place_members(self, parts: Sequence[Part]) -> list[Allocation] | None:
-        """Places members in order. If one that fits alone fails, earlier ones choose again."""
+    def place_members(self, option: PlacementOption) -> list[Allocation] | None:
+        """Lets the members choose in order. If that fails, every other way is tried."""
+        parts = option.parts
         members = self._place_in_turn(parts, [])
-        failed = len(members)
-        if 0 < failed < len(parts):
-            kept = self._place_slots(parts[failed], parts[failed].slots)
-            members = self._place_in_turn(parts[:failed], [kept]) if kept else []
-            if len(members) == failed:
-                members += self._place_in_turn(parts[failed:], members)
+        if len(members) == len(parts):
+            return members
+        if not self._may_fit(option, parts[len(members)]):
+            return None
+        try:
+            found = CompoundSearch(self, parts).run()
+        except CutShortError:
+            found = self._place_around(parts, len(members))
+            if found is None:
+                self.cut_short += (option,)
+            return found
+        if found and len(parts[-1].sizes) > 1 and not self.least:
+            found[-1:] = self._place_in_turn(parts[-1:], found[:-1]) or found[-1:]
+        return found
+
+    def _may_fit(self, option: PlacementOption, failed: Part) -> bool:
+        """Whether the pool's sums allow the option, and the member that failed fits alone."""
+        room, least = self.room, option.least(any_split=self.plugins.splits_its_own_way)
+        return (
+            option.slots <= room.free_slots()
+            and all(room.headroom(resource) >= amount for resource, amount in least.items())
+            and self._place_slots(failed, failed.slots) is not None
+        )
+
+    def _place_around(self, parts: Sequence[Part], failed: int) -> list[Allocation] | None:
+        """Lets the members before the one that failed choose again, leaving it room."""
+        kept = self._place_slots(parts[failed], parts[failed].slots)
+        members = self._place_in_turn(parts[:failed], [kept]) if kept else []
+        if len(members) == failed:
+            members += self._place_in_turn(parts[failed:], members)
         return members if len(members) == len(parts) else None
 
     def _place_in_turn(self, parts: Sequence[Part], beside: list[Allocation]) -> list[Allocation]:
@@ -95,7 +123,7 @@ class Search:
         return found
 
     def _place_slots(self, part: Part, slots: int) -> Allocation | None:
-        if not self._within_pool(part, slots, part.fewest_hosts(slots)):
+        if not self.within_pool(part, slots, part.fewest_hosts(slots)):
             return None
         eligible = self.eligible(part)
         if part.fewest_hosts(slots) == 1 and not self.plugins.splits_its_own_way:
@@ -106,7 +134,7 @@ class Search:
             candidates = fits.nonzero()[0]
             if candidates.size:
                 only = candidates.size == 1 and not self.plugins.places_its_own_way
-                at = candidates.item() if only else ranking.best_one(candidates, self._keys(part))
+                at = candidates.item() if only else ranking.best_one(candidates, self.keys(part))
                 return self.tried(part, [slots], [at])
             if part.one_host or slots == part.block:
                 return self.tried(part, [slots], None)
@@ -130,13 +158,13 @@ class Search:
         """For each set of hosts in turn, the first plan that fits there."""
         member = part.member if self.topology else replace(part.member, same=(), cu=None)
         ask = Ask(self.shape, member, slots, Hosts(self.room), read_only(capacity))
-        keys = self._keys(part)
+        keys = self.keys(part)
         for subset in self.plugins.subsets(ask, (capacity > 0).nonzero()[0]):
             room_for = self._within_subset_caps(part, subset, capacity[subset])
             found = None
             with self.plugins.plans(ask, room_for) as plans:
                 for plan in plans:
-                    allowed = self._within_pool(part, slots, len(plan))
+                    allowed = self.within_pool(part, slots, len(plan))
                     columns = _assign(plan, subset, room_for, keys) if allowed else None
                     if found := self.tried(part, plan, columns):
                         break
@@ -150,7 +178,7 @@ class Search:
         names = self.room.table.names
         return part.allocate([names[column] for column in at], plan)
 
-    def _within_pool(self, part: Part, slots: int, hosts: int) -> bool:
+    def within_pool(self, part: Part, slots: int, hosts: int) -> bool:
         if not part.shared and not self.room.account.capped:
             return True
         return all(self.room.headroom(t.resource) >= t.total(slots, hosts) for t in part.terms)
@@ -174,9 +202,12 @@ class Search:
             mask = mask & room.vacant()
         if room.account.by_host:
             mask = mask & room.takes_a_task()
-        if self.plugins.places_its_own_way:
-            for _, passed in self.plugins.filters(self.shape, part.member, Hosts(room)):
-                mask = mask & passed
+        return self.unvetoed(part, mask) if self.plugins.places_its_own_way else mask
+
+    def unvetoed(self, part: Part, mask: Mask) -> Mask:
+        """Those of the hosts that the plugins' filters pass."""
+        for _, passed in self.plugins.filters(self.shape, part.member, Hosts(self.room)):
+            mask = mask & passed
         return mask
 
     def capacity(self, part: Part, eligible: Mask) -> Amounts:
@@ -209,7 +240,8 @@ class Search:
                 left -= term.per_slot * slots + term.per_host * bool(slots)
         return room_for
 
-    def _keys(self, part: Part) -> list[ranking.Key]:
+    def keys(self, part: Part) -> list[ranking.Key]:
+        """What ranks the hosts for a part, from the foremost."""
         keys: list[ranking.Key] = []
         if self.nearest_to:
             keys.append(self._readiness(part, self.nearest_to))

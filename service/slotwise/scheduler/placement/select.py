@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,20 +40,42 @@ class Selection(NamedTuple):
 
 
 def selection(part: Part, room: Room) -> Selection:
-    return room.table.derived(part.filter, lambda: _split(part, room))
+    return split_filter(part.filter, part.member.select, room, costly=part.is_costly)
 
 
-def _split(part: Part, room: Room) -> Selection:
+def split_filter(
+    wanted: HostFilter, clauses: Sequence[lsf.Clause], room: Room, *, costly: bool = False
+) -> Selection:
+    return room.table.derived(wanted, lambda: _split(wanted, clauses, room, costly))
+
+
+def bound_of(clause: lsf.Clause) -> tuple[str, int, float] | None:
+    """For such as `mem>100`: the name, 1 for a lower bound or -1 for an upper, and the bound.
+
+    The name must be that of a resource. Amounts are whole, so the bound given is one that passes.
+    """
+    match clause.expression:
+        case lsf.Comparison(sign, lsf.Name(name), lsf.Number(value)) if math.isfinite(value):
+            if sign in (">", ">="):
+                return name, 1, math.floor(value) + 1 if sign == ">" else value
+            if sign in ("<", "<="):
+                return name, -1, math.ceil(value) - 1 if sign == "<" else value
+    return None
+
+
+def _split(
+    wanted: HostFilter, clauses: Sequence[lsf.Clause], room: Room, costly: bool
+) -> Selection:
     evaluate = Evaluator(room)
     fixed = room.table.everywhere
-    for _, mask in constraint_masks(part.filter, room.table):
+    for _, mask in constraint_masks(wanted, room.table):
         fixed = fixed & mask
     rising: list[lsf.Clause] = []
     erratic: list[lsf.Clause] = []
-    for clause in part.member.select:
+    for clause in clauses:
         if evaluate.reads_load(clause.expression):
             (rising if evaluate.is_rising(clause.expression) else erratic).append(clause)
-        elif part.is_costly:
+        elif costly:
             # So many clauses would push everyone else's out of the table.
             fixed = fixed & evaluate.truth(clause.expression)
         else:

@@ -16,7 +16,8 @@ class Priority(Plugin):
 
 
 class Fair(Plugin):
-    """The user with the least recent use first, and then the one with the least running."""
+    """The user with the least use for their weight first. What they hold now counts as much as
+    their past, which alone would not tell of a long job until long after it had started."""
 
     order_varies = True
 
@@ -25,7 +26,8 @@ class Fair(Plugin):
 
     def task_order(self, job: Job, history: History, now_ms: int) -> Rank:
         user = job.shape.user
-        return history.usage(user, now_ms), history.slots.get(user, 0)
+        use = history.usage(user, now_ms) + history.slots.get(user, 0)
+        return (use / self.farm.scheduler.fair_weights.get(user, 1),)
 
 
 class Adaptive(Plugin):

@@ -72,11 +72,9 @@ class Topology(Plugin):
             yield subset[domain_of == domain]
 
     def _fewest_units(self, ask: Ask, subset: Columns) -> Iterator[Columns]:
-        cu, levels = ask.member.cu, self.farm.scheduler.topology
+        cu = ask.member.cu
         assert cu is not None
-        label = cu.label or (levels[-1] if levels else "rack")
-        labels = levels[: levels.index(label) + 1] if label in levels else (label,)
-        units = _units(ask.hosts.table, labels)
+        units = cu_units(ask.hosts.table, cu.label, self.farm.scheduler.topology)
         yield from self._holding(ask, subset, units)
         unit_of = units[subset]
         room = _room_by_domain(ask, subset, unit_of)
@@ -113,6 +111,12 @@ def domains(table: HostTable, labels: tuple[str, ...]) -> Columns:
         return joint
 
     return table.derived(("domains", labels), build)
+
+
+def cu_units(table: HostTable, label: str | None, levels: tuple[str, ...]) -> Columns:
+    """A number for each host, the same for hosts in one of the units that a `cu` counts."""
+    label = label or (levels[-1] if levels else "rack")
+    return _units(table, levels[: levels.index(label) + 1] if label in levels else (label,))
 
 
 def _units(table: HostTable, labels: tuple[str, ...]) -> Columns:

@@ -60,6 +60,10 @@ class PluginSet:
             return any(name not in built_in for each in hooks for name, _ in each)
 
         self._built_in = built_in
+        self.topology = next(
+            (p.farm.scheduler.topology for n, p in plugins.items() if n == "topology"), ()
+        )
+        """The farm's levels of hosts, widest first."""
         self._orders, self._victim_orders = having("task_order"), having("victim_order")
         self.prechecks, self._subsets = having("precheck"), having("host_subsets")
         self._filters, self._scores = having("host_filter"), having("host_score")

@@ -119,6 +119,7 @@ class _Counters(dict[str, tuple[CounterKey, ...]]):
     def __missing__(self, resource: str) -> tuple[CounterKey, ...]:
         keys = self[resource] = (
             *(node.key(resource) for node in self._path),
+            *(node.own_key(resource) for node in self._path[-1:] if node.children),
             *(cap.key for cap in self._caps.get(resource, ())),
         )
         return keys

@@ -29,8 +29,8 @@ class Forecast:
     def __init__(self, running: Mapping[str, Run]) -> None:
         self._running = running
         self.ends = sorted((run.end_ms, id_) for id_, run in running.items() if run.end_ms < NEVER)
-        self.projections: dict[str, Projection] = {}
-        """One projection for each queue that makes bookings."""
+        self.projections: dict[int, Projection] = {}
+        """One projection for a cycle's first booking, one for its second, and so on."""
         self.ends_since_use = 0
 
     def add(self, run: Run) -> None:

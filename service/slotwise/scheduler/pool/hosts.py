@@ -75,9 +75,6 @@ class HostTable:
             value = self._derived[key] = build()
         return value
 
-    def has_derived(self, key: Hashable) -> bool:
-        return key in self._derived
-
     @property
     def names(self) -> list[str]:
         return self.derived("names", lambda: sorted(self.by_name))

@@ -13,6 +13,7 @@ from slotwise.scheduler.pool.forecast import Forecast, Projection
 from slotwise.scheduler.pool.hosts import HostTable
 from slotwise.scheduler.pool.ledger import Ledger
 from slotwise.scheduler.pool.memory import History, Memory
+from slotwise.scheduler.pool.quota import QueueNode
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.running import NEVER, Run, VictimIndex
 
@@ -56,6 +57,8 @@ class Pool:
         self.victims = VictimIndex(farm)
         self.earmarks = Earmarks(table, memory)
         self.changes = ChangeCounts()
+        self.changed_queues: set[QueueNode | None] = set()
+        """The queues whose use has changed since their shares were last worked out."""
         self._forecast: Forecast | None = None
 
     def room(self, account: Account, *ledgers: Ledger) -> Room:
@@ -122,6 +125,7 @@ class Pool:
         first = runs[0]
         self.changes.total += 1
         self.ledger.charge(first.account, first.held, len(runs))
+        self.changed_queues.add(first.account.node)
         self.devices.take(first.held)
         running, forecast = self.running, self._forecast
         for run in runs:
@@ -137,6 +141,7 @@ class Pool:
         job = run.job
         self.changes.note_release()
         self.ledger.charge(run.account, run.held, -1)
+        self.changed_queues.add(run.account.node)
         if self.devices.taken:
             self.devices.give_back(run.held)
         del self.running[job.id]
@@ -168,15 +173,21 @@ class Pool:
     def _charge_earmark(self, earmark: Earmark, times: int) -> None:
         self.changes.total += 1
         self.ledger.charge(earmark.account, earmark.allocation, times)
+        self.changed_queues.add(earmark.account.node)
         if self._forecast:
             self._forecast.charge(earmark.account, earmark.allocation, times, NEVER)
 
-    def projection(self, queue: str) -> tuple[Forecast, Projection]:
+    def projection(self, number: int) -> tuple[Forecast, Projection]:
         forecast = self._forecast = self._forecast or Forecast(self.running)
         forecast.ends_since_use = 0
-        if queue not in forecast.projections:
-            forecast.projections[queue] = Projection(self.ledger.copy())
-        return forecast, forecast.projections[queue]
+        if number not in forecast.projections:
+            forecast.projections[number] = Projection(self.ledger.copy())
+        return forecast, forecast.projections[number]
+
+    def keep_projections(self, count: int) -> None:
+        """Drops the projections past that many, as every start and end has to keep each up."""
+        while self._forecast and len(self._forecast.projections) > count:
+            self._forecast.projections.popitem()
 
 
 def _without(allocation: Allocation, hosts: Sequence[str]) -> Allocation:

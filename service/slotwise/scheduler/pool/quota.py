@@ -29,6 +29,10 @@ class QueueNode:
     def key(self, resource: str) -> CounterKey:
         return ("queue", self.name, resource)
 
+    def own_key(self, resource: str) -> CounterKey:
+        """The counter of a parent's own jobs, without those of the queues below it."""
+        return ("own", self.name, resource)
+
     def used(self, counts: Counts, resource: str) -> int:
         return counts.get(("queue", self.name, resource), 0)
 
@@ -47,6 +51,12 @@ class QueueNode:
             allowed = pooled + self.config.borrow[resource] - max(drawn, kept)
             from_above = max(0, min(from_above, allowed))
         return max(0, kept - drawn) + from_above
+
+    def ceiling(self, resource: str) -> int | None:
+        """The most that it may ever use, where its own settings say so."""
+        if self._keepers or (self.parent and resource not in self.config.borrow):
+            return None
+        return self.quota[resource] + (self.config.borrow[resource] if self.parent else 0)
 
     def _drawn(self, counts: Counts, resource: str) -> int:
         """Its use, less what the queues below cover from quota that they keep to themselves."""

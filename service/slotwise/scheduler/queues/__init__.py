@@ -1,1 +1,1 @@
-"""Pending jobs: their groups, their order, and the gates that they wait behind."""
+"""Pending jobs: their groups, their order, and the index of what they wait for."""

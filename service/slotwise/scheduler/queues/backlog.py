@@ -6,7 +6,9 @@ from slotwise.scheduler.events import Job, Shape
 from slotwise.scheduler.model.decisions import GroupKey, Reason, Why
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.queues.queue import ACTIVE, ClusterQueue, Group
+from slotwise.scheduler.queues.queue import ClusterQueue, Group
+from slotwise.scheduler.queues.shares import Shares
+from slotwise.scheduler.queues.waiting import Waiting
 from slotwise.scheduler.request.model import Need
 
 _MAX_NEEDS_CACHED = 4096
@@ -30,13 +32,15 @@ class Backlog:
         """Makes every group active again, in the queue that the new farm file gives it."""
         self._pool = pool
         self._needs: dict[tuple[object, ...], Need] = {}
-        self.queues = {"": ClusterQueue(None, pool, plugins)}
-        self.queues |= {
-            name: ClusterQueue(n, pool, plugins) for name, n in pool.accounts.tree.items()
-        }
+        nodes = [None, *pool.accounts.tree.values()]
+        self.numbered = [ClusterQueue(at, node, pool, plugins) for at, node in enumerate(nodes)]
+        self.queues = {queue.name: queue for queue in self.numbered}
+        self.with_groups: set[ClusterQueue] = set()
+        self.any_order_varies = any(queue.order_varies for queue in self.numbered)
+        self.waiting = Waiting(pool, plugins)
+        self.shares = Shares(pool, self.numbered)
         for group in self.groups.values():
-            group.gate = group.entry = None
-            group.no_victims_at = -1
+            group.reset()
             self._enqueue(group)
 
     def set_stopped(self, name: str, stopped: bool) -> None:
@@ -44,7 +48,15 @@ class Backlog:
         for node in (
             self._pool.accounts.tree[name].subtree() if name in self._pool.accounts.tree else ()
         ):
-            self.queues[node.name].activate_all()
+            self.activate_all(self.queues[node.name])
+
+    def activate_all(self, queue: ClusterQueue) -> None:
+        for group in queue.groups:
+            if not group.key.job_id:
+                self.waiting.activate(group)
+
+    def any_may_evict(self) -> bool:
+        return self._pool.victims.any_queue_evicts and any(q.evicts for q in self.with_groups)
 
     def why_stopped(self, queue: ClusterQueue) -> Why | None:
         for node in queue.node.path if self.stopped and queue.node else ():
@@ -61,12 +73,12 @@ class Backlog:
         return self._needs[key]
 
     def _enqueue(self, group: Group) -> None:
-        group.forget_need()
         group.account = self._pool.accounts.of(group.key.shape)
         group.queue = self.queues[group.account.queue]
         group.queue.groups[group] = None
+        self.with_groups.add(group.queue)
         if not group.key.job_id:
-            group.queue.park(group, ACTIVE)
+            self.waiting.activate(group)
 
     def group_of(self, job: Job) -> Group:
         return self.alone.get(job.id) or self.groups[_key(job, "")]
@@ -117,8 +129,9 @@ class Backlog:
         if group is None:
             group = self.groups[key] = Group(GroupKey(*key), self.need)
             self._enqueue(group)
+        elif group.is_parked or group.queue.active.groups.get(group):
+            self.waiting.touch(group)
         group.add(job)
-        group.queue.touch(group)
         if alone:
             self.alone[job.id] = group
             self.newly_alone.append(group)
@@ -126,13 +139,15 @@ class Backlog:
     def _leave(self, group: Group, job: Job) -> None:
         group.remove(job)
         if group.size:
-            group.queue.touch(group)
+            self.waiting.touch(group)
         else:
             self._disband(group)
 
     def _disband(self, group: Group) -> None:
-        group.queue.unpark(group)
+        self.waiting.remove(group)
         del group.queue.groups[group], self.groups[group.key]
+        if not group.queue.groups:
+            self.with_groups.discard(group.queue)
 
     def next_backoff_end_ms(self) -> int | None:
         while self._backoff_ends:

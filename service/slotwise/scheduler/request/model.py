@@ -108,8 +108,18 @@ class PlacementOption:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self.slots = sum(part.slots for part in parts)
-        self.fits_idle_farm = (-1, False)
-        """The layout of the hosts that this was last worked out for, and the answer."""
+        self.fits_idle_farm: tuple[int, bool | None] = (-1, False)
+        """The layout of the hosts that this was last worked out for, and the answer. That is None
+        if the search was cut short."""
+
+    def least(self, *, any_split: bool) -> dict[str, int]:
+        """The least that it takes of each resource. `any_split` disregards `span`."""
+        needs: dict[str, int] = {}
+        for part in self.parts:
+            hosts = 1 if any_split else part.fewest_hosts(part.slots)
+            for term in part.terms:
+                needs[term.resource] = needs.get(term.resource, 0) + term.total(part.slots, hosts)
+        return needs | {TASKS: 1}
 
 
 class Need:
