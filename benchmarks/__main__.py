@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import neighbours, scale, startup, throughput, workflows
+from benchmarks import neighbours, relays, scale, startup, throughput, workflows
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.long_requests import long_requests
@@ -41,6 +41,7 @@ PARTS = {
     "submit": startup.submit_process,
     "core": functools.partial(scheduler, "benchmarks.core"),
     "backlogs": functools.partial(scheduler, "benchmarks.backlogs"),
+    "relays": relays.relays,
     "requests": long_requests,
     "bots": scale.many_bots,
     "neighbour": neighbours.heavy_neighbour,

@@ -73,6 +73,8 @@ API = {
     "Attempts/ReportResults": BOTS,
     "Instructions/WatchInstructions": BOTS,
     "Instructions/AnswerInstruction": BOTS,
+    "Relays/OpenRelay": USERS,
+    "Relays/JoinRelay": BOTS,
     "Files/FindMissingFiles": USERS,
     "Files/UploadFile": USERS | BOTS,
     "Files/DownloadFile": USERS | BOTS,

@@ -45,6 +45,8 @@ PANELS = {
         "ls": Entry("ls:ls", "List tasks, or the elements of an array."),
         "show": Entry("show:show", "Show a task and its attempts."),
         "logs": Entry("logs:logs", "Print a task's output."),
+        "exec": Entry("reach:execute", "Run a further command inside a running task."),
+        "forward": Entry("reach:forward", "Connect a port here to one of a running task."),
         "why": Entry("why:why", "Say why a task waits, or waited."),
         "fetch": Entry("fetch:fetch", "Download the files that a task collected."),
         "cancel": Entry("change:cancel", "Cancel tasks, by id or by filter."),

@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import grpc
 
@@ -26,13 +26,16 @@ from slotwise.client.submitting import (
     send_batch,
     weight,
 )
-from slotwise.client.tasks import Output, has_ended, parse_state
+from slotwise.client.tasks import Output, Terminal, has_ended, parse_state
 from slotwise.common.batching import Batcher
 from slotwise.common.errors import InputError
 from slotwise.common.signals import signal_name
 from slotwise.common.suspension import SUSPENDED
 from slotwise.v1 import tasks_pb2 as pb
 from slotwise.v1.task_pb2 import File, LiveUse, Task
+
+if TYPE_CHECKING:
+    from slotwise.client.relays.relay import AsyncRelay
 
 Submittable = TaskSpec | Task | Sequence[str]
 """A description, the message itself, or just a command."""
@@ -329,6 +332,39 @@ class AsyncClient:
             request_id=request_id or new_request_id(),
         )
         return await self._calls.unary(self._calls.tasks.RetryTask, request)
+
+    async def exec(
+        self,
+        task_id: str,
+        command: Sequence[str],
+        *,
+        rank: int = 0,
+        env: Mapping[str, str] | None = None,
+        terminal: Terminal | None = None,
+    ) -> "AsyncRelay":
+        """Starts a further process in a running task. `env` goes on top of the task's variables."""
+        from slotwise.client.relays.opening import to_process
+
+        return await to_process(self._calls, task_id, command, rank, env or {}, terminal)
+
+    async def attach(
+        self, task_id: str, *, terminal: Terminal | None = None
+    ) -> "AsyncRelay | None":
+        """Waits for a task with `interactive` or `tty` to start, and connects to its command.
+
+        Returns None if the task ends without starting it.
+        """
+        from slotwise.client.relays.opening import to_command
+
+        return await to_command(self._calls, task_id, terminal)
+
+    async def open_port(
+        self, task_id: str, port: int, *, rank: int = 0, validate_only: bool = False
+    ) -> "AsyncRelay":
+        """Connects to a loopback port of a running task, or only checks that the caller may."""
+        from slotwise.client.relays.opening import to_port
+
+        return await to_port(self._calls, task_id, port, rank, validate_only=validate_only)
 
     async def fetch(
         self,

@@ -13,10 +13,13 @@ import grpc
 
 from slotwise.client.asynchronous import AsyncClient
 from slotwise.client.errors import SlotwiseError
+from slotwise.client.relays.blocking import Relay
 from slotwise.client.specs import PathLike
 from slotwise.client.stubs import RetryingChannel
+from slotwise.client.tasks import Terminal
 
 if TYPE_CHECKING:
+    from slotwise.client.relays.relay import AsyncRelay
     from slotwise.v1.admin_pb2_grpc import AdminStub
     from slotwise.v1.dashboard_pb2_grpc import DashboardStub
     from slotwise.v1.pools_pb2_grpc import PoolsStub
@@ -139,6 +142,16 @@ def _iterating(
     return iterate
 
 
+def _relaying(
+    method: Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, "AsyncRelay"]],
+) -> Callable[Concatenate["Client", Arguments], Relay]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Relay:
+        return Relay(self._loop.run(_bound(method, self._client, args, kwargs)), self._loop.run)
+
+    return call
+
+
 class Client:
     """The blocking client, with the methods of `AsyncClient`. Threads may share one."""
 
@@ -196,6 +209,13 @@ class Client:
     measure = _blocking(AsyncClient.measure)
     retry = _blocking(AsyncClient.retry)
     fetch = _blocking(AsyncClient.fetch)
+    exec = _relaying(AsyncClient.exec)
+    open_port = _relaying(AsyncClient.open_port)
+
+    def attach(self, task_id: str, *, terminal: Terminal | None = None) -> Relay | None:
+        """See `AsyncClient.attach`."""
+        relay = self._loop.run(self._client.attach(task_id, terminal=terminal))
+        return Relay(relay, self._loop.run) if relay else None
 
     @functools.cached_property
     def _channel(self) -> grpc.Channel:

@@ -124,6 +124,11 @@ class TaskSpec(SliceSpec):
     merge_streams: Annotated[bool, o.Switch(
         WORLD, "Send stderr to stdout, in the order written.",
         label="Streams", shown="merged")] = False
+    interactive: Annotated[bool, o.Switch(
+        WORLD, "With `run`, pass on stdin.", flags="--interactive -i", label="Interactive")] = False
+    tty: Annotated[bool, o.Switch(
+        WORLD, "With `run`, give it a terminal, and pass on stdin.",
+        flags="--tty -t", label="Terminal")] = False
 # fmt: on
 
 

@@ -19,6 +19,15 @@ class Output(NamedTuple):
     rank: int
 
 
+class Terminal(NamedTuple):
+    """The terminal that a process is to have."""
+
+    rows: int = 24
+    columns: int = 80
+    type: str = "dumb"
+    """The value of TERM."""
+
+
 def has_ended(task: Task) -> bool:
     return task.state >= Task.SUCCEEDED
 

@@ -4,11 +4,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from slotwise.client import Client, SlotwiseError, Task, has_ended, succeeded, task_filter
 from slotwise.client.tasks import by_folder, is_array
+from slotwise.terminal.console import own_terminal
 from slotwise.terminal.describe import detail, outcome, some_of
+from slotwise.terminal.interactive import converse, pass_stdin
 from slotwise.terminal.notices import say_notices
 from slotwise.terminal.output import say
 from slotwise.terminal.streams import copy_output, ids_with_output
@@ -18,8 +20,11 @@ _PATIENCE_SECONDS = 3
 
 def attend(client: Client, store: Callable[[], list[Task]]) -> int | None:
     """Stores tasks and shows their output. Returns the exit code, if there is one."""
-    with cancelled_if_interrupted(client, store) as tasks:
+    # The relay outlasts a cancel, or the task would end as if it had broken.
+    with ExitStack() as relays, cancelled_if_interrupted(client, store) as tasks:
         with _explaining_a_long_wait(client, tasks[0].id):
+            if tasks[0].interactive or tasks[0].tty:
+                _give_input(client, tasks[0], relays)
             for task in tasks:
                 for task_id in ids_with_output(client, task, follow=True):
                     _show_every_attempt(client, task_id)
@@ -29,6 +34,16 @@ def attend(client: Client, store: Callable[[], list[Task]]) -> int | None:
         _report(task, is_alone=len(ended) == 1)
     failed = next((task for task in ended if not succeeded(task)), None)
     return exit_code(client, failed) if failed else 0
+
+
+def _give_input(client: Client, task: Task, relays: ExitStack) -> None:
+    """Lends the command this terminal until it exits, or starts to send it stdin."""
+    if relay := client.attach(task.id, terminal=own_terminal() if task.tty else None):
+        relays.enter_context(relay)
+        if task.tty:
+            converse(relay, passes_stdin=True, tty=True)
+        else:
+            pass_stdin(relay)
 
 
 def exit_code(client: Client, failed: Task) -> int | None:

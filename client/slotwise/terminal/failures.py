@@ -10,6 +10,7 @@ from slotwise.terminal.output import say
 
 FAILED = 1
 BAD_USAGE = 2
+NO_EXIT_CODE = 125
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 

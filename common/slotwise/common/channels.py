@@ -70,9 +70,13 @@ def open_channel(address: str, tls_ca: Path | None = None) -> grpc.Channel:
     return grpc.insecure_channel(address, _OPTIONS)
 
 
-def open_async_channel(address: str, tls_ca: Path | None = None) -> grpc.aio.Channel:
+def open_async_channel(
+    address: str, tls_ca: Path | None = None, certified_name: str = ""
+) -> grpc.aio.Channel:
+    """The server's certificate must be good for `certified_name`, or else for its address."""
     if credentials := _credentials(address, tls_ca):
-        return grpc.aio.secure_channel(address, credentials, _OPTIONS)
+        named = [("grpc.ssl_target_name_override", certified_name)] if certified_name else []
+        return grpc.aio.secure_channel(address, credentials, [*_OPTIONS, *named])
     return grpc.aio.insecure_channel(address, _OPTIONS)
 
 

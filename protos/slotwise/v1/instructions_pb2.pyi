@@ -67,23 +67,53 @@ class JoinRelay(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RELAY_ID_FIELD_NUMBER: _builtins.int
-    API_ADDRESS_FIELD_NUMBER: _builtins.int
+    API_FIELD_NUMBER: _builtins.int
     relay_id: _builtins.str
-    api_address: _builtins.str
-    """Where other APIs reach the one that has the client's call."""
+    @_builtins.property
+    def api(self) -> Global___ApiLocation:
+        """The API that has the client's call."""
+
     def __init__(
         self,
         *,
         relay_id: _builtins.str = ...,
-        api_address: _builtins.str = ...,
+        api: Global___ApiLocation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["api", b"api"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_address", b"api_address", "relay_id", b"relay_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "relay_id", b"relay_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JoinRelay: _TypeAlias = JoinRelay  # noqa: Y015
+
+@_typing.final
+class ApiLocation(_message.Message):
+    """How other APIs reach one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    USES_TLS_FIELD_NUMBER: _builtins.int
+    CERTIFIED_NAME_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    uses_tls: _builtins.bool
+    certified_name: _builtins.str
+    """A name on its certificate."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        uses_tls: _builtins.bool = ...,
+        certified_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certified_name", b"certified_name", "uses_tls", b"uses_tls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApiLocation: _TypeAlias = ApiLocation  # noqa: Y015
 
 @_typing.final
 class SendSignal(_message.Message):

@@ -229,6 +229,8 @@ class Task(_message.Message):
     MERGE_STREAMS_FIELD_NUMBER: _builtins.int
     ENV_TEMPLATES_FIELD_NUMBER: _builtins.int
     MAKE_CWD_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
+    TTY_FIELD_NUMBER: _builtins.int
     SUBMIT_ENV_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
     WARNING_SIGNAL_FIELD_NUMBER: _builtins.int
@@ -281,6 +283,12 @@ class Task(_message.Message):
     """Give the command one pipe for both streams, which keeps their order. All is then STDOUT."""
     make_cwd: _builtins.bool
     """Read `cwd` as a template, and make that directory if the bot lacks it."""
+    interactive: _builtins.bool
+    """The command waits for a client to open a relay to it, which is then its stdin. It implies
+    `no_rerun`.
+    """
+    tty: _builtins.bool
+    """The same, but all its streams are a terminal, and its output is not stored."""
     umask: _builtins.int
     """For the files that the command and its streams create. The default is the bot's."""
     id: _builtins.str
@@ -435,6 +443,8 @@ class Task(_message.Message):
         merge_streams: _builtins.bool = ...,
         env_templates: _abc.Mapping[_builtins.str, Global___Template] | None = ...,
         make_cwd: _builtins.bool = ...,
+        interactive: _builtins.bool = ...,
+        tty: _builtins.bool = ...,
         submit_env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         umask: _builtins.int | None = ...,
         warning_signal: Global___WarningSignal | None = ...,
@@ -460,7 +470,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -9,6 +9,7 @@ from slotwise.api.services import Services
 from slotwise.api.settings import ApiSettings
 from slotwise.db.database import watched_database
 from slotwise.db.migrate import wait_for_schema
+from slotwise.relays.peers import own_location
 from slotwise.server.metrics import serve_metrics
 from slotwise.server.roll_call import Presence
 from slotwise.server.rpc import RpcServer
@@ -25,6 +26,7 @@ async def listening(settings: ApiSettings, services: Services) -> AsyncIterator[
     for descriptor, servicer in services.servicers.items():
         server.add(descriptor, servicer)
     port = await server.start()
+    services.switchboard.location = own_location(settings, settings.peer_address, port)
     presence = Presence(services.database, services.listener)
     jobs = (presence, services.listener, services.watcher, services.courier)
     background = [asyncio.create_task(job.run()) for job in jobs]

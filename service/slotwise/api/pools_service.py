@@ -6,7 +6,7 @@ from typing import Any
 from slotwise.db.database import Database
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
-from slotwise.tasks.relay import LeaderRelay, pool_of
+from slotwise.tasks.leader_calls import LeaderCaller, pool_of
 from slotwise.tasks.rules import RulesCache, refuse_to_strand_tasks
 from slotwise.v1 import pools_pb2
 
@@ -16,15 +16,15 @@ _Method = Callable[["PoolsService", Any, Call], Awaitable[Any]]
 def _passed_on(name: str, *roles: Role) -> _Method:
     @allow(*roles)
     async def method(self: "PoolsService", request: Any, call: Call) -> Any:
-        return await self._relay.ask_leader(name, request, call)
+        return await self._leader_caller.ask_leader(name, request, call)
 
     return method
 
 
 class PoolsService:
-    def __init__(self, database: Database, relay: LeaderRelay, rules: RulesCache) -> None:
+    def __init__(self, database: Database, leader_caller: LeaderCaller, rules: RulesCache) -> None:
         self._database = database
-        self._relay = relay
+        self._leader_caller = leader_caller
         self._rules = rules
 
     get_farm = _passed_on("GetFarm", *READERS)
@@ -45,7 +45,7 @@ class PoolsService:
     ) -> pools_pb2.ApplyFarmResponse:
         await refuse_to_strand_tasks(self._database, pool_of(request), request.text)
         try:
-            reply: pools_pb2.ApplyFarmResponse = await self._relay.ask_leader(
+            reply: pools_pb2.ApplyFarmResponse = await self._leader_caller.ask_leader(
                 "ApplyFarm", request, call
             )
             return reply
@@ -56,4 +56,4 @@ class PoolsService:
     def export_recording(
         self, request: pools_pb2.ExportRecordingRequest, call: Call
     ) -> AsyncIterator[pools_pb2.RecordingChunk]:
-        return self._relay.export_recording(request, call)
+        return self._leader_caller.export_recording(request, call)

@@ -9,4 +9,6 @@ class ApiSettings(ListenSettings):
     """`HOST:PORT` or `off`. By default the dashboard is on `listen`'s host, at port 7472."""
     web_url: str = ""
     """Where browsers reach the dashboard, if that is through a proxy or load balancer."""
+    peer_address: str | None = None
+    """Where other APIs reach this one, to pass relays on. By default, where it listens."""
     max_unfinished_per_user: PositiveInt = 5_000_000

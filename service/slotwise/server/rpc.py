@@ -217,7 +217,22 @@ class RpcServer:
             except Exception as error:
                 await _abort(context, error)
 
+        async def converse(requests: AsyncIterator[bytes], context: Context) -> None:
+            try:
+                call = await self._admit(handle, context)
+                # No turn is taken for a large message, since it may wait long for its reader.
+                decoded = (_decoded(kind, data) async for data in requests)
+                with self._counted(call):
+                    async with aclosing(handle(decoded, call)) as messages:
+                        async for message in messages:
+                            await context.write(message)
+            except Exception as error:
+                if not (context.done() or isinstance(error, grpc.aio.InternalError)):
+                    await _abort(context, error)
+
         encode = GetMessageClass(method.output_type).SerializeToString
+        if method.server_streaming and method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(converse, None, encode)
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(replies, None, encode)
         if method.client_streaming:

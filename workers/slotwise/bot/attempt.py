@@ -1,6 +1,7 @@
 """What `protocol` and `running` share: a claimed attempt, and the interface that runs it."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.output import OutputQueue
+from slotwise.common.waiting import wait_for
 from slotwise.v1.attempts_pb2 import AttemptRef
 from slotwise.v1.scheduling_pb2 import Eviction, Placement
 from slotwise.v1.task_pb2 import Attempt, Task
@@ -34,6 +36,8 @@ class ProcessControl(Protocol):
     def tell(self, message: wire.ControlMessage) -> None: ...
 
     def measure(self) -> Awaitable[wire.CommandUse]: ...
+
+    def offer(self, tether: socket.socket, request: wire.WithTether) -> bool: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +74,20 @@ class ClaimedAttempt:
     """Set while a keeper has processes of the attempt."""
     early_messages: list[wire.ControlMessage] = field(default_factory=list)
     """What the keeper is to be told as soon as there is one."""
+    has_relay: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when the relay comes that an interactive command or a member on standby waits for."""
+    client_input: tuple[socket.socket, wire.StartProcess] | None = None
+    """The tether of an interactive command's relay, and the request to send with it."""
+    why_not_run: str = ""
+    """Why a member on standby could not start its relays' processes, or lost them."""
+    open_relays: int = 0
+    is_closed: bool = False
+    stands_by: bool = False
+    """It only holds this host, for a command that runs on another."""
+
+    @property
+    def is_interactive(self) -> bool:
+        return (self.task.interactive or self.task.tty) and not self.placement.rank
 
     def reserved(self, resource: str) -> int:
         """Returns how much of the resource it has on this host."""
@@ -85,6 +103,7 @@ class ClaimedAttempt:
 
     def close(self) -> None:
         """Frees what the attempt holds, once the farm has taken its result or refused it."""
+        self.is_closed = True
         while self.on_close:
             self.on_close.pop()()
         self.output.close()
@@ -94,6 +113,14 @@ class ClaimedAttempt:
         self.stop = self.stop or stop
         if self.on_stop:
             self.on_stop(stop)
+
+    async def wait_for_relay(self, seconds: float | None = None) -> bool:
+        """Returns whether one came before the time was up and before a stop."""
+        self.on_stop = lambda _: self.has_relay.set()
+        if not self.stop:
+            await wait_for(self.has_relay, seconds)
+        self.on_stop = None
+        return self.has_relay.is_set() and not self.stop
 
     async def stopped(self) -> StopRequest:
         asked = asyncio.Event()

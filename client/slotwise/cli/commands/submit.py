@@ -18,16 +18,15 @@ from slotwise.client.specs import FLOW, OPTIONS, to_message
 from slotwise.client.submitting import MAX_BATCH_BYTES, MAX_BATCH_TASKS, new_request_id
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.terminal.connect import connect
-from slotwise.terminal.failures import report_failure
+from slotwise.terminal.failures import NO_EXIT_CODE, report_failure
 from slotwise.terminal.output import print_json, print_json_list, say
-
-NO_EXIT_CODE = 125
 
 # These say how tasks are submitted, and are no part of any task.
 _REQUEST_ID = Text(None, "KEY", "The same key gives the same task, not a second.")
 _EACH = Text(FLOW, "FILE", "A task for each line, which replaces {} or is appended.")
 _FILE = Text(FLOW, "FILE", "A task, or a graph of them, in YAML or JSON.", flags="--file -f")
 _JSON = Switch(None, "Print JSON.").named("json")
+_STDIN_NAMES = {"-", "/dev/stdin"}
 _OPTIONS = [
     *OPTIONS.values(),
     *(_REQUEST_ID.named("request_id"), _EACH.named("each"), _FILE.named("file")),
@@ -44,11 +43,14 @@ class _Work:
     is_file: bool = False
     is_list: bool = False
     """The tasks are independent, so they need not fit in one call."""
+    is_interactive: bool = False
 
 
 def _submit(options: dict[str, Any]) -> None:
     """Submit a command and print its id. With --each or --file, print one id on each line."""
     work = _read(options)
+    if work.is_interactive:
+        raise InputError("an interactive task needs a client to stay with it; use `slotwise run`")
     with connect(start_local_farm=True) as client:
         tasks = _store(client, work, _prepare(client, work))
         if "json" not in options:
@@ -68,9 +70,14 @@ def _run(options: dict[str, Any]) -> None:
     code is that of the first that failed.
     """
     from slotwise.terminal.attached import attend
+    from slotwise.terminal.interactive import say_if_stdin_is_unread
 
     try:
         work = _read(options)
+        if work.is_interactive and work.count != 1:
+            raise InputError("there is one stdin, so an interactive task must be the only one")
+        if not (work.is_interactive or _STDIN_NAMES & {options.get("each"), options.get("file")}):
+            say_if_stdin_is_unread()
         with connect(start_local_farm=True) as client:
             batches = list(_prepare(client, work))
             code = attend(client, lambda: list(_store(client, work, iter(batches))))
@@ -95,21 +102,25 @@ def _read(options: dict[str, Any]) -> _Work:
         to_message(TaskSpec(command or ["any"], **given))
     except FieldError as error:
         raise InputError(f"{option_name(str(error.path[0]))}: {error}") from None
+    is_interactive = "interactive" in given or "tty" in given
     if "file" in options:
         from slotwise.cli.taskfile import read_task_file
 
         if command or "each" in options:
             raise InputError("--file names its own commands, so give no command and no --each")
         specs = read_task_file(options["file"], given)
-        return _Work(iter(specs), len(specs), request_id, is_file=True)
+        is_interactive = any(spec.interactive or spec.tty for spec in specs)
+        return _Work(
+            iter(specs), len(specs), request_id, is_file=True, is_interactive=is_interactive
+        )
     if "each" in options:
         from slotwise.cli.each import read_list
 
         count, listed = read_list(options["each"], TaskSpec(command, **given))
-        return _Work(listed, count, request_id, is_list=True)
+        return _Work(listed, count, request_id, is_list=True, is_interactive=is_interactive)
     if not command:
         raise InputError("there is no command; put it after --, as in `slotwise run -- echo hi`")
-    return _Work(iter([TaskSpec(command, **given)]), 1, request_id)
+    return _Work(iter([TaskSpec(command, **given)]), 1, request_id, is_interactive=is_interactive)
 
 
 def _prepare(client: Client, work: _Work) -> Iterator[list[Task]]:

@@ -14,9 +14,9 @@ from slotwise.common.suspension import SUSPENDED
 from slotwise.common.times import to_duration
 from slotwise.server.errors import RefusedError
 from slotwise.server.rpc import Call
+from slotwise.tasks.leader_calls import LeaderCaller
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.relay import LeaderRelay
 from slotwise.tasks.reservations import fill_demand
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.dependencies import open_dependencies
@@ -42,11 +42,11 @@ _NO_BACKEND = PendingReason(
 
 class Explainer:
     def __init__(
-        self, store: TaskStore, finder: TaskFinder, relay: LeaderRelay, rules: RulesCache
+        self, store: TaskStore, finder: TaskFinder, leader_caller: LeaderCaller, rules: RulesCache
     ) -> None:
         self._store = store
         self._finder = finder
-        self._relay = relay
+        self._leader_caller = leader_caller
         self._rules = rules
 
     async def reasons(self, views: Sequence[View], call: Call) -> dict[int, PendingReason]:
@@ -65,7 +65,9 @@ class Explainer:
                 pool=pool, reservation_ids=filter(None, ids.values())
             )
             try:
-                reply = await self._relay.ask_leader("ListPendingReasons", request, _aside(call))
+                reply = await self._leader_caller.ask_leader(
+                    "ListPendingReasons", request, _aside(call)
+                )
             except RefusedError:
                 reasons |= dict.fromkeys(ids, _NO_BACKEND)
             else:
@@ -94,7 +96,7 @@ class Explainer:
         elif task.HasField("end_time"):
             request.end_time.CopyFrom(task.end_time)
         try:
-            explanation: pools_pb2.Explanation = await self._relay.ask_leader(
+            explanation: pools_pb2.Explanation = await self._leader_caller.ask_leader(
                 "ExplainWait", request, call
             )
         except RefusedError as refusal:
@@ -138,7 +140,7 @@ class Explainer:
         fill_demand(request.demand, task, part)
         request.demand.queue = task.queue
         with suppress(RefusedError):
-            reply = await self._relay.ask_leader("CheckDemand", request, _aside(call))
+            reply = await self._leader_caller.ask_leader("CheckDemand", request, _aside(call))
             if reply.HasField("obstacle"):
                 reason, message = reply.obstacle.reason, reply.obstacle.message
                 return [f"no host of the pool could ever hold this task ({reason}): {message}"]

@@ -14,6 +14,7 @@ _ITEMS_KEPT = 20
 
 _PUBLIC_OPTIONS = """
     project notify_on
+    interactive tty
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
     warning_signal make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905

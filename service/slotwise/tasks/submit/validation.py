@@ -72,6 +72,9 @@ def check_task(task: Task) -> None:
                 _CHECKS.get(field.name, _any_option)(value)
             except InputError as error:
                 raise invalid(f"task.{field.name}", str(error)) from None
+    if task.interactive or task.tty:
+        _check_interactive(task)
+        task.no_rerun = True
     if task.no_rerun and task.retries:
         raise invalid("task.retries", "a task that may not run again cannot have retries")
     if task.notify_on and not task.notify:
@@ -80,6 +83,15 @@ def check_task(task: Task) -> None:
         raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
     if task.merge_streams and task.stderr_file.path:
         raise invalid("task.stderr_file", "with merged streams, there is no stderr to write to it")
+
+
+def _check_interactive(task: Task) -> None:
+    for field in ("array", "retries"):
+        if getattr(task, field):
+            raise invalid(f"task.{field}", "an interactive task runs once, as its input comes once")
+    for field in ("stdout_file", "stderr_file"):
+        if task.tty and getattr(task, field).path:
+            raise invalid(f"task.{field}", "what is written to a terminal is never stored")
 
 
 def _any_option(value: object) -> None:

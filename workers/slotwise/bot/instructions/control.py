@@ -6,7 +6,7 @@ from slotwise.bot.attempt import ClaimedAttempt, StopRequest
 from slotwise.bot.keeper import wire
 from slotwise.v1.instructions_pb2 import Answer, Delivery
 from slotwise.v1.scheduling_pb2 import Eviction
-from slotwise.v1.task_pb2 import Attempt, Task
+from slotwise.v1.task_pb2 import Attempt
 
 _MEASURE_SECONDS = 2.0
 
@@ -14,7 +14,7 @@ _MEASURE_SECONDS = 2.0
 async def send_signal(attempt: ClaimedAttempt, delivery: Delivery) -> Answer:
     signal = delivery.instruction.send_signal
     # A member that only holds its host has no command to come, so there is none to keep it for.
-    if attempt.processes or not attempt.placement.rank or attempt.task.launch == Task.ALL:
+    if attempt.processes or not attempt.stands_by:
         _tell(attempt, wire.SignalCommand(signal.name, signal.first_process_only))
     return Answer()
 

@@ -1,12 +1,15 @@
 """A keeper's end of its socket."""
 
+import _socket
 import os
 import select
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.custody import Custody
+from slotwise.bot.keeper.relays.tether import Tether, receive
 from slotwise.bot.keeper.wire import SOCKET_FD
 
 
@@ -21,7 +24,9 @@ class BotSocket:
         self._custody = custody
         os.set_inheritable(SOCKET_FD, False)
         os.set_blocking(SOCKET_FD, False)
+        self._socket = _socket.socket(fileno=SOCKET_FD)
         self._received = bytearray()
+        self._tethers: deque[Tether] = deque()
         self.unsent = bytearray()
 
     def queue(self, message: wire.FromKeeper) -> None:
@@ -38,9 +43,11 @@ class BotSocket:
 
     def receive_some(self) -> None:
         try:
-            data = os.read(SOCKET_FD, 2**16)
+            data, descriptor = receive(self._socket, 2**16)
         except ConnectionError:
-            data = b""
+            data, descriptor = b"", None
+        if descriptor is not None:
+            self._tethers.append(Tether(descriptor))
         if not data:
             raise BotGoneError
         self._received += data
@@ -50,6 +57,10 @@ class BotSocket:
         for message in wire.unframe(self._received):
             self._custody.note(message)
             yield message
+
+    def take_tether(self) -> Tether | None:
+        """Returns what came with the last message. A keeper with no descriptor free loses it."""
+        return self._tethers.popleft() if self._tethers else None
 
     def read_last_messages(self) -> None:
         """Lets the custody see what the bot sent just before it went away."""

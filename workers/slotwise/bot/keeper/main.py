@@ -18,6 +18,8 @@ from slotwise.bot.keeper.files.streams import OutputStreams
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.bot.keeper.marks import set_mark
 from slotwise.bot.keeper.monitor import CommandMonitor
+from slotwise.bot.keeper.relays.tether import Tether
+from slotwise.bot.keeper.relays.tethered import Tethered
 from slotwise.bot.keeper.task_view import view_task
 from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, ProcessTree, prctl
 from slotwise.bot.keeper.world import CommandWorld
@@ -36,6 +38,8 @@ class Keeper:
         self._user: wire.User = None
         self._identity: Identity | None = None
         """The user of the last command, or of the last file that was read."""
+        self._client: tuple[Tether, wire.StartProcess] | None = None
+        """The relay that the next command gets its input from."""
 
     def serve(self) -> None:
         try:
@@ -49,13 +53,27 @@ class Keeper:
             while True:
                 match request := self._socket.wait_for_message():
                     case wire.RunCommand():
-                        self._custody.begin(request)
+                        if "command" in request.task:
+                            self._custody.begin(request)
                         self._socket.queue(self._run(request))
+                        self._let_client_go()
+                    case wire.StartProcess(command=[]) if tether := self._socket.take_tether():
+                        self._client = tether, request
+                    case wire.StartProcess() | wire.MakeSockets() if (
+                        tether := self._socket.take_tether()
+                    ):
+                        # Its attempt has just ended.
+                        tether.close()
                     case wire.ReadFile():
                         self._socket.queue(self._read(request))
         except BotGoneError:
             self._socket.read_last_messages()
             self._custody.write_before_exit()
+
+    def _let_client_go(self) -> None:
+        if self._client:
+            self._client[0].close()
+        self._client = None
 
     def _enter_sandbox(self) -> None:
         if self._settings.sandbox:
@@ -75,6 +93,11 @@ class Keeper:
         )
         world = CommandWorld(request, task, self._settings)
         driver = choose_driver(task, self._settings)
+
+        def spawn(process: ProcessSpec) -> int:
+            with world.spawning():
+                return driver.spawn(process)
+
         try:
             identity = find_identity(request.user, may_be_root=request.may_be_root)
             self._user, self._identity = request.user, identity
@@ -82,8 +105,11 @@ class Keeper:
             cwd = directory.enter(identity)
             env = world.environment(identity, in_scratch=directory.is_scratch) | {"PWD": cwd}
             process = ProcessSpec(list(task.command), env, identity, streams.open(identity))
-            with world.spawning():
-                pid = driver.spawn(process)
+            tethered = Tethered(spawn, process)
+            if self._client:
+                pid: int | None = tethered.start_first(*self._client)
+            else:
+                pid = spawn(process) if process.command else None
         except (StartError, OSError) as error:
             driver.close()
             streams.close()
@@ -97,11 +123,18 @@ class Keeper:
                 directory.leave(),
                 run_seconds=time.monotonic() - request.claimed_at,
             )
-        tree = ProcessTree(pid, self._settings.mark)
+        tree = ProcessTree(pid, self._settings.mark, tethered.note_exit)
         monitor = CommandMonitor(
-            task, request.straggler_seconds, tree, streams, self._socket, self._child_exits
+            task,
+            request.straggler_seconds,
+            tree,
+            streams,
+            tethered,
+            self._socket,
+            self._child_exits,
         )
-        monitor.run(announces_scratch=directory.is_scratch)
+        monitor.run(announces_scratch=directory.is_scratch and pid is not None)
+        tethered.close()
         streams.close()
         killed_for_memory = driver.close() and monitor.ending == wire.EXITED
         ended = wire.CommandEnded(

@@ -11,6 +11,7 @@ from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
 from slotwise.bot.keeper.clock import CommandClock
 from slotwise.bot.keeper.files.streams import OutputStreams
+from slotwise.bot.keeper.relays.tethered import Tethered
 from slotwise.bot.keeper.task_view import seconds
 from slotwise.bot.keeper.tree import ProcessTree
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
@@ -39,6 +40,7 @@ class CommandMonitor:
         straggler_seconds: float,
         tree: ProcessTree,
         streams: OutputStreams,
+        tethered: Tethered,
         socket: BotSocket,
         child_exits: int,
     ) -> None:
@@ -46,6 +48,7 @@ class CommandMonitor:
         self._straggler_seconds = straggler_seconds
         self._tree = tree
         self._streams = streams
+        self._tethered = tethered
         self._socket = socket
         self._child_exits = child_exits
         self._pipes = list(streams.pipes)
@@ -72,6 +75,7 @@ class CommandMonitor:
             self._end(wire.STOPPED, 0)
         finally:
             # Processes are left only if the bot died or this code failed.
+            self._tree.awaits_processes = False
             while not self._tree.gone:
                 self._tree.signal(signal.SIGKILL)
                 time.sleep(_KILL_AGAIN_SECONDS / 10)
@@ -80,7 +84,8 @@ class CommandMonitor:
 
     def _wait(self) -> None:
         socket = self._socket
-        readers = [wire.SOCKET_FD, self._child_exits]
+        tethers = self._tethered.descriptors()
+        readers = [wire.SOCKET_FD, self._child_exits, *tethers]
         if len(socket.unsent) < _MAX_UNSENT_BYTES:
             readers += self._pipes
         timeout = min(
@@ -99,9 +104,12 @@ class CommandMonitor:
         # Without a subreaper, the rest of the group ends unannounced.
         if self._child_exits in readable or self._tree.exit_code is not None:
             self._reap()
+        hung_up = self._tethered.among(readable)
         if wire.SOCKET_FD in readable:
             socket.receive_some()
             self._obey()
+        # After the bot's messages, so that a command is stopped before its input is closed.
+        self._tethered.drop(hung_up)
         if writable:
             socket.send_some()
 
@@ -111,6 +119,7 @@ class CommandMonitor:
         was_running = self._tree.exit_code is None
         self._tree.reap()
         if was_running and self._tree.exit_code is not None and not self._terminated:
+            self._tethered.hang_up()
             if self.clock.is_in_overtime and not self._is_ending:
                 self.ending = wire.OUT_OF_TIME
             # Only a first process that was warned alone speaks for the rest by exiting.
@@ -127,10 +136,19 @@ class CommandMonitor:
                     self._tree.signal_by_name(name, first_process_only=first_process_only)
                 case wire.SetClock() if not self._is_ending:
                     self._set_clock(message)
+                case wire.StartProcess() | wire.MakeSockets() if (
+                    tether := self._socket.take_tether()
+                ):
+                    self._tethered.serve(tether, message, self._why_no_relay())
                 case wire.MeasureCommand():
                     memory_bytes, cpu_seconds = self._tree.measure()
                     peak_bytes = max(memory_bytes, self._tree.peak_memory_bytes)
                     self._socket.queue(wire.CommandUse(memory_bytes, peak_bytes, cpu_seconds))
+
+    def _why_no_relay(self) -> str:
+        if self._tree.exit_code is not None or self._tree.gone or self._terminated:
+            return "the attempt is ending"
+        return "the task is suspended; resume it first" if self.clock.is_suspended else ""
 
     def _set_clock(self, setting: wire.SetClock) -> None:
         if setting.suspended:
@@ -168,6 +186,7 @@ class CommandMonitor:
 
     def _end(self, ending: str, max_grace_seconds: float = _NEVER, *, evicts: bool = False) -> None:
         """Starts to end the processes. If the command has exited already, its ending stays."""
+        self._tree.awaits_processes = False
         self._reap()
         task, warning = self._task, self._task.warning_signal
         if not self._is_ending and not self._tree.gone:
@@ -195,6 +214,8 @@ class CommandMonitor:
     def _terminate(self, number: int) -> None:
         self._terminated, self._terminate_at = True, _NEVER
         self._tree.signal(number)
+        # A shell on a terminal ignores SIGTERM.
+        self._tethered.hang_up(only_terminals=True)
 
     def _name_stragglers(self) -> None:
         names = sorted(set(self._tree.names()))

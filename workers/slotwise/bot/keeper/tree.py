@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from slotwise.bot.keeper.marks import marked
@@ -21,8 +22,12 @@ def prctl(option: int, value: int) -> None:
 
 
 class ProcessTree:
-    def __init__(self, leader: int, mark: int) -> None:
+    def __init__(self, leader: int | None, mark: int, on_exit: Callable[[int, int], None]) -> None:
+        """`on_exit` gets the id and the exit code of each child that ends."""
         self._leader = leader
+        self._on_exit = on_exit
+        self.awaits_processes = leader is None
+        """With no first process, it is not gone merely because it is empty."""
         self._mark = mark
         self.exit_code: int | None = None
         """The exit code of the command's first process, once that has ended."""
@@ -36,22 +41,25 @@ class ProcessTree:
                 pid, status, usage = child
                 self.cpu_seconds += usage.ru_utime + usage.ru_stime
                 self.memory.note_exit(usage.ru_maxrss)
+                code = os.waitstatus_to_exitcode(status)
+                code = code if code >= 0 else 128 - code
+                self._on_exit(pid, code)
                 if pid == self._leader and self.exit_code is None:
-                    code = os.waitstatus_to_exitcode(status)
-                    self.exit_code = code if code >= 0 else 128 - code
+                    self.exit_code = code
         except ChildProcessError:
-            self.gone = sys.platform == "linux" or not _signal(-self._leader, 0)
+            has_group = sys.platform != "linux" and self._leader and _signal(-self._leader, 0)
+            self.gone = not (has_group or self.awaits_processes)
 
     def signal(self, number: int) -> None:
         """Signals each process once. The group goes in one call, which no fork can outrun."""
         pids = self._pids()
         # With its leader reaped, the group's number could be anyone's once the group is empty.
-        by_group = self.exit_code is None or sys.platform != "linux"
-        if by_group:
-            _signal(-self._leader, number)
+        group = self._leader if self.exit_code is None or sys.platform != "linux" else None
+        if group:
+            _signal(-group, number)
         for pid in pids:
             with suppress(ProcessLookupError):
-                if not by_group or os.getpgid(pid) != self._leader:
+                if not group or os.getpgid(pid) != group:
                     _signal(pid, number)
 
     def signal_by_name(self, name: str, *, first_process_only: bool) -> None:
@@ -61,7 +69,7 @@ class ProcessTree:
             number += int(offset or 0)
             if not first_process_only:
                 self.signal(number)
-            elif self.exit_code is None:
+            elif self._leader and self.exit_code is None:
                 _signal(self._leader, number)
 
     def resume(self) -> None:

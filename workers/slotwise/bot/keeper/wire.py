@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args
 
 SOCKET_FD = 3
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
 
 # The values of `CommandEnded.ending`.
 EXITED = "exited"
@@ -55,7 +55,10 @@ class RunCommand(NamedTuple):
     """The bot asks for an attempt's command to be run. `CommandEnded` answers it."""
 
     task: dict[str, Any]
-    """The task's options, for `view_task`. The other fields are what only the bot can work out."""
+    """The task's options, for `view_task`. The other fields are what only the bot can work out.
+
+    It has no command on a host that only stands by, where the keeper serves relays until stopped.
+    """
     env: dict[str, str]
     user: User
     may_be_root: bool
@@ -106,6 +109,32 @@ class CommandUse(NamedTuple):
     memory_bytes: int = 0
     peak_memory_bytes: int = 0
     cpu_seconds: float = 0.0
+
+
+class StartProcess(NamedTuple):
+    """The bot asks for a process for a relay. A tether comes with it, and carries the answers."""
+
+    command: list[str]
+    """Empty for the command of the `RunCommand` that follows."""
+    env: dict[str, str]
+    window_size: tuple[int, int] | None
+    """The rows and columns of its terminal, if it is to have one."""
+
+
+class MakeSockets(NamedTuple):
+    """The bot asks for sockets that belong to the attempt's user. A tether comes with it."""
+
+
+class Started(NamedTuple):
+    """The relay's descriptors come with this."""
+
+
+class NotStarted(NamedTuple):
+    error: str
+
+
+class ProcessExited(NamedTuple):
+    exit_code: int
 
 
 class InScratch(NamedTuple):
@@ -171,7 +200,9 @@ CustodyMessage = OutputMoved | WriteRecord | ForgetRecord
 ControlMessage = SignalCommand | SetClock | MeasureCommand
 FromBot = ControlMessage | KeeperSettings | RunCommand | StopCommand | ReadFile | CustodyMessage
 FromKeeper = Ready | CommandUse | InScratch | OutputWritten | CommandEnded | FileData
-Message = FromBot | FromKeeper
+WithTether = StartProcess | MakeSockets
+OverTether = Started | NotStarted | ProcessExited
+Message = FromBot | FromKeeper | WithTether | OverTether
 
 _CLASSES = {one.__name__: one for one in get_args(Message)}
 

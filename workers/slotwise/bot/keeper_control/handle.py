@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -68,6 +69,21 @@ class KeeperHandle(asyncio.Protocol):
     def tell(self, message: wire.FromBot) -> None:
         if self.alive:
             self._transport.write(wire.frame(message))
+
+    def offer(self, tether: socket.socket, request: wire.WithTether) -> bool:
+        """Sends the request with the tether, and closes that. Returns False if it must wait."""
+        # A descriptor can't go through the transport, nor ahead of what that still holds.
+        if not self.alive or self.has_unsent:
+            return False
+        data, number = wire.frame(request), self._transport.get_extra_info("socket").fileno()
+        with socket.socket(fileno=os.dup(number)) as same:
+            try:
+                sent_bytes = socket.send_fds(same, [data], [tether.fileno()])
+            except BlockingIOError:
+                return False
+        self._transport.write(data[sent_bytes:])
+        tether.close()
+        return True
 
     def measure(self) -> asyncio.Future[wire.CommandUse]:
         """Asks what the command uses. No answer comes if it has just ended."""

@@ -168,7 +168,8 @@ class LeaseHandler:
         if in_gang:
             self.entry.gang_ready = True
             self._services.on_news()
-        if runs_once and attempt.placement.rank:
+        attempt.stands_by = runs_once and attempt.placement.rank > 0
+        if attempt.stands_by:
             await self._stand_by(attempt)
             return
         if attempt.stop and not attempt.command_ended:
@@ -192,6 +193,9 @@ class LeaseHandler:
 
     async def _stand_by(self, attempt: ClaimedAttempt) -> None:
         """Keeps this host's slots for a gang whose command runs on another host."""
+        if await attempt.wait_for_relay():
+            result = await self._run_command(attempt)
+            attempt.why_not_run, attempt.command_ended = result.message, True
         stop = await attempt.stopped()
         self.entry.ends_gang = stop.ends_gang
         if stop.ends_gang:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ from slotwise.v1.task_pb2 import Attempt
 
 # What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
 _STRAGGLER_SECONDS = 10.0
+_CLIENT_SECONDS = 60.0
 
 
 class CommandRunner:
@@ -60,6 +62,9 @@ class CommandRunner:
     async def run(self, attempt: ClaimedAttempt) -> Attempt:
         if attempt.record is not None:
             return await self._finish_recovered(attempt, attempt.record)
+        if attempt.is_interactive and not await attempt.wait_for_relay(_CLIENT_SECONDS):
+            message = f"no client came in {_CLIENT_SECONDS:.0f} s to give it its input"
+            return (attempt.stop or StopRequest(Attempt.FAILED, message)).result()
         await self._descriptors.take_turn(attempt)
         return attempt.stop.result() if attempt.stop else await self._set_up_and_run(attempt)
 
@@ -82,6 +87,7 @@ class CommandRunner:
                 with self.work_dir.staging(request.scratch_dir) as folder:
                     await self._transfers.fetch_inputs(attempt, folder)
             keeper = await self._keepers.acquire(self.accounts.of(attempt.task.user).sandbox)
+            await self._pass_client_on(keeper, attempt)
         except (OSError, TransferError) as error:
             result = _setup_failure(error)
         else:
@@ -91,6 +97,15 @@ class CommandRunner:
         if attempt.task.inputs:
             await asyncio.to_thread(remove_tree, request.scratch_dir)
         return attempt.stop.result() if attempt.stop else result
+
+    async def _pass_client_on(self, keeper: KeeperHandle, attempt: ClaimedAttempt) -> None:
+        """Gives the keeper an interactive command's relay, just ahead of the command itself."""
+        if attempt.client_input and not attempt.stop:
+            with suppress(OSError):
+                if keeper.offer(*attempt.client_input):
+                    return
+            await self._keepers.retire(keeper)
+            raise OSError("the process that was to watch the command does not answer")
 
     async def trouble(self) -> str | None:
         self._keepers.end_idle()
@@ -157,8 +172,11 @@ class CommandRunner:
         needs_scratch = task.inputs or self.accounts.hides(task.submit_dir, task.user)
         facts = AttemptFacts(attempt, self._bot_name)
         cwd = facts.fill(task.cwd) if task.make_cwd else task.cwd
+        fields = task_fields(task)
+        if attempt.stands_by:
+            fields = {name: fields[name] for name in fields.keys() - {"command", "collect"}}
         return wire.RunCommand(
-            task=task_fields(task),
+            task=fields,
             env=account.env | task_environment(attempt, facts, self._visible_gpus),
             user=account.user,
             may_be_root=self._may_be_root,
@@ -187,7 +205,7 @@ def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str
     task, rank = attempt.task, attempt.placement.rank
     paths = {}
     for stream, file in ((wire.STDOUT, task.stdout_file), (wire.STDERR, task.stderr_file)):
-        if file.path:
+        if file.path and not attempt.stands_by:
             path = facts.fill(file.path)
             # On a shared disk, a rank that starts late would erase what the others wrote.
             if rank and not file.append and os.path.dirname(path) != "/dev":

@@ -13,6 +13,8 @@ class ProcessSpec(NamedTuple):
     identity: Identity | None
     streams: dict[int, int]
     """The keeper's descriptor for each of the process's standard streams that it is given."""
+    has_terminal: bool = False
+    """Its stdin is a terminal, which is to control it and be its other streams too."""
 
 
 class Driver(Protocol):

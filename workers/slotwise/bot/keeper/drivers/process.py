@@ -7,8 +7,10 @@ from contextlib import nullcontext
 from slotwise.bot.keeper.drivers.cgroup import MemoryCgroup
 from slotwise.bot.keeper.drivers.diagnosis import why_not_run
 from slotwise.bot.keeper.drivers.interface import ProcessSpec
+from slotwise.bot.keeper.drivers.terminal import spawn_on_terminal
 from slotwise.bot.keeper.errors import MAX_PATH_SHOWN, StartError, start_error
 from slotwise.bot.keeper.identity import acting_as
+from slotwise.bot.keeper.wire import STDIN
 from slotwise.common.errors import quoted
 
 CATCHABLE_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
@@ -39,6 +41,9 @@ def _spawn(process: ProcessSpec) -> int:
     os.putenv("PATH", search_path)
     copies = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in process.streams.items()]
     try:
+        if process.has_terminal:
+            terminal = process.streams[STDIN]
+            return spawn_on_terminal(process.command, process.env, terminal, CATCHABLE_SIGNALS)
         return os.posix_spawnp(
             program,
             process.command,

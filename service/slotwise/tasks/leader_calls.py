@@ -23,7 +23,7 @@ from slotwise.v1.pools_pb2_grpc import PoolsStub
 _DEFAULT_TIMEOUT_SECONDS = 300.0
 
 
-class LeaderRelay:
+class LeaderCaller:
     def __init__(self, database: Database, leaders: Leaders) -> None:
         self._database = database
         self._leaders = leaders
@@ -32,14 +32,14 @@ class LeaderRelay:
         self, request: pools_pb2.ExportRecordingRequest, call: Call
     ) -> AsyncIterator[pools_pb2.RecordingChunk]:
         stub: Any = await self._leader(pool_of(request))
-        with self._relaying_errors(pool_of(request)):
+        with self._passing_errors_on(pool_of(request)):
             async for chunk in stub.ExportRecording(request, metadata=bearer(call.caller.secret)):
                 yield chunk
 
     async def ask_leader(self, method: str, request: Any, call: Call) -> Any:
         stub = await self._leader(pool_of(request))
         timeout = min(call.seconds_left or _DEFAULT_TIMEOUT_SECONDS, _DEFAULT_TIMEOUT_SECONDS)
-        with self._relaying_errors(pool_of(request)):
+        with self._passing_errors_on(pool_of(request)):
             return await getattr(stub, method)(
                 request, metadata=bearer(call.caller.secret), timeout=timeout
             )
@@ -54,7 +54,7 @@ class LeaderRelay:
         raise invalid("pool", f"no backend has ever served the pool {quoted(pool)}")
 
     @contextmanager
-    def _relaying_errors(self, pool: str) -> Iterator[None]:
+    def _passing_errors_on(self, pool: str) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:

@@ -1,0 +1,1 @@
+"""The client's end of relays, which reach into running tasks."""
