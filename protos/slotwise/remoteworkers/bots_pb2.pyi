@@ -78,6 +78,26 @@ Global___LeaseState: _TypeAlias = LeaseState  # noqa: Y015
 class BotSession(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LoadEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     BOT_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
@@ -88,6 +108,7 @@ class BotSession(_message.Message):
     STATUS_MESSAGE_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     REPLACED_ANOTHER_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`{parent}/botSessions/{id}`, chosen by the server."""
     bot_id: _builtins.str
@@ -107,6 +128,10 @@ class BotSession(_message.Message):
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]: ...
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def load(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """From the bot: its host's load indexes, such as `ut` and `r1m`. They are never stored."""
+
     def __init__(
         self,
         *,
@@ -120,10 +145,11 @@ class BotSession(_message.Message):
         status_message: _builtins.str = ...,
         hold: _builtins.bool = ...,
         replaced_another: _builtins.bool = ...,
+        load: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "expire_time", b"expire_time", "hold", b"hold", "leases", b"leases", "name", b"name", "replaced_another", b"replaced_another", "status", b"status", "status_message", b"status_message", "version", b"version", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "expire_time", b"expire_time", "hold", b"hold", "leases", b"leases", "load", b"load", "name", b"name", "replaced_another", b"replaced_another", "status", b"status", "status_message", b"status_message", "version", b"version", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

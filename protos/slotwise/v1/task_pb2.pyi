@@ -234,6 +234,13 @@ class Task(_message.Message):
     SUBMIT_ENV_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
     WARNING_SIGNAL_FIELD_NUMBER: _builtins.int
+    SCRIPT_FIELD_NUMBER: _builtins.int
+    STDIN_FILE_FIELD_NUMBER: _builtins.int
+    PROLOGUE_FIELD_NUMBER: _builtins.int
+    EPILOGUE_FIELD_NUMBER: _builtins.int
+    CPU_LIMIT_FIELD_NUMBER: _builtins.int
+    SINGLETON_FIELD_NUMBER: _builtins.int
+    MAKE_FOLDERS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -291,6 +298,18 @@ class Task(_message.Message):
     """The same, but all its streams are a terminal, and its output is not stored."""
     umask: _builtins.int
     """For the files that the command and its streams create. The default is the bot's."""
+    script: _builtins.str
+    """Saved as a private file on the bot. The word `{script}` in `command` stands for its path."""
+    stdin_file: _builtins.str
+    """A file on the bot that the command reads as stdin. It is a template, as a stream's file is."""
+    prologue: _builtins.str
+    """A line for /bin/sh, run before the command. If it fails, the attempt ends with its exit code."""
+    epilogue: _builtins.str
+    """A line for /bin/sh, run after the command however that ended. Its exit code changes nothing."""
+    singleton: _builtins.bool
+    """Wait until the same user's earlier tasks of the same name have ended."""
+    make_folders: _builtins.bool
+    """Make the folders of `stdout_file` and `stderr_file` if the bot lacks them."""
     id: _builtins.str
     """The fields from here on are output only.
 
@@ -384,6 +403,10 @@ class Task(_message.Message):
         """Warns the command of its time limit, and of an eviction."""
 
     @_builtins.property
+    def cpu_limit(self) -> _duration_pb2.Duration:
+        """The most CPU time that the process tree may use on a host."""
+
+    @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
@@ -448,6 +471,13 @@ class Task(_message.Message):
         submit_env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         umask: _builtins.int | None = ...,
         warning_signal: Global___WarningSignal | None = ...,
+        script: _builtins.str = ...,
+        stdin_file: _builtins.str = ...,
+        prologue: _builtins.str = ...,
+        epilogue: _builtins.str = ...,
+        cpu_limit: _duration_pb2.Duration | None = ...,
+        singleton: _builtins.bool = ...,
+        make_folders: _builtins.bool = ...,
         id: _builtins.str = ...,
         state: Global___Task.State.ValueType = ...,
         user: _builtins.str = ...,
@@ -468,9 +498,9 @@ class Task(_message.Message):
         suspended_elements: _builtins.int = ...,
         requeue_requested: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "epilogue", b"epilogue", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "make_folders", b"make_folders", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "prologue", b"prologue", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "script", b"script", "singleton", b"singleton", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdin_file", b"stdin_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -596,6 +626,8 @@ class Dependency(_message.Message):
         """Any final state."""
         FAILURE: Dependency._Condition.ValueType  # 3
         """Any final state but SUCCEEDED."""
+        STARTED: Dependency._Condition.ValueType  # 4
+        """It has started, or has ended without starting. Of an array: every element has."""
 
     class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper): ...
     CONDITION_UNSPECIFIED: Dependency.Condition.ValueType  # 0
@@ -605,25 +637,35 @@ class Dependency(_message.Message):
     """Any final state."""
     FAILURE: Dependency.Condition.ValueType  # 3
     """Any final state but SUCCEEDED."""
+    STARTED: Dependency.Condition.ValueType  # 4
+    """It has started, or has ended without starting. Of an array: every element has."""
 
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    PAIRED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A task, a whole array, or one element."""
     name: _builtins.str
     """In place of `id`, in an atomic batch: the name of another task of that batch."""
     condition: Global___Dependency.Condition.ValueType
+    group: _builtins.int
+    """Dependencies that share a number above zero are alternatives: one of them is enough."""
+    paired: _builtins.bool
+    """Both tasks are arrays, and each element waits only for the element of its own index."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
         condition: Global___Dependency.Condition.ValueType = ...,
+        group: _builtins.int = ...,
+        paired: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "id", b"id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "group", b"group", "id", b"id", "name", b"name", "paired", b"paired"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -805,21 +847,25 @@ class Template(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
     SEPARATOR_FIELD_NUMBER: _builtins.int
+    AS_FILE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """`%{number}` stands for the fact of that name, and `%{number:4}` pads it with zeros."""
     repeat: Global___Template.Repeat.ValueType
     separator: _builtins.str
     """What goes between the repeats."""
+    as_file: _builtins.bool
+    """Write the text to a private file, with a final newline, and give the variable its path."""
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         repeat: Global___Template.Repeat.ValueType = ...,
         separator: _builtins.str = ...,
+        as_file: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["repeat", b"repeat", "separator", b"separator", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_file", b"as_file", "repeat", b"repeat", "separator", b"separator", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -933,6 +979,7 @@ class Attempt(_message.Message):
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     CPU_TIME_FIELD_NUMBER: _builtins.int
     KILLED_BY_MEM_LIMIT_FIELD_NUMBER: _builtins.int
+    KILLED_BY_CPU_LIMIT_FIELD_NUMBER: _builtins.int
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     COLLECTED_FIELD_NUMBER: _builtins.int
     QUEUE_TIME_FIELD_NUMBER: _builtins.int
@@ -953,6 +1000,7 @@ class Attempt(_message.Message):
     """Set when the command ran in a scratch directory on the first host."""
     peak_memory_bytes: _builtins.int
     killed_by_mem_limit: _builtins.bool
+    killed_by_cpu_limit: _builtins.bool
     output_truncated: _builtins.bool
     """The command wrote more than the limit, and the rest was dropped."""
     failed_rank: _builtins.int
@@ -1009,6 +1057,7 @@ class Attempt(_message.Message):
         peak_memory_bytes: _builtins.int = ...,
         cpu_time: _duration_pb2.Duration | None = ...,
         killed_by_mem_limit: _builtins.bool = ...,
+        killed_by_cpu_limit: _builtins.bool = ...,
         output_truncated: _builtins.bool = ...,
         collected: _abc.Iterable[Global___File] | None = ...,
         queue_time: _timestamp_pb2.Timestamp | None = ...,
@@ -1020,7 +1069,7 @@ class Attempt(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "run_time", b"run_time", "start_time", b"start_time", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_cpu_limit", b"killed_by_cpu_limit", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

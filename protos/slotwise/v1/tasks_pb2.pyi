@@ -150,6 +150,7 @@ class TaskFilter(_message.Message):
     TAGS_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
+    ENDED_AFTER_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     pool: _builtins.str
     namespace: _builtins.str
@@ -167,6 +168,10 @@ class TaskFilter(_message.Message):
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All of these."""
 
+    @_builtins.property
+    def ended_after(self) -> _timestamp_pb2.Timestamp:
+        """Leaves out the tasks that ended before this. It does not apply to the elements of `parent`."""
+
     def __init__(
         self,
         *,
@@ -179,10 +184,11 @@ class TaskFilter(_message.Message):
         tags: _abc.Iterable[_builtins.str] | None = ...,
         parent: _builtins.str = ...,
         suspended: _builtins.bool = ...,
+        ended_after: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "namespace", b"namespace", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after", "name", b"name", "namespace", b"namespace", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,12 +17,25 @@ def upgrade() -> None:
     _add_file_lists()
     _add_deletion()
     _add_suspension_and_moved_time_limits()
+    _add_kinds_of_dependency()
+    _index_recent_results()
 
 
 def _add_suspension_and_moved_time_limits() -> None:
     op.execute("ALTER TABLE task_to_run ADD COLUMN time_limit_ms bigint")
     op.execute("ALTER TABLE task_to_run ADD COLUMN suspended integer NOT NULL DEFAULT 0")
     op.execute("ALTER TABLE task_result ADD COLUMN time_limit_ms bigint")
+
+
+def _add_kinds_of_dependency() -> None:
+    op.execute("ALTER TABLE task_to_run ADD start_watched boolean NOT NULL DEFAULT false")
+    op.execute("""ALTER TABLE dependency ADD group_number integer NOT NULL DEFAULT 0,
+        DROP CONSTRAINT dependency_pkey,
+        ADD PRIMARY KEY (task_key, on_key, condition, group_number)""")
+
+
+def _index_recent_results() -> None:
+    op.execute("CREATE INDEX ON task_result USING brin (ended_at) WITH (autosummarize = on)")
 
 
 def _add_instructions() -> None:

@@ -82,6 +82,7 @@ task_to_run = Table(
     Column("held", Boolean, nullable=False, default=False),
     Column("blocked", Boolean, nullable=False, default=False),
     Column("watched", Boolean, nullable=False, default=False),
+    Column("start_watched", Boolean, nullable=False, default=False, server_default="false"),
     Column("cancel_requested", Boolean, nullable=False, default=False),
     Column("cancel_forced", Boolean, nullable=False, default=False, server_default="false"),
     Column("skip_reason", Text),
@@ -118,6 +119,7 @@ task_result = Table(
     Column("queue_alias", Text),
     Column("time_limit_ms", BigInteger),
     Index(None, "state", "key", postgresql_where=text("state <> 'SUCCEEDED'")),
+    Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
 
 # Attempts that have ended. A running one is in its task's `claims`.
@@ -173,8 +175,10 @@ dependency = Table(
     Column("task_key", BigInteger, primary_key=True, autoincrement=False),
     Column("on_key", BigInteger, primary_key=True, autoincrement=False, index=True),
     Column("condition", Text, primary_key=True),
-    # Null until the task that it is on has ended.
+    # Null until the task that it is on has ended, or for STARTED has started.
     Column("met", Boolean),
+    # A task's rows that share a number above zero are alternatives.
+    Column("group_number", Integer, primary_key=True, autoincrement=False, server_default="0"),
 )
 
 # Tasks that have been deleted, but whose elements, attempts or output are still being cleared.

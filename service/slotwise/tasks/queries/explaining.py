@@ -147,9 +147,13 @@ class Explainer:
         return []
 
     async def _waiting_reasons(self, rows: Sequence[LiveRow]) -> dict[int, PendingReason]:
-        blocked = {head_key(row.key) for row in rows if row.blocked and not row.held}
+        blocked = {row.key for row in rows if row.blocked and not row.held}
+        blocked |= set(map(head_key, blocked))
         awaited = await open_dependencies(self._store.database, blocked) if blocked else {}
-        return {row.key: _waiting_reason(row, awaited.get(head_key(row.key), [])) for row in rows}
+        return {
+            row.key: _waiting_reason(row, awaited.get(head_key(row.key), awaited.get(row.key, [])))
+            for row in rows
+        }
 
     async def _first_pending(self, array: LiveRow | None) -> PendingElement | None:
         if isinstance(array, ArrayRow) and array.array_counts.get(TaskState.PENDING):

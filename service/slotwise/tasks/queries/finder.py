@@ -179,5 +179,7 @@ def check_filter(wanted: TaskFilter) -> None:
             check_text(getattr(wanted, name))
     with reading("filter.tags"):
         check_tags(wanted.tags)
+    if not 0 <= wanted.ended_after.seconds < 2**37 or not 0 <= wanted.ended_after.nanos < 10**9:
+        raise invalid("filter.ended_after", "it is not a time from 1970 to 6000")
     if not set(wanted.states) <= set(Task.State.values()) - {Task.STATE_UNSPECIFIED}:
         raise invalid("filter.states", "one of them is not a state")

@@ -7,6 +7,7 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id
 from slotwise.db.database import Database
+from slotwise.tasks.store.dependencies import unmet_of
 from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArraySetting, TaskState
 from slotwise.v1.task_pb2 import Task
 
@@ -110,7 +111,8 @@ _QUERIES = {
         FROM task_to_run AS element JOIN task_to_run AS head ON head.key = {_head("element.key")}
         WHERE head.key <> element.key
             AND (head.cancel_requested > element.cancel_requested
-                OR head.skip_reason IS NOT NULL OR element.blocked > head.blocked)
+                OR head.skip_reason IS NOT NULL OR element.blocked > head.blocked
+                    AND NOT EXISTS (SELECT FROM dependency WHERE task_key = element.key))
             AND {_NOT_TO_BE_ALIGNED}
         UNION ALL
         SELECT element.key, 'it differs from its array in ' || name || ', for good'
@@ -154,15 +156,15 @@ _QUERIES = {
             WHERE live.key = stream.key AND live.attempts = number AND live.state = 'RUNNING'
         )
     """,
-    "no task is queued before its dependencies are met": """
+    "no task is queued before its dependencies are met": f"""
         SELECT DISTINCT key, 'it was let go with a dependency unmet'
-        FROM task_to_run JOIN dependency ON task_key = key WHERE NOT blocked AND met IS NOT true
+        FROM task_to_run, LATERAL {unmet_of("key")} AS unmet WHERE NOT blocked
     """,
     "a blocked task will be woken": f"""
         SELECT key, 'its dependencies are decided, and no item will wake it' FROM task_to_run
         WHERE blocked AND key & {INDEX_MASK} = 0 AND skip_reason IS NULL AND NOT cancel_requested
-            AND (EXISTS (SELECT FROM dependency WHERE task_key = key AND NOT met)
-                OR NOT EXISTS (SELECT FROM dependency WHERE task_key = key AND met IS NULL))
+            AND (EXISTS (SELECT FROM {unmet_of("key")} AS unmet WHERE NOT met)
+                OR NOT EXISTS {unmet_of("key")})
             AND {_no_item("wake", "task_key = key")}
         UNION ALL
         SELECT DISTINCT waiter.key, 'nothing will tell it that a task it depends on has ended'

@@ -1,9 +1,19 @@
 """Finding the keys of the tasks that match a filter, a page at a time."""
 
 from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, Select, Table, literal_column, or_, select, union_all
+from sqlalchemy import (
+    ColumnElement,
+    FromClause,
+    Integer,
+    Select,
+    literal_column,
+    or_,
+    select,
+    union_all,
+)
 
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
 from slotwise.common.suspension import SUSPENDED
@@ -73,7 +83,7 @@ def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnE
     return conditions
 
 
-def _in_queue(table: Table, queue: str) -> ColumnElement[bool]:
+def _in_queue(table: FromClause, queue: str) -> ColumnElement[bool]:
     """An array is in its own queue, and in that of each of its elements."""
     key = table.c.key
     has_element = (
@@ -85,9 +95,27 @@ def _in_queue(table: Table, queue: str) -> ColumnElement[bool]:
     return or_(table.c.queue == queue, table.c.array_counts.is_not(None) & or_(*has_element))
 
 
+def _recent_results(since: datetime) -> FromClause:
+    """These are read first. The planner would otherwise walk all of a user's tasks for a page."""
+    columns = task_result.c
+    return (
+        select(columns.key, columns.state, columns.queue, columns.array_counts)
+        .where(columns.ended_at >= since, columns.key.op("&")(INDEX_MASK) < 1)
+        .cte("recent")
+        .prefix_with("MATERIALIZED")
+    )
+
+
 def _in_states(
-    table: Table, states: set[str], wanted: TaskFilter, namespaces: Collection[str], before: int
+    table: FromClause,
+    states: set[str],
+    wanted: TaskFilter,
+    namespaces: Collection[str],
+    before: int,
 ) -> Select[Any]:
+    is_ended = table is task_result
+    if is_recent := is_ended and wanted.HasField("ended_after"):
+        table = _recent_results(wanted.ended_after.ToDatetime(UTC))
     key, bits = table.c.key, literal_column(str(INDEX_BITS), Integer)
     in_states: ColumnElement[bool] = table.c.state.in_(sorted(states))
     if SUSPENDED in states:
@@ -100,8 +128,10 @@ def _in_states(
     if wanted.queue:
         query = query.where(_in_queue(table, wanted.queue))
     asks_more = wanted.pool or wanted.namespace or wanted.name or wanted.tags or namespaces
-    if asks_more or (wanted.user and table is task_result):
-        query = query.join(task, key == task.c.id.op("<<")(bits))
+    if asks_more or (wanted.user and is_ended):
+        same = key == task.c.id.op("<<")(bits)
+        # With both forms, the planner can look up either table from the other.
+        query = query.join(task, same & (key.op(">>")(bits) == task.c.id) if is_recent else same)
         conditions = _conditions(wanted, namespaces)
         return query.where(task.c.id < before, *conditions).order_by(task.c.id.desc())
     if wanted.user:
@@ -114,7 +144,7 @@ async def list_tasks(
     store: TaskStore, wanted: TaskFilter, namespaces: Collection[str], before: int, limit: int
 ) -> list[int]:
     """Whole tasks numbered below `before`, newest first. No `namespaces` means all."""
-    if wanted.states or wanted.suspended or wanted.queue:
+    if wanted.states or wanted.suspended or wanted.queue or wanted.HasField("ended_after"):
         states = wanted_states(wanted)
         parts = [
             _in_states(table, its_states, wanted, namespaces, before).limit(limit)

@@ -26,7 +26,11 @@ _GIVEN_QUEUE = Query(
     str, "SELECT coalesce(queue_alias, queue) FROM task_result WHERE key = %(key)s::bigint"
 )
 _UNMET = Query(
-    int, "SELECT on_key FROM dependency WHERE task_key = %(key)s::bigint AND met IS NOT true"
+    int,
+    """SELECT on_key FROM (
+        SELECT on_key, met, group_number, bool_or(met) OVER (PARTITION BY group_number) AS any_met
+        FROM dependency WHERE task_key = %(key)s::bigint) AS edge
+    WHERE CASE group_number WHEN 0 THEN met ELSE any_met END IS NOT true""",
 )
 # The `|| ''` keeps the planner on the primary key, and off the index of states.
 _FAILED_ELEMENTS = Query(

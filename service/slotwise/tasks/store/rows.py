@@ -69,6 +69,8 @@ class _Unfinished:
     """Whether it still waits for the tasks that it depends on."""
     watched: bool = False
     """Whether another task depends on it."""
+    start_watched: bool = False
+    """Whether another task may be waiting for it to start."""
     cancel_requested: bool = False
     cancel_forced: bool = False
     """Whether a cancel took away the command's grace."""

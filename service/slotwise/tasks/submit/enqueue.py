@@ -81,7 +81,7 @@ async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids:
     fresh = _assign_numbers(submissions, numbers, known)
     dependants = [new for new in fresh if new.task.after]
     edges = {edge async for new in in_slices(dependants) for edge in _edges(new)}
-    async with _change(store, {on_key for _, on_key, _ in edges}, now) as change:
+    async with _change(store, {edge.on_key for edge in edges}, now) as change:
         rows = [_add_task(change, new) async for new in in_slices(fresh)]
         add_dependencies(change, edges)
         inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs}
@@ -139,7 +139,7 @@ def _edges(new: NewTask) -> list[Edge]:
         # An element's index stays, where a retry waits for one element of a retried array.
         dependency.id = str(other.number) + "".join(dependency.id.partition("[")[1:])
     key = task_key(new.number)
-    return [(key, parse_task_id(after.id), after.condition) for after in new.task.after]
+    return [Edge(key, parse_task_id(one.id), one.condition, one.group) for one in new.task.after]
 
 
 def _add_task(change: Change, new: NewTask) -> dict[str, object]:

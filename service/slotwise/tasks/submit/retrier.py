@@ -99,7 +99,7 @@ class Retrier:
         return new
 
     async def _refuse_if_doomed(self, view: View, task: Task) -> None:
-        original = {after.id for after in view.spec.task.after}
+        original = {one.id for one in view.spec.task.after if not (one.group or one.paired)}
         unchanged = [parse_task_id(after.id) for after in task.after if after.id in original]
         for other in await self._finder.existing(unchanged):
             if not other.live:
@@ -115,7 +115,7 @@ def _point_at_each_other(batch: dict[int, NewTask]) -> None:
         for position, after in enumerate(new.task.after):
             key = parse_task_id(after.id)
             other = batch.get(key) or batch.get(head_key(key))
-            if other and (not key & INDEX_MASK or _has_element(other, key)):
+            if other and not after.paired and (not key & INDEX_MASK or _has_element(other, key)):
                 new.named.append((position, other))
 
 

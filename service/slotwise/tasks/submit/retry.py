@@ -38,9 +38,11 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
     unmet = await retries.unmet_dependencies(store.database, view.key)
     del task.after[:]
     for dependency in view.spec.task.after:
-        if (on_key := parse_task_id(dependency.id)) in unmet:
-            latest = await _latest_retry(store, on_key)
-            task.after.add(id=format_task_id(latest), condition=dependency.condition)
+        if dependency.paired:
+            task.after.append(dependency)
+        elif (on_key := parse_task_id(dependency.id)) in unmet:
+            task.after.append(dependency)
+            task.after[-1].id = format_task_id(await _latest_retry(store, on_key))
     return task
 
 

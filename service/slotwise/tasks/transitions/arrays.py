@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from slotwise.common.ids import INDEX_MASK, head_key
-from slotwise.pushqueue.items import align_item, expand_item, wind_up_item
+from slotwise.pushqueue.items import Kind, align_item, dependency_item, expand_item, wind_up_item
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.dependencies import depended_on
 from slotwise.tasks.store.rows import UNMADE, ArrayRow, LiveRow, TaskState, ToRun, unmade
@@ -25,6 +25,7 @@ def make_elements(change: Change, head: ArrayRow, most: int) -> list[ToRun]:
     elements = []
     for index in array.indices(made, made + most):
         row = head.element(head.key + index + 1, UNMADE)
+        row.blocked |= _is_paired(change, head)
         elements.append(row)
         change.add(row)
         if head.cancel_requested or head.skip_reason:
@@ -32,6 +33,12 @@ def make_elements(change: Change, head: ArrayRow, most: int) -> list[ToRun]:
         else:
             join_queue(change, row, head.queued_at)
     return elements
+
+
+def _is_paired(change: Change, head: LiveRow) -> bool:
+    """Whether its elements have dependencies of their own. Such a one is always listed first."""
+    after = change.spec(head).task.after
+    return bool(after) and after[0].paired
 
 
 def make_rest_later(change: Change, head: ArrayRow) -> None:
@@ -48,6 +55,8 @@ def follow_array(change: Change, row: ToRun) -> None:
         cancel(change, row)
     elif head.skip_reason:
         change.finish(row, TaskState.SKIPPED, head.skip_reason)
+    elif row.blocked and not head.blocked and _is_paired(change, head):
+        change.items.append(dependency_item(Kind.WAKE, row.pool, row.key))
     elif row.blocked and not head.blocked:
         row.blocked = False
         let_go(change, row, head.queued_at)
@@ -71,6 +80,7 @@ async def _notice_dependants(change: Change, elements: list[ToRun]) -> None:
     by_key = {row.key: row for row in elements}
     for key in await depended_on(change, by_key):
         change.watch(by_key[key])
+        by_key[key].start_watched = True
 
 
 async def align(store: TaskStore, key: int, follow_up: bool = True) -> int | None:

@@ -2,6 +2,7 @@
 
 import hmac
 
+from slotwise.pushqueue.items import Kind, dependency_item
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import TaskState, ToRun, set_time
@@ -74,4 +75,6 @@ def _start(change: Change, row: ToRun, attempt: Attempt) -> None:
     set_time(attempt.start_time, change.now)
     set_time(attempt.queue_time, row.queued_at or change.now)
     change.set_state(row, TaskState.RUNNING)
+    for key in {one.key for one in (row, change.head(row)) if one.start_watched}:
+        change.items.append(dependency_item(Kind.RESOLVE, row.pool, key))
     change.tell_of_start(row)

@@ -3,11 +3,14 @@
 When a watched task ends, a RESOLVE item marks each dependency on it as met or not. A WAKE item then
 has each dependant look at all of its own. A task that is skipped takes the tasks below it along,
 a page at a time, so a deep chain costs no more than a wide one.
+
+A task whose start is watched gets a RESOLVE item when it starts, too. An element of a paired array
+has dependencies of its own, and waits for those of its array as well.
 """
 
 from collections.abc import Collection
 
-from slotwise.common.ids import format_task_id
+from slotwise.common.ids import format_task_id, head_key
 from slotwise.db.bulk import Writes
 from slotwise.pushqueue.items import Kind, align_item, dependency_item, push
 from slotwise.tasks.store import dependencies as stored
@@ -17,15 +20,18 @@ from slotwise.tasks.store.rows import UNMADE, ArrayRow, LiveRow, TaskState, ToRu
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
 from slotwise.tasks.transitions.hold import let_go
 from slotwise.tasks.transitions.locking import change_tasks
+from slotwise.v1.task_pb2 import Dependency
 
 
 def add_dependencies(change: Change, edges: Collection[Edge]) -> None:
     """Stores new dependencies. The change must hold the locks of the tasks that they are on."""
     stored.insert(change, edges)
-    for on_key, key in {on_key: key for key, on_key, _ in edges}.items():
+    starts = {edge.on_key for edge in edges if edge.condition == Dependency.STARTED}
+    for on_key, key in {edge.on_key: edge.key for edge in edges}.items():
         if row := change.rows.get(on_key):
             change.watch(row)
-        else:
+            row.start_watched |= on_key in starts
+        if not row or on_key in starts:
             change.items.append(dependency_item(Kind.RESOLVE, change.rows[key].pool, on_key))
 
 
@@ -63,7 +69,9 @@ async def wake(store: TaskStore, keys: Collection[int]) -> None:
             if cause in skipped and key in undecided:
                 skip(key, cause, TaskState.SKIPPED)
         for key in sorted(met_by_all):
-            _unblock(change, undecided[key])
+            # An array comes before its elements.
+            if key == head_key(key) or not change.head(undecided[key]).blocked:
+                _unblock(change, undecided[key])
 
 
 def _is_undecided(row: LiveRow) -> bool:
