@@ -1,6 +1,7 @@
 """Signals, suspension, new time limits, requeueing and live use, on tasks that run."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -28,7 +29,7 @@ def caught(number, _):
     note("signals", signal.Signals(number).name[3:])
     if number in (signal.SIGTERM, signal.SIGHUP):
         os._exit(0)
-for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP):
+for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGTERM, signal.SIGHUP):
     signal.signal(number, caught)
 note("pids", os.getpid())
 while True:
@@ -145,6 +146,24 @@ def test_a_suspended_gang_stands_still_and_shows_it_everywhere(desk):
     attempt = last_attempt(desk, task_id)
     assert attempt.state == Attempt.TIMED_OUT and "1h" not in attempt.message
     assert attempt.suspended_for.seconds >= 1
+
+
+def test_suspension_and_signals_reach_a_host_that_the_command_does_not_run_on(desk):
+    (desk.folder / "family.py").write_text(FAMILY)
+    task_id = desk.blocker(**BOTH_HOSTS | {"launch": "first"})
+    desk.until_running(task_id)
+    command = ["exec", task_id, "--rank", "1", "--", sys.executable, "-IS", "family.py"]
+    with ThreadPoolExecutor() as threads:
+        threads.submit(desk.farm.cli, *command, check=False)
+        try:
+            members = processes(desk.folder)
+            desk.client.suspend(task_id)
+            until_stopped(members)
+            desk.client.resume(task_id)
+            desk.client.signal(task_id, "WINCH")
+            until_signals(desk, "WINCH", "WINCH")
+        finally:
+            desk.client.cancel(task_id)
 
 
 def test_a_suspended_task_hears_of_its_cancel(desk):
