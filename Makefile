@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 # More than two cores can keep busy, because many tests wait out a lease or a timeout.
 TEST_WORKERS ?= 4
 INTEROP_WORKERS ?= 3
-CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd
+CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd minio-server
 PYTHONS = 3.11 3.12 3.13 3.14
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import neighbours, relays, scale, startup, throughput, workflows
+from benchmarks import files, neighbours, relays, scale, startup, throughput, workflows
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.long_requests import long_requests
@@ -46,6 +46,8 @@ PARTS = {
     "bots": scale.many_bots,
     "neighbour": neighbours.heavy_neighbour,
     "graphs": workflows.skipped_graphs,
+    "shipping": files.shipping,
+    "store": files.log_growth,
     "million": scale.full_database,
 }
 

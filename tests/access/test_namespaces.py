@@ -112,8 +112,14 @@ ABOUT_THEIRS = {
             task_id=w.ended.id, sha256=w.ended.attempts[0].collected[0].sha256
         )
     ],
+    "Files/DownloadFiles": lambda w: [
+        files_pb2.DownloadFilesRequest(
+            task_id=w.ended.id, sha256s=[w.ended.attempts[0].collected[0].sha256]
+        )
+    ],
 }
 TESTED_BELOW = {
+    "Tasks/DeleteTask",
     "Admin/GetUsage",
     "Pools/CheckDemand",
     "Tasks/EnqueueTask",
@@ -132,6 +138,8 @@ ABOUT_NO_TASK = {
     "Dashboard/CreateSignInTicket",
     "Files/FindMissingFiles",
     "Files/UploadFile",
+    "Files/UploadFiles",
+    "Files/AddFileList",
     "Pools/GetFarm",
     "Pools/ListBots",
 }
@@ -168,6 +176,11 @@ def test_the_explanation_of_ones_own_task_names_no_holder_from_another_namespace
         told = ask(world, rpc, request, world.confined)
         assert "SHARED_RESOURCE" in told
         assert not re.search(r"77000[123]\b|hush|theirs", told)
+
+
+def test_a_task_of_another_namespace_cannot_be_deleted(world):
+    request = tasks_pb2.DeleteTaskRequest(id=world.ended.id)
+    assert ask(world, "Tasks/DeleteTask", request, world.confined) == "NOT_FOUND"
 
 
 def test_usage_counts_only_ones_own_namespaces(world):

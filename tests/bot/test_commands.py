@@ -301,7 +301,7 @@ async def test_collecting_has_only_the_users_rights(open_folder):
 
 
 async def test_a_stop_ends_a_download_that_waits_for_an_absent_server(host):
-    attempt, done = host.start(["true"], inputs=[File(path="a")])
+    attempt, done = host.start(["true"], inputs=[File(path="a", sha256="0" * 64)])
     await eventually(lambda: os.listdir(host.runner.work_dir.path / "scratch"))
     attempt.request_stop(StopRequest(Attempt.EVICTED, max_grace_seconds=0))
     assert (await done).result.state == Attempt.EVICTED

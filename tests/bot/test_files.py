@@ -77,7 +77,12 @@ def test_globs_find_regular_files_inside_the_directory(results, patterns, expect
 
 
 @pytest.mark.parametrize(
-    "limit", [("MAX_FILE_BYTES", 3), ("MAX_TASK_BYTES", 7), ("MAX_TASK_FILES", 1)]
+    "limit",
+    [
+        ("OBJECT_STORE_LIMITS", files.SizeLimits(3, 9)),
+        ("OBJECT_STORE_LIMITS", files.SizeLimits(4, 7)),
+        ("MAX_TASK_FILES", 1),
+    ],
 )
 def test_going_over_a_limit_is_reported(results, monkeypatch, limit):
     monkeypatch.setattr(files, *limit)

@@ -53,7 +53,7 @@ def too_big(path):
     ("make", "cause"),
     [
         (lambda path: path.symlink_to("../private"), "is a link"),
-        (lambda path: path.symlink_to("."), "is a link"),
+        (lambda path: path.symlink_to(".."), "is a link"),
         (os.mkfifo, "not a plain file"),
         (too_big, "over the limit of 1 GiB"),
     ],

@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from slotwise.api import files_service as service
 from slotwise.common.channels import bearer, open_async_channel
-from slotwise.common.files import CHUNK_BYTES, MAX_FILE_BYTES, MAX_TASK_BYTES, MAX_TASK_FILES
+from slotwise.common.files import CHUNK_BYTES, DATABASE_LIMITS, MAX_TASK_FILES
 from slotwise.common.ids import task_key
 from slotwise.db.bulk import Writes, upsert_sql
 from slotwise.db.notifications import Listener
@@ -93,9 +93,7 @@ class Files:
 async def files(database):
     settings = ListenSettings(database_url=database.url, listen="127.0.0.1:0")
     server = RpcServer(settings, Authenticator(database, Listener(database.url)), database.storage)
-    server.add(
-        pb.DESCRIPTOR.services_by_name["Files"], service.FilesService(database, TaskStore(database))
-    )
+    server.add(pb.DESCRIPTOR.services_by_name["Files"], service.FilesService(TaskStore(database)))
     secrets = {who: (await create_token(database, token)).secret for who, token in TOKENS.items()}
     await database.run(
         "INSERT INTO task (id, user_name, pool, namespace, created_at, spec) "
@@ -146,7 +144,7 @@ async def test_content_that_is_not_as_stated_is_refused_and_leaves_nothing(files
 
 
 async def test_a_file_over_the_limit_is_refused_before_its_content_is_sent(files):
-    call = await files.begin("ann", b"", size_bytes=MAX_FILE_BYTES + 1)
+    call = await files.begin("ann", b"", size_bytes=DATABASE_LIMITS.file_bytes + 1)
     assert await call.code() == StatusCode.INVALID_ARGUMENT
     assert "1 GiB" in await call.details()
 
@@ -268,7 +266,8 @@ async def test_a_bot_stores_nothing_without_an_attempt_that_runs_to_the_end_of_t
 
 
 @pytest.mark.parametrize(
-    "nearly_full", [f"files = {MAX_TASK_FILES - 1}", f"size_bytes = {MAX_TASK_BYTES - 3}"]
+    "nearly_full",
+    [f"files = {MAX_TASK_FILES - 1}", f"size_bytes = {DATABASE_LIMITS.task_bytes - 3}"],
 )
 async def test_what_an_attempt_collects_is_bounded_even_in_a_race(files, nearly_full):
     await files.upload("bot", b"first", attempt=ATTEMPT)

@@ -58,6 +58,7 @@ PANELS = {
         "resume": Entry("change:resume", "Let suspended tasks go on."),
         "requeue": Entry("change:requeue", "Stop running tasks, and queue them again."),
         "retry": Entry("retry:retry", "Run a task again, or an array's failed elements."),
+        "delete": Entry("delete:delete", "Erase ended tasks, with their output and files."),
     },
     "The local farm": {
         "up": Entry("up:up", "Start the local farm."),
@@ -84,6 +85,7 @@ PANELS = {
         "worker": Entry("worker:worker", "Run a worker in the foreground."),
         "bot": Entry("bot:bot", "Join a farm and run its tasks."),
         "migrate": Entry("migrate:migrate", "Create or upgrade the database's tables."),
+        "move-to-store": Entry("move_to_store:move_to_store", "Move bytes to the object store."),
         "health": Entry("health:health", "Probe an API or a backend."),
         "tls": Entry("tls:tls", "Make a certificate, so that other machines can join."),
     },

@@ -74,7 +74,8 @@ class AsyncClient:
     """The client for asyncio. It uses SLOTWISE_SERVER and SLOTWISE_TOKEN, or else the local farm.
 
     A call that fails for a passing reason is repeated for `retry_seconds`. Waits and streams go on
-    through an outage of any length, and tell `on_outage` of it.
+    through an outage of any length, and tell `on_outage` of it. `on_notice` is told what was
+    left out of inputs.
     """
 
     def __init__(
@@ -85,9 +86,11 @@ class AsyncClient:
         tls_ca: PathLike | None = None,
         retry_seconds: float = 60,
         on_outage: Callable[[SlotwiseError], None] | None = None,
+        on_notice: Callable[[str], None] | None = None,
     ) -> None:
         self.connection = find_connection(server, token, tls_ca)
         self.policy = RetryPolicy(self.connection.server, retry_seconds, on_outage)
+        self._on_notice = on_notice
 
     async def __aenter__(self) -> Self:
         return self
@@ -176,9 +179,9 @@ class AsyncClient:
             if spec.inputs:
                 with_inputs.append((messages[-1], spec.inputs))
         if with_inputs:
-            from slotwise.client.transfers import attach_inputs
+            from slotwise.client.shipping import attach_inputs
 
-            await attach_inputs(self._calls, with_inputs)
+            await attach_inputs(self._calls, with_inputs, self._on_notice)
         return messages
 
     async def user_name(self) -> str:
@@ -365,6 +368,11 @@ class AsyncClient:
         from slotwise.client.relays.opening import to_port
 
         return await to_port(self._calls, task_id, port, rank, validate_only=validate_only)
+
+    async def delete(self, task_id: str) -> None:
+        """Erases an ended task or array, with its output, files and variables."""
+        request = pb.DeleteTaskRequest(id=checked_id(task_id))
+        await self._calls.unary(self._calls.tasks.DeleteTask, request)
 
     async def fetch(
         self,

@@ -163,9 +163,15 @@ class Client:
         tls_ca: PathLike | None = None,
         retry_seconds: float = 60,
         on_outage: Callable[[SlotwiseError], None] | None = None,
+        on_notice: Callable[[str], None] | None = None,
     ) -> None:
         self._client = AsyncClient(
-            server, token, tls_ca=tls_ca, retry_seconds=retry_seconds, on_outage=on_outage
+            server,
+            token,
+            tls_ca=tls_ca,
+            retry_seconds=retry_seconds,
+            on_outage=on_outage,
+            on_notice=on_notice,
         )
         self.connection = self._client.connection
         self._loop = _LoopThread(self._client.close)
@@ -208,6 +214,7 @@ class Client:
     requeue = _blocking(AsyncClient.requeue)
     measure = _blocking(AsyncClient.measure)
     retry = _blocking(AsyncClient.retry)
+    delete = _blocking(AsyncClient.delete)
     fetch = _blocking(AsyncClient.fetch)
     exec = _relaying(AsyncClient.exec)
     open_port = _relaying(AsyncClient.open_port)

@@ -114,6 +114,8 @@ class TaskSpec(SliceSpec):
     cwd: Annotated[PathLike, o.Directory(WORLD, "DIR", "Run here; the bot must have it.")] = ""
     inputs: Annotated[PathLike | Sequence[PathLike], o.Deferred(
         WORLD, "PATH", "Ship a file or folder to a scratch directory.", flags="--input")] = ()
+    exclude: Annotated[Strings, o.Texts(
+        WORLD, "GLOB", "Leave these out of input folders.", label="Excluded")] = ()
     collect: Annotated[Strings, o.Texts(
         WORLD, "GLOB", "Keep these files for `slotwise fetch`.", label="Collects")] = ()
     output: Annotated[PathLike, o.StreamPath(

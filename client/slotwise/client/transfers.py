@@ -1,60 +1,33 @@
-"""Uploading inputs and downloading results."""
+"""Downloading results, and making many transfers at once."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import grpc
 
 from slotwise.client.calls import Calls
-from slotwise.client.inputs import InputFinder
 from slotwise.client.retries import CallBackoff
-from slotwise.client.specs import PathLike
 from slotwise.client.tasks import by_folder
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import (
-    CHUNK_BYTES,
-    MAX_TASK_FILES,
+    SMALL_FILE_BYTES,
     hash_file,
+    in_transfers,
     relative_path,
     write_under,
 )
 from slotwise.v1 import files_pb2 as pb
 from slotwise.v1.files_pb2_grpc import FilesStub
-from slotwise.v1.task_pb2 import File, Task
+from slotwise.v1.task_pb2 import File
 
 Item = TypeVar("Item")
+_Place = tuple[Path, File]
+"""A file, and the folder that its path starts from."""
 
 _TRANSFERS_AT_ONCE = 4
-
-
-async def attach_inputs(
-    calls: Calls, wanted: Sequence[tuple[Task, PathLike | Sequence[PathLike]]]
-) -> None:
-    """Fills in each task's `inputs`, and uploads the content that the server lacks."""
-    finder = InputFinder()
-    found = await asyncio.to_thread(lambda: [finder.find(paths) for _, paths in wanted])
-    for (task, _), files in zip(wanted, found, strict=True):
-        task.inputs.extend(files)
-    stub = FilesStub(calls.channel)
-
-    async def upload(sha256: str) -> None:
-        await stub.UploadFile(_chunks(sha256, *finder.sources[sha256]), metadata=calls.metadata)
-
-    hashes = list(finder.sources)
-    for start in range(0, len(hashes), MAX_TASK_FILES):
-        request = pb.FindMissingFilesRequest(sha256s=hashes[start : start + MAX_TASK_FILES])
-        missing = await calls.unary(stub.FindMissingFiles, request)
-        await _transfer_each(calls, upload, missing.sha256s)
-
-
-async def _chunks(sha256: str, path: Path, size_bytes: int) -> AsyncIterator[pb.UploadFileRequest]:
-    with path.open("rb") as file:
-        data = await asyncio.to_thread(file.read, CHUNK_BYTES)
-        yield pb.UploadFileRequest(sha256=sha256, size_bytes=size_bytes, data=data)
-        while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
-            yield pb.UploadFileRequest(data=data)
 
 
 async def download_files(
@@ -63,21 +36,40 @@ async def download_files(
     stub = FilesStub(calls.channel)
     places = [(folder / name, file) for name, some in by_folder(files).items() for file in some]
 
-    async def download(place: tuple[Path, File]) -> None:
-        top, file = place
-        top.mkdir(parents=True, exist_ok=True)
-        request = pb.DownloadFileRequest(sha256=file.sha256, task_id=task_id)
-        with write_under(top, file.path, file.sha256, executable=file.executable) as target:
-            async for chunk in stub.DownloadFile(request, metadata=calls.metadata):
-                target.write(chunk.data)
+    needed: dict[str, list[_Place]] = {}
+    for place in await asyncio.to_thread(_not_yet_there, places, overwrite):
+        needed.setdefault(place[1].sha256, []).append(place)
 
-    await _transfer_each(
-        calls, download, await asyncio.to_thread(_not_yet_there, places, overwrite)
-    )
+    def write_batch(reply: pb.DownloadFilesResponse) -> None:
+        for content in reply.files:
+            for place in needed[content.sha256]:
+                with _open(place) as target:
+                    target.write(content.data)
+
+    async def download(hashes: list[str]) -> None:
+        if sizes[hashes[0]] <= SMALL_FILE_BYTES:
+            batch = pb.DownloadFilesRequest(sha256s=hashes, task_id=task_id)
+            reply = await stub.DownloadFiles(batch, metadata=calls.metadata)
+            await asyncio.to_thread(write_batch, reply)
+            return
+        request = pb.DownloadFileRequest(sha256=hashes[0], task_id=task_id)
+        for place in needed[hashes[0]]:
+            with _open(place) as target:
+                async for chunk in stub.DownloadFile(request, metadata=calls.metadata):
+                    target.write(chunk.data)
+
+    sizes = {sha256: same[0][1].size_bytes for sha256, same in needed.items()}
+    await transfer_each(calls, download, in_transfers(sizes.items()))
     return [top / file.path for top, file in places]
 
 
-def _not_yet_there(places: list[tuple[Path, File]], overwrite: bool) -> list[tuple[Path, File]]:
+def _open(place: _Place) -> AbstractContextManager[BinaryIO]:
+    top, file = place
+    top.mkdir(parents=True, exist_ok=True)
+    return write_under(top, file.path, file.sha256, executable=file.executable)
+
+
+def _not_yet_there(places: list[_Place], overwrite: bool) -> list[_Place]:
     needed = []
     for folder, file in places:
         path = folder / relative_path(file.path)
@@ -93,7 +85,7 @@ def _not_yet_there(places: list[tuple[Path, File]], overwrite: bool) -> list[tup
     return needed
 
 
-async def _transfer_each(
+async def transfer_each(
     calls: Calls, transfer: Callable[[Item], Awaitable[None]], items: Iterable[Item]
 ) -> None:
     remaining = iter(items)

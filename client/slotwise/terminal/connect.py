@@ -17,6 +17,7 @@ def connect(*, start_local_farm: bool = False, retry_seconds: float = _RETRY_SEC
         tls_ca=connection.tls_ca,
         retry_seconds=retry_seconds,
         on_outage=lambda error: say(f"{error}; still trying"),
+        on_notice=say,
     )
 
 

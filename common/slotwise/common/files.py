@@ -2,24 +2,59 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from slotwise.common.errors import InputError, quoted
 
 CHUNK_BYTES = 2**20
 MAX_OUTPUT_BYTES = 2**30
 """The limit on the output of one attempt on one host."""
-MAX_FILE_BYTES = 2**30
-MAX_TASK_BYTES = 2 * 2**30
-"""The limit on a task's inputs, and separately on what it collects, like `MAX_TASK_FILES`."""
 MAX_TASK_FILES = 10_000
+"""The limit on what an attempt collects, and on the inputs that a task names outside a list."""
+SMALL_FILE_BYTES = 256 * 2**10
+"""Files of up to this size travel in batches."""
+BATCH_FILES = 1000
+BATCH_BYTES = 3 * 2**20
 MAX_STAMPED_FILES = 16
 MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
 """The longest name that a file system takes. A longer one would fail on every bot."""
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class SizeLimits(NamedTuple):
+    file_bytes: int
+    task_bytes: int
+    """The limit on a task's inputs, and separately on what an attempt collects."""
+
+
+DATABASE_LIMITS = SizeLimits(2**30, 2 * 2**30)
+OBJECT_STORE_LIMITS = SizeLimits(100 * 2**30, 200 * 2**30)
+
+
+def is_sha256(text: str) -> bool:
+    return bool(_SHA256.fullmatch(text))
+
+
+def in_transfers(sizes: Iterable[tuple[str, int]]) -> Iterator[list[str]]:
+    """Groups hashes into calls, by their sizes: a batch of small files, or one large file alone."""
+    batch: list[str] = []
+    room_bytes = BATCH_BYTES
+    for sha256, size_bytes in sizes:
+        if size_bytes > SMALL_FILE_BYTES:
+            yield [sha256]
+            continue
+        if size_bytes > room_bytes or len(batch) == BATCH_FILES:
+            yield batch
+            batch, room_bytes = [], BATCH_BYTES
+        batch.append(sha256)
+        room_bytes -= size_bytes
+    if batch:
+        yield batch
 
 
 def relative_path(text: str) -> str:

@@ -66,6 +66,11 @@ class AdminStub:
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_admin__pb2.CheckStateResponse.FromString,
                 _registered_method=True)
+        self.MoveToStore = channel.unary_stream(
+                '/slotwise.v1.Admin/MoveToStore',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_admin__pb2.MoveToStoreProgress.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/slotwise.v1.Admin/CreateToken',
                 request_serializer=slotwise_dot_v1_dot_admin__pb2.CreateTokenRequest.SerializeToString,
@@ -139,6 +144,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MoveToStore(self, request, context):
+        """Moves files and large output from PostgreSQL to the object store. It is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -202,6 +214,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.CheckState,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=slotwise_dot_v1_dot_admin__pb2.CheckStateResponse.SerializeToString,
+            ),
+            'MoveToStore': grpc.unary_stream_rpc_method_handler(
+                    servicer.MoveToStore,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=slotwise_dot_v1_dot_admin__pb2.MoveToStoreProgress.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -392,6 +409,33 @@ class Admin:
             '/slotwise.v1.Admin/CheckState',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             slotwise_dot_v1_dot_admin__pb2.CheckStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MoveToStore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/slotwise.v1.Admin/MoveToStore',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            slotwise_dot_v1_dot_admin__pb2.MoveToStoreProgress.FromString,
             options,
             channel_credentials,
             insecure,

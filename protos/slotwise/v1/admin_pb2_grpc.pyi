@@ -46,6 +46,8 @@ class AdminStub:
     """Where a pool's tasks can send notices."""
     CheckState: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]
     """Tests the stored state against every invariant."""
+    MoveToStore: _grpc.UnaryStreamMultiCallable[_empty_pb2.Empty, _admin_pb2.MoveToStoreProgress]
+    """Moves files and large output from PostgreSQL to the object store. It is safe to repeat."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.Token]
     ListTokens: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.ListTokensResponse]
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.Token]
@@ -70,6 +72,8 @@ class AdminAsyncStub(AdminStub):
     """Where a pool's tasks can send notices."""
     CheckState: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.CheckStateResponse]  # type: ignore[assignment]
     """Tests the stored state against every invariant."""
+    MoveToStore: _aio.UnaryStreamMultiCallable[_empty_pb2.Empty, _admin_pb2.MoveToStoreProgress]  # type: ignore[assignment]
+    """Moves files and large output from PostgreSQL to the object store. It is safe to repeat."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.Token]  # type: ignore[assignment]
     ListTokens: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _admin_pb2.ListTokensResponse]  # type: ignore[assignment]
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.Token]  # type: ignore[assignment]
@@ -127,6 +131,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.CheckStateResponse, _abc.Awaitable[_admin_pb2.CheckStateResponse]]:
         """Tests the stored state against every invariant."""
+
+    @_abc_1.abstractmethod
+    def MoveToStore(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.MoveToStoreProgress], _abc.AsyncIterator[_admin_pb2.MoveToStoreProgress]]:
+        """Moves files and large output from PostgreSQL to the object store. It is safe to repeat."""
 
     @_abc_1.abstractmethod
     def CreateToken(

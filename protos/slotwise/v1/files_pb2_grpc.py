@@ -50,6 +50,21 @@ class FilesStub:
                 request_serializer=slotwise_dot_v1_dot_files__pb2.DownloadFileRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_files__pb2.FileChunk.FromString,
                 _registered_method=True)
+        self.UploadFiles = channel.unary_unary(
+                '/slotwise.v1.Files/UploadFiles',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.UploadFilesRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.UploadFileResponse.FromString,
+                _registered_method=True)
+        self.DownloadFiles = channel.unary_unary(
+                '/slotwise.v1.Files/DownloadFiles',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.DownloadFilesRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.DownloadFilesResponse.FromString,
+                _registered_method=True)
+        self.AddFileList = channel.unary_unary(
+                '/slotwise.v1.Files/AddFileList',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.AddFileListRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.AddFileListResponse.FromString,
+                _registered_method=True)
 
 
 class FilesServicer:
@@ -75,6 +90,27 @@ class FilesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UploadFiles(self, request, context):
+        """These two carry up to 1,000 files and 3 MiB, in files of up to 256 KiB. All succeed, or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DownloadFiles(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddFileList(self, request, context):
+        """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
+        has uploaded the list and every file in it. Idempotent, and quick the second time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FilesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +128,21 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.DownloadFile,
                     request_deserializer=slotwise_dot_v1_dot_files__pb2.DownloadFileRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_files__pb2.FileChunk.SerializeToString,
+            ),
+            'UploadFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.UploadFiles,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.UploadFilesRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.UploadFileResponse.SerializeToString,
+            ),
+            'DownloadFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.DownloadFiles,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.DownloadFilesRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.DownloadFilesResponse.SerializeToString,
+            ),
+            'AddFileList': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddFileList,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.AddFileListRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.AddFileListResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +227,87 @@ class Files:
             '/slotwise.v1.Files/DownloadFile',
             slotwise_dot_v1_dot_files__pb2.DownloadFileRequest.SerializeToString,
             slotwise_dot_v1_dot_files__pb2.FileChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Files/UploadFiles',
+            slotwise_dot_v1_dot_files__pb2.UploadFilesRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.UploadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DownloadFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Files/DownloadFiles',
+            slotwise_dot_v1_dot_files__pb2.DownloadFilesRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.DownloadFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddFileList(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Files/AddFileList',
+            slotwise_dot_v1_dot_files__pb2.AddFileListRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.AddFileListResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,13 @@ class FilesStub:
     """Which of these the caller must upload before a task of theirs can name them."""
     UploadFile: _grpc.StreamUnaryMultiCallable[_files_pb2.UploadFileRequest, _files_pb2.UploadFileResponse]
     DownloadFile: _grpc.UnaryStreamMultiCallable[_files_pb2.DownloadFileRequest, _files_pb2.FileChunk]
+    UploadFiles: _grpc.UnaryUnaryMultiCallable[_files_pb2.UploadFilesRequest, _files_pb2.UploadFileResponse]
+    """These two carry up to 1,000 files and 3 MiB, in files of up to 256 KiB. All succeed, or none."""
+    DownloadFiles: _grpc.UnaryUnaryMultiCallable[_files_pb2.DownloadFilesRequest, _files_pb2.DownloadFilesResponse]
+    AddFileList: _grpc.UnaryUnaryMultiCallable[_files_pb2.AddFileListRequest, _files_pb2.AddFileListResponse]
+    """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
+    has uploaded the list and every file in it. Idempotent, and quick the second time.
+    """
 
 @_typing.type_check_only
 class FilesAsyncStub(FilesStub):
@@ -47,6 +54,13 @@ class FilesAsyncStub(FilesStub):
     """Which of these the caller must upload before a task of theirs can name them."""
     UploadFile: _aio.StreamUnaryMultiCallable[_files_pb2.UploadFileRequest, _files_pb2.UploadFileResponse]  # type: ignore[assignment]
     DownloadFile: _aio.UnaryStreamMultiCallable[_files_pb2.DownloadFileRequest, _files_pb2.FileChunk]  # type: ignore[assignment]
+    UploadFiles: _aio.UnaryUnaryMultiCallable[_files_pb2.UploadFilesRequest, _files_pb2.UploadFileResponse]  # type: ignore[assignment]
+    """These two carry up to 1,000 files and 3 MiB, in files of up to 256 KiB. All succeed, or none."""
+    DownloadFiles: _aio.UnaryUnaryMultiCallable[_files_pb2.DownloadFilesRequest, _files_pb2.DownloadFilesResponse]  # type: ignore[assignment]
+    AddFileList: _aio.UnaryUnaryMultiCallable[_files_pb2.AddFileListRequest, _files_pb2.AddFileListResponse]  # type: ignore[assignment]
+    """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
+    has uploaded the list and every file in it. Idempotent, and quick the second time.
+    """
 
 class FilesServicer(metaclass=_abc_1.ABCMeta):
     """Inputs and collected results, stored by content."""
@@ -72,5 +86,30 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         request: _files_pb2.DownloadFileRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_files_pb2.FileChunk], _abc.AsyncIterator[_files_pb2.FileChunk]]: ...
+
+    @_abc_1.abstractmethod
+    def UploadFiles(
+        self,
+        request: _files_pb2.UploadFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.UploadFileResponse, _abc.Awaitable[_files_pb2.UploadFileResponse]]:
+        """These two carry up to 1,000 files and 3 MiB, in files of up to 256 KiB. All succeed, or none."""
+
+    @_abc_1.abstractmethod
+    def DownloadFiles(
+        self,
+        request: _files_pb2.DownloadFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.DownloadFilesResponse, _abc.Awaitable[_files_pb2.DownloadFilesResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def AddFileList(
+        self,
+        request: _files_pb2.AddFileListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.AddFileListResponse, _abc.Awaitable[_files_pb2.AddFileListResponse]]:
+        """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
+        has uploaded the list and every file in it. Idempotent, and quick the second time.
+        """
 
 def add_FilesServicer_to_server(servicer: FilesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

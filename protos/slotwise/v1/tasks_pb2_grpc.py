@@ -122,6 +122,11 @@ class TasksStub:
                 request_serializer=slotwise_dot_v1_dot_tasks__pb2.RetryTaskRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_tasks__pb2.RetryTaskResponse.FromString,
                 _registered_method=True)
+        self.DeleteTask = channel.unary_unary(
+                '/slotwise.v1.Tasks/DeleteTask',
+                request_serializer=slotwise_dot_v1_dot_tasks__pb2.DeleteTaskRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_tasks__pb2.DeleteTaskResponse.FromString,
+                _registered_method=True)
         self.ExplainTask = channel.unary_unary(
                 '/slotwise.v1.Tasks/ExplainTask',
                 request_serializer=slotwise_dot_v1_dot_tasks__pb2.ExplainTaskRequest.SerializeToString,
@@ -264,6 +269,13 @@ class TasksServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteTask(self, request, context):
+        """Erases an ended task that no unfinished one depends on, with its output, files and variables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExplainTask(self, request, context):
         """Why a task waits, or waited.
         """
@@ -377,6 +389,11 @@ def add_TasksServicer_to_server(servicer, server):
                     servicer.RetryTask,
                     request_deserializer=slotwise_dot_v1_dot_tasks__pb2.RetryTaskRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_tasks__pb2.RetryTaskResponse.SerializeToString,
+            ),
+            'DeleteTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteTask,
+                    request_deserializer=slotwise_dot_v1_dot_tasks__pb2.DeleteTaskRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_tasks__pb2.DeleteTaskResponse.SerializeToString,
             ),
             'ExplainTask': grpc.unary_unary_rpc_method_handler(
                     servicer.ExplainTask,
@@ -859,6 +876,33 @@ class Tasks:
             '/slotwise.v1.Tasks/RetryTask',
             slotwise_dot_v1_dot_tasks__pb2.RetryTaskRequest.SerializeToString,
             slotwise_dot_v1_dot_tasks__pb2.RetryTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Tasks/DeleteTask',
+            slotwise_dot_v1_dot_tasks__pb2.DeleteTaskRequest.SerializeToString,
+            slotwise_dot_v1_dot_tasks__pb2.DeleteTaskResponse.FromString,
             options,
             channel_credentials,
             insecure,

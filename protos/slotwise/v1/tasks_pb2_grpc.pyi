@@ -67,6 +67,8 @@ class TasksStub:
     """Asks a running task's bots what it uses. The answer may be a few seconds old."""
     RetryTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.RetryTaskRequest, _tasks_pb2.RetryTaskResponse]
     """Submits an ended task again under a new id; of an array, the elements that did not succeed."""
+    DeleteTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.DeleteTaskRequest, _tasks_pb2.DeleteTaskResponse]
+    """Erases an ended task that no unfinished one depends on, with its output, files and variables."""
     ExplainTask: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ExplainTaskRequest, _pools_pb2.Explanation]
     """Why a task waits, or waited."""
     StreamOutput: _grpc.UnaryStreamMultiCallable[_tasks_pb2.StreamOutputRequest, _tasks_pb2.StreamOutputResponse]
@@ -111,6 +113,8 @@ class TasksAsyncStub(TasksStub):
     """Asks a running task's bots what it uses. The answer may be a few seconds old."""
     RetryTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.RetryTaskRequest, _tasks_pb2.RetryTaskResponse]  # type: ignore[assignment]
     """Submits an ended task again under a new id; of an array, the elements that did not succeed."""
+    DeleteTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.DeleteTaskRequest, _tasks_pb2.DeleteTaskResponse]  # type: ignore[assignment]
+    """Erases an ended task that no unfinished one depends on, with its output, files and variables."""
     ExplainTask: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ExplainTaskRequest, _pools_pb2.Explanation]  # type: ignore[assignment]
     """Why a task waits, or waited."""
     StreamOutput: _aio.UnaryStreamMultiCallable[_tasks_pb2.StreamOutputRequest, _tasks_pb2.StreamOutputResponse]  # type: ignore[assignment]
@@ -254,6 +258,14 @@ class TasksServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tasks_pb2.RetryTaskResponse, _abc.Awaitable[_tasks_pb2.RetryTaskResponse]]:
         """Submits an ended task again under a new id; of an array, the elements that did not succeed."""
+
+    @_abc_1.abstractmethod
+    def DeleteTask(
+        self,
+        request: _tasks_pb2.DeleteTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tasks_pb2.DeleteTaskResponse, _abc.Awaitable[_tasks_pb2.DeleteTaskResponse]]:
+        """Erases an ended task that no unfinished one depends on, with its output, files and variables."""
 
     @_abc_1.abstractmethod
     def ExplainTask(

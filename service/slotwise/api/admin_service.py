@@ -1,5 +1,6 @@
 """The Admin service."""
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import timedelta
 
@@ -7,9 +8,9 @@ from google.protobuf.empty_pb2 import Empty
 
 from slotwise.api.heavy import heavy
 from slotwise.backend import invariants as backend_invariants
+from slotwise.blobs import upkeep
 from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
-from slotwise.db.database import Database
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server import tokens
 from slotwise.server.checks import check_duration
@@ -23,6 +24,7 @@ from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store import invariants as service_invariants
 from slotwise.tasks.store.attempts import read_usage
 from slotwise.tasks.store.pools import find_leader
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.v1 import admin_pb2
 
@@ -32,13 +34,14 @@ _DEFAULT_USAGE_PERIOD = timedelta(days=30)
 class AdminService:
     def __init__(
         self,
-        database: Database,
+        store: TaskStore,
         authenticator: Authenticator,
         retrier: Retrier,
         get_usage: GetPoolUsage,
         rules: RulesCache,
     ) -> None:
-        self._database = database
+        self._database = store.database
+        self._blobs = store.blobs
         self._authenticator = authenticator
         self._retrier = retrier
         self._get_pool_usage = get_usage
@@ -64,7 +67,7 @@ class AdminService:
 
     @allow(*READERS)
     async def get_status(self, request: Empty, call: Call) -> admin_pb2.FarmStatus:
-        return await farm_status(self._database, self._get_pool_usage, call.caller)
+        return await farm_status(self._blobs, self._get_pool_usage, call.caller)
 
     @allow(*READERS)
     @heavy
@@ -94,7 +97,18 @@ class AdminService:
         for check in (service_invariants.check, backend_invariants.check):
             for name, violations in (await check(self._database)).items():
                 reply.invariants.add(name=name, violations=violations)
+        for name, violations in (await upkeep.check(self._blobs)).items():
+            reply.invariants.add(name=name, violations=violations)
         return reply
+
+    @allow()
+    async def move_to_store(
+        self, request: Empty, call: Call
+    ) -> AsyncIterator[admin_pb2.MoveToStoreProgress]:
+        moved_bytes = 0
+        async for size_bytes in upkeep.move_to_objects(self._blobs):
+            moved_bytes += size_bytes
+            yield admin_pb2.MoveToStoreProgress(moved_bytes=moved_bytes)
 
     @allow()
     async def create_token(

@@ -1,36 +1,33 @@
 """The Files service. Knowing a hash gives no access: every use goes through an owner or a task."""
 
 import asyncio
-import re
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
-from slotwise.common.files import MAX_FILE_BYTES, MAX_TASK_FILES
-from slotwise.common.ids import parse_task_id, task_number
-from slotwise.db.database import Database
-from slotwise.server.errors import RefusedError, denied, invalid, not_found, reading
+from slotwise.api.heavy import heavy
+from slotwise.common.files import BATCH_FILES, MAX_TASK_FILES, is_sha256
+from slotwise.common.ids import parse_task_id
+from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Caller, Role
-from slotwise.tasks.files import Upload, read_file
-from slotwise.tasks.store import files
+from slotwise.server.turns import turn
+from slotwise.tasks.files import access, downloads
+from slotwise.tasks.files.inputs import add_list
+from slotwise.tasks.files.uploads import BatchUpload, StreamedUpload, Upload, find_missing
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.transitions.claims import member_of
-from slotwise.tasks.transitions.late import find_unreported
-from slotwise.v1 import files_pb2
-from slotwise.v1.attempts_pb2 import AttemptRef
+from slotwise.v1 import files_pb2 as pb
 
 UPLOADS_AT_ONCE_PER_TOKEN = 32
 """This bounds memory. A token's further uploads wait, and hold up no other token's."""
 SILENCE_SECONDS = 120
 
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_FEW_FILES = 20
 
 
 class FilesService:
-    def __init__(self, database: Database, store: TaskStore) -> None:
-        self._database = database
+    def __init__(self, store: TaskStore) -> None:
         self._store = store
         self._turns: defaultdict[int, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(UPLOADS_AT_ONCE_PER_TOKEN)
@@ -38,81 +35,90 @@ class FilesService:
 
     @allow(Role.USER)
     async def find_missing_files(
-        self, request: files_pb2.FindMissingFilesRequest, call: Call
-    ) -> files_pb2.FindMissingFilesResponse:
-        if len(request.sha256s) > MAX_TASK_FILES:
-            raise invalid("sha256s", f"at most {MAX_TASK_FILES:,} are allowed in one call")
-        hashes = [_checked_hash("sha256s", one) for one in dict.fromkeys(request.sha256s)]
-        owned = set(
-            await self._database.fetch(files.TOUCH_OWNED, hashes=hashes, user=call.caller.name)
+        self, request: pb.FindMissingFilesRequest, call: Call
+    ) -> pb.FindMissingFilesResponse:
+        hashes = _checked_hashes(request.sha256s, MAX_TASK_FILES)
+        limits = self._store.blobs.limits
+        return pb.FindMissingFilesResponse(
+            sha256s=await find_missing(self._store, hashes, call.caller.name),
+            max_file_bytes=limits.file_bytes,
+            max_task_bytes=limits.task_bytes,
         )
-        return files_pb2.FindMissingFilesResponse(sha256s=[h for h in hashes if h not in owned])
 
     @allow(Role.USER, Role.BOT)
     async def upload_file(
-        self, requests: AsyncIterator[files_pb2.UploadFileRequest], call: Call
-    ) -> files_pb2.UploadFileResponse:
+        self, requests: AsyncIterator[pb.UploadFileRequest], call: Call
+    ) -> pb.UploadFileResponse:
         async with self._turns[call.caller.token_id]:
-            first = await _next_message(requests) or files_pb2.UploadFileRequest()
-            upload = Upload(self._store, _checked_hash("sha256", first.sha256), first.size_bytes)
-            if not 0 <= upload.size_bytes <= MAX_FILE_BYTES:
-                raise invalid("size_bytes", f"a file may have up to {MAX_FILE_BYTES >> 30} GiB")
+            first = await _next_message(requests) or pb.UploadFileRequest()
+            sha256 = _checked_hash("sha256", first.sha256)
+            upload = StreamedUpload(self._store, sha256, first.size_bytes, _pieces(first, requests))
             try:
-                if _acts_as_bot(call.caller, first.HasField("attempt")):
-                    await self._collect(upload, first.attempt, _pieces(first, requests))
-                else:
-                    await upload.receive(_pieces(first, requests))
-                    await upload.give_to_user(call.caller.name)
+                await _give(upload, first, call.caller)
             finally:
-                await asyncio.shield(upload.close())
-        return files_pb2.UploadFileResponse()
+                await upload.close()
+        return pb.UploadFileResponse()
+
+    @allow(Role.USER, Role.BOT)
+    async def upload_files(
+        self, request: pb.UploadFilesRequest, call: Call
+    ) -> pb.UploadFileResponse:
+        await _give(BatchUpload(self._store, request.files), request, call.caller)
+        return pb.UploadFileResponse()
+
+    @allow(Role.USER)
+    @heavy
+    async def add_file_list(
+        self, request: pb.AddFileListRequest, call: Call
+    ) -> pb.AddFileListResponse:
+        await add_list(self._store, _checked_hash("sha256", request.sha256), call.caller.name)
+        return pb.AddFileListResponse()
 
     @allow(Role.USER, Role.BOT)
     async def download_file(
-        self, request: files_pb2.DownloadFileRequest, call: Call
-    ) -> AsyncIterator[files_pb2.FileChunk]:
-        sha256, key = _checked_hash("sha256", request.sha256), _key("task_id", request.task_id)
-        if _acts_as_bot(call.caller, bool(request.attempt_token)):
-            await self._running_attempt(key, request.attempt_token)
+        self, request: pb.DownloadFileRequest, call: Call
+    ) -> AsyncIterator[pb.FileChunk]:
+        sha256 = _checked_hash("sha256", request.sha256)
+        sizes = await self._readable(request, [sha256], call.caller)
+        async for data in downloads.read_file(self._store, sha256, sizes[sha256], call.caller.name):
+            yield pb.FileChunk(data=data)
+
+    @allow(Role.USER, Role.BOT)
+    async def download_files(
+        self, request: pb.DownloadFilesRequest, call: Call
+    ) -> pb.DownloadFilesResponse:
+        hashes = _checked_hashes(request.sha256s, BATCH_FILES)
+        async with turn(call.caller.name, heavy=len(hashes) > _FEW_FILES):
+            sizes = await self._readable(request, hashes, call.caller)
+            contents = await downloads.read_small_files(self._store, sizes)
+        return pb.DownloadFilesResponse(
+            files=(pb.FileContent(sha256=sha256, data=contents[sha256]) for sha256 in hashes)
+        )
+
+    async def _readable(
+        self,
+        request: pb.DownloadFileRequest | pb.DownloadFilesRequest,
+        hashes: Sequence[str],
+        caller: Caller,
+    ) -> dict[str, int]:
+        """The sizes of the files, if the caller may read them."""
+        key = _key("task_id", request.task_id)
+        list_sha256 = request.list_sha256 and _checked_hash("list_sha256", request.list_sha256)
+        if _acts_as_bot(caller, bool(request.attempt_token)):
+            await access.running_attempt(self._store, key, request.attempt_token)
         else:
-            await self._check_owner(task_number(key), call.caller)
-        sizes = await self._database.fetch(files.SIZE, task_id=task_number(key), sha256=sha256)
-        if not sizes:
-            raise not_found("sha256", f"task {request.task_id} has no such file")
-        async for data in read_file(self._store, sha256, sizes[0], call.caller.name):
-            yield files_pb2.FileChunk(data=data)
+            await access.check_owner(self._store, key, caller)
+        return await downloads.sizes_in_task(self._store, key, hashes, list_sha256)
 
-    async def _collect(self, upload: Upload, ref: AttemptRef, pieces: AsyncIterator[bytes]) -> None:
-        key = _key("attempt.task_id", ref.task_id)
-        attempt = await self._collecting_attempt(key, ref)
-        await upload.check_room(key, attempt)
-        await upload.receive(pieces)
-        # A long upload can outlast its attempt.
-        await self._collecting_attempt(key, ref)
-        await upload.give_to_attempt(key, attempt)
 
-    async def _collecting_attempt(self, key: int, ref: AttemptRef) -> int:
-        try:
-            return await self._running_attempt(key, ref.attempt_token)
-        except RefusedError:
-            if not ref.even_if_late:
-                raise
-        attempt, _, _ = await find_unreported(self._database, key, ref.attempt_token)
-        return attempt.number
-
-    async def _running_attempt(self, key: int, attempt_token: str) -> int:
-        """The number of the running attempt that has this token. Any other is refused."""
-        row = (await self._store.read([key])).get(key)
-        member_of(row, attempt_token)
-        assert row
-        return row.attempts
-
-    async def _check_owner(self, number: int, caller: Caller) -> None:
-        found = await self._database.fetch(files.TASK_OWNER, task_id=number)
-        if not found or not caller.sees(found[0].namespace):
-            raise not_found("task_id", f"there is no task {number}")
-        if not caller.owns(owner := found[0].user_name):
-            raise denied(f"only {owner} or an admin may fetch the files of task {number}")
+async def _give(
+    upload: Upload, request: pb.UploadFileRequest | pb.UploadFilesRequest, caller: Caller
+) -> None:
+    if _acts_as_bot(caller, request.HasField("attempt")):
+        key = _key("attempt.task_id", request.attempt.task_id)
+        await upload.give_to_attempt(key, request.attempt)
+    else:
+        await upload.give_to_user(caller.name)
 
 
 def _acts_as_bot(caller: Caller, names_attempt: bool) -> bool:
@@ -121,9 +127,15 @@ def _acts_as_bot(caller: Caller, names_attempt: bool) -> bool:
 
 
 def _checked_hash(field: str, sha256: str) -> str:
-    if not _SHA256.fullmatch(sha256):
+    if not is_sha256(sha256):
         raise invalid(field, "a hash is 64 lower-case hex digits")
     return sha256
+
+
+def _checked_hashes(hashes: Sequence[str], most: int) -> list[str]:
+    if len(hashes) > most:
+        raise invalid("sha256s", f"at most {most:,} are allowed in one call")
+    return [_checked_hash("sha256s", one) for one in dict.fromkeys(hashes)]
 
 
 def _key(field: str, task_id: str) -> int:
@@ -132,8 +144,8 @@ def _key(field: str, task_id: str) -> int:
 
 
 async def _next_message(
-    requests: AsyncIterator[files_pb2.UploadFileRequest],
-) -> files_pb2.UploadFileRequest | None:
+    requests: AsyncIterator[pb.UploadFileRequest],
+) -> pb.UploadFileRequest | None:
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
             return await anext(requests, None)
@@ -143,9 +155,9 @@ async def _next_message(
 
 
 async def _pieces(
-    first: files_pb2.UploadFileRequest, rest: AsyncIterator[files_pb2.UploadFileRequest]
+    first: pb.UploadFileRequest, rest: AsyncIterator[pb.UploadFileRequest]
 ) -> AsyncIterator[bytes]:
-    message: files_pb2.UploadFileRequest | None = first
+    message: pb.UploadFileRequest | None = first
     while message is not None:
         yield message.data
         message = await _next_message(rest)

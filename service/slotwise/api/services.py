@@ -50,7 +50,7 @@ class Services:
         self.listener = Listener(database.url)
         self.authenticator = Authenticator(database, self.listener)
         self.leaders = Leaders(database, self.listener, settings.tls_ca)
-        self.store = store = TaskStore(database)
+        self.store = store = TaskStore(database, settings.store_url)
         self.instructor = Instructor(database, self.listener)
         self.switchboard = Switchboard(database, self.instructor, settings.tls_ca)
         self.courier = Courier(database, self.listener)
@@ -68,9 +68,10 @@ class Services:
             Claimer(store, transitions, rules), Reporter(store, transitions)
         )
         self.admin = AdminService(
-            database, self.authenticator, retrier, self.pools.get_pool_usage, rules
+            store, self.authenticator, retrier, self.pools.get_pool_usage, rules
         )
         self.tasks = TasksService(
+            store=store,
             submitter=submitter,
             finder=finder,
             transitions=transitions,
@@ -87,7 +88,7 @@ class Services:
         self.add(attempts_pb2.DESCRIPTOR, "Attempts", self.attempts)
         self.add(admin_pb2.DESCRIPTOR, "Admin", self.admin)
         self.add(pools_pb2.DESCRIPTOR, "Pools", self.pools)
-        self.add(files_pb2.DESCRIPTOR, "Files", FilesService(database, store))
+        self.add(files_pb2.DESCRIPTOR, "Files", FilesService(store))
         instructions = InstructionsService(database, self.courier)
         self.add(instructions_pb2.DESCRIPTOR, "Instructions", instructions)
         self.add(relays_pb2.DESCRIPTOR, "Relays", RelaysService(finder, self.switchboard))

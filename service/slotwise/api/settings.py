@@ -1,6 +1,6 @@
 from pydantic import PositiveInt
 
-from slotwise.server.settings import ListenSettings
+from slotwise.server.settings import ListenSettings, StoreUrl
 
 
 class ApiSettings(ListenSettings):
@@ -11,4 +11,5 @@ class ApiSettings(ListenSettings):
     """Where browsers reach the dashboard, if that is through a proxy or load balancer."""
     peer_address: str | None = None
     """Where other APIs reach this one, to pass relays on. By default, where it listens."""
+    store_url: StoreUrl | None = None
     max_unfinished_per_user: PositiveInt = 5_000_000

@@ -13,6 +13,7 @@ from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Role
 from slotwise.server.turns import turn
+from slotwise.tasks.deletion import delete_task
 from slotwise.tasks.queries.explaining import Explainer
 from slotwise.tasks.queries.finder import (
     TaskFinder,
@@ -24,6 +25,7 @@ from slotwise.tasks.queries.live_use import Meter
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import EndWatcher
 from slotwise.tasks.store.rows import seconds_of
+from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.tasks.submit.submitter import Submitter
 from slotwise.tasks.transitions.commits import TransitionRunner
@@ -45,6 +47,7 @@ class TasksService:
     def __init__(
         self,
         *,
+        store: TaskStore,
         submitter: Submitter,
         finder: TaskFinder,
         transitions: TransitionRunner,
@@ -56,6 +59,7 @@ class TasksService:
         follower: OutputFollower,
         watcher: EndWatcher,
     ) -> None:
+        self._store = store
         self._submitter = submitter
         self._finder = finder
         self._transitions = transitions
@@ -215,6 +219,14 @@ class TasksService:
         self, request: tasks_pb2.RetryTaskRequest, call: Call
     ) -> tasks_pb2.RetryTaskResponse:
         return await self._retrier.retry(request, call.caller)
+
+    @allow(Role.USER)
+    @heavy
+    async def delete_task(
+        self, request: tasks_pb2.DeleteTaskRequest, call: Call
+    ) -> tasks_pb2.DeleteTaskResponse:
+        await delete_task(self._store, await self._finder.owned(request.id, call.caller, "delete"))
+        return tasks_pb2.DeleteTaskResponse()
 
     @allow(*READERS)
     async def explain_task(self, request: tasks_pb2.ExplainTaskRequest, call: Call) -> Explanation:

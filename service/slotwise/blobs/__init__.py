@@ -1,1 +1,1 @@
-"""The bytes of output and files, behind one interface: `BlobStore`."""
+"""The bytes of output and files, in PostgreSQL or in an object store."""

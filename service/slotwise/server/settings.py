@@ -1,9 +1,10 @@
 """Settings of the server roles. Each is read from `SLOTWISE_` and its name in capitals."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, FilePath, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, FilePath, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from slotwise.common.errors import InputError
@@ -15,6 +16,16 @@ Seconds = Annotated[
     Field(ge=0),
 ]
 """A duration, typed like `90s` or `1h30m`."""
+
+
+def _check_store_url(url: str) -> str:
+    if not re.fullmatch(r"s3://[\w.-]+(/[^?#]*)?", url := url.strip()):
+        raise ValueError("write it like s3://bucket/prefix, with its keys in the AWS_ variables")
+    return url.rstrip("/")
+
+
+StoreUrl = Annotated[str, AfterValidator(_check_store_url)]
+"""The object store for output and files. Without one, they stay in PostgreSQL."""
 
 
 class RoleSettings(BaseSettings):

@@ -33,7 +33,7 @@ async def overview(visit: Visit) -> Response:
     # What GetStatus says, without its count of every unfinished task.
     check_role(visit.admin.get_status, visit.caller)
     status = await farm_status(
-        visit.database, visit.pools.get_pool_usage, visit.caller, count_tasks=False
+        visit.blobs, visit.pools.get_pool_usage, visit.caller, count_tasks=False
     )
     warnings = list(status.warnings)
     try:

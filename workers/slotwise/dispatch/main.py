@@ -41,7 +41,8 @@ class Worker:
         self._listener = Listener(settings.database_url)
         self._api = open_async_channel(settings.server, settings.tls_ca)
         self._backends = backends = Backends(database, self._listener, settings)
-        store, slices, warnings = TaskStore(database), Slices(self._api, settings.token), Warnings()
+        store = TaskStore(database, settings.store_url)
+        slices, warnings = Slices(self._api, settings.token), Warnings()
         reconciler = Reconciler(store, backends, slices, warnings)
         handlers: dict[str, Handler] = {
             Kind.ENQUEUE: partial(enqueue, store, backends, slices),

@@ -1,58 +1,55 @@
-"""Deleting what is older than the retention period, a little at a time.
+"""Deleting old tasks, and the files and objects that nothing names, a little at a time."""
 
-A task vanishes in one commit, which lists it in `purge`. The rows that it leaves, of which an array
-has millions, are then cleared in small batches.
-"""
-
-import contextlib
 from functools import partial
 
-import psycopg
-
-from slotwise.db.bulk import integers
+from slotwise.blobs import upkeep
+from slotwise.blobs.content import BlobStore
 from slotwise.db.database import Database
 from slotwise.pushqueue.store.dead_letters import delete_old_letters
 from slotwise.server.chores import Chore, Progress
+from slotwise.server.errors import RefusedError
+from slotwise.tasks import deletion
 from slotwise.tasks.store import retention as sql
+from slotwise.tasks.store.files import SizedFile
 from slotwise.tasks.store.retention import PAGE_SIZE, PURGE_ROWS
 from slotwise.tasks.store.tasks import TaskStore
 
-_FILE_BYTES_PER_STEP = 64 * 2**20
 _HASH_PREFIX_LENGTH = 15
+_NAME_PREFIX_LENGTH = 8
 
 _STEP_REST_SECONDS = 0.02
 _PASS_REST_SECONDS = 600.0
 _FILE_PASS_REST_SECONDS = 3600.0
+_OBJECT_REST_SECONDS = 30.0
+_ORPHAN_PASS_REST_SECONDS = 6 * 3600.0
 
 
 def chores(store: TaskStore, seconds: float) -> list[Chore]:
-    database = store.database
-    return [
+    database, blobs = store.database, store.blobs
+    found = [
         Chore("delete tasks", partial(delete_tasks, database, seconds), _PASS_REST_SECONDS),
         Chore("delete letters", partial(delete_letters, database, seconds), _PASS_REST_SECONDS),
         Chore("delete files", partial(delete_files, store), _FILE_PASS_REST_SECONDS),
     ]
+    if blobs.objects:
+        found += [
+            Chore("delete objects", partial(delete_objects, blobs), _OBJECT_REST_SECONDS),
+            Chore("sweep objects", partial(sweep_objects, blobs), _ORPHAN_PASS_REST_SECONDS),
+        ]
+    return found
 
 
 async def delete_tasks(database: Database, retention_seconds: float, after_id: int) -> Progress:
-    if await _purge(database):
+    seconds = float(retention_seconds)
+    if deleted := await database.fetch(sql.TO_PURGE):
+        await deletion.purge(database, deleted)
         return Progress(after_id, _STEP_REST_SECONDS)
-    (last_id,) = await database.fetch(
-        sql.DELETE_TASKS, seconds=float(retention_seconds), after=after_id
-    )
-    return Progress(last_id, _STEP_REST_SECONDS) if last_id else Progress(0, _PASS_REST_SECONDS)
-
-
-async def _purge(database: Database) -> bool:
-    """Clears some rows of deleted tasks. Returns False if there are none."""
-    if not (found := await database.fetch(sql.TO_PURGE)):
-        return False
-    ids = integers(found)
-    for query in sql.PURGE.values():
-        if await database.fetch(query, ids=ids) == [PURGE_ROWS]:
-            return True
-    await database.execute(sql.END_PURGE, ids=ids)
-    return True
+    if await deletion.release_listed_files(database):
+        return Progress(after_id, _STEP_REST_SECONDS)
+    (last_id,) = await database.fetch(sql.DELETE_TASKS, seconds=seconds, after=after_id)
+    if last_id or await database.execute(sql.DELETE_OLD_USE, seconds=seconds) == PURGE_ROWS:
+        return Progress(last_id or after_id, _STEP_REST_SECONDS)
+    return Progress(0, _PASS_REST_SECONDS)
 
 
 async def delete_letters(database: Database, retention_seconds: float, _position: int) -> Progress:
@@ -67,14 +64,11 @@ async def delete_files(store: TaskStore, hash_prefix: int) -> Progress:
     for file in page:
         last = file.sha256
         if file.is_unused:
-            chosen.append(last)
+            chosen.append(SizedFile(last, file.size_bytes))
             chosen_bytes += file.size_bytes
-            if chosen_bytes >= _FILE_BYTES_PER_STEP:
+            if chosen_bytes >= deletion.FILE_BYTES_PER_STEP:
                 break
-    if chosen:
-        # A task may name one of them at this very moment, and then they wait for the next pass.
-        with contextlib.suppress(psycopg.errors.ForeignKeyViolation):
-            await store.database.execute(sql.DELETE_FILES, hashes=chosen)
+    await deletion.delete_if_unused(store.database, chosen)
     following = int(last[:_HASH_PREFIX_LENGTH], 16) + 1 if page else 0
     if 0 < following < 16**_HASH_PREFIX_LENGTH:
         return Progress(following, _STEP_REST_SECONDS)
@@ -83,6 +77,26 @@ async def delete_files(store: TaskStore, hash_prefix: int) -> Progress:
 
 
 async def forget_leftovers(store: TaskStore) -> None:
-    """Deletes the bytes that nothing names, and the totals of tasks that have ended."""
-    await store.blobs.sweep()
+    """Deletes the uploads of servers that died, and the totals of tasks that have ended."""
+    await upkeep.drop_abandoned_uploads(store.blobs)
     await store.database.execute(sql.DELETE_ENDED_TOTALS)
+
+
+async def delete_objects(blobs: BlobStore, _position: int) -> Progress:
+    try:
+        has_more = await upkeep.delete_dropped(blobs)
+    except RefusedError:
+        has_more = False
+    return Progress(0, _STEP_REST_SECONDS if has_more else _OBJECT_REST_SECONDS)
+
+
+async def sweep_objects(blobs: BlobStore, name_prefix: int) -> Progress:
+    """Deletes orphans: objects that were stored by a call that then failed."""
+    try:
+        last = await upkeep.sweep_orphans(blobs, f"{name_prefix:0{_NAME_PREFIX_LENGTH}x}")
+    except RefusedError:
+        return Progress(name_prefix, _OBJECT_REST_SECONDS)
+    following = int(last[:_NAME_PREFIX_LENGTH], 16) + 1 if last else 0
+    if 0 < following < 16**_NAME_PREFIX_LENGTH:
+        return Progress(following, _STEP_REST_SECONDS)
+    return Progress(0, _ORPHAN_PASS_REST_SECONDS)

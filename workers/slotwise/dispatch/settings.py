@@ -2,7 +2,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from slotwise.server.settings import RoleSettings, Seconds
+from slotwise.server.settings import RoleSettings, Seconds, StoreUrl
 
 
 def _check_retention(seconds: float) -> float:
@@ -18,6 +18,7 @@ class WorkerSettings(RoleSettings):
     token: str = Field(repr=False)
     backend: str | None = None
     """A backend to call in place of the pools' leaders, as `HOST:PORT`."""
+    store_url: StoreUrl | None = None
     retention: Annotated[Seconds, AfterValidator(_check_retention)] = 90 * 86400
     """How long a finished task is kept."""
     queue_lease: Seconds = Field(default=10, gt=0)

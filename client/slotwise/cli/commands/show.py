@@ -145,4 +145,4 @@ def _amounts(amounts: Mapping[str, int]) -> str:
 
 
 def _files(files: Iterable[File]) -> str:
-    return describe.some_of([file.path for file in files])
+    return describe.some_of([file.path or f"a list of {file.entries:,}" for file in files])

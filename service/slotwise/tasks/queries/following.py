@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
-from slotwise.blobs.interface import BlobStore
+from slotwise.blobs.content import BlobStore
 from slotwise.common.waiting import wait_for
 from slotwise.server.errors import failed_precondition, invalid, not_found, reading
 from slotwise.server.tokens import Caller

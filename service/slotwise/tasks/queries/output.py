@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from slotwise.blobs.interface import BlobStore
+from slotwise.blobs.content import BlobStore
 from slotwise.common.errors import InputError
 from slotwise.v1.task_pb2 import OutputChunk
 

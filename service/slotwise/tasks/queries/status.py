@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 
+from slotwise.blobs.content import BlobStore
 from slotwise.common.queue_tree import totals
 from slotwise.common.suspension import SUSPENDED
 from slotwise.common.times import to_duration
@@ -28,10 +29,13 @@ _LEADER_SECONDS = 3.0
 
 
 async def farm_status(
-    database: Database, get_usage: GetPoolUsage, caller: Caller, *, count_tasks: bool = True
+    blobs: BlobStore, get_usage: GetPoolUsage, caller: Caller, *, count_tasks: bool = True
 ) -> FarmStatus:
     """The stored status, with warnings from each leader. Counting a large backlog is slow."""
+    database = blobs.database
     status = await stored_status(database, count_tasks=count_tasks)
+    if status.can_store and blobs.objects and (trouble := await blobs.objects.trouble()):
+        status.warnings.append(f"{trouble}, so files and large output wait on their bots")
     pools = [backend.pool for backend in status.backends if backend.alive]
     usages: dict[str, PoolUsage] = {}
 

@@ -8,7 +8,7 @@ from sqlalchemy import func, literal, select
 
 from slotwise.common.ids import INDEX_BITS
 from slotwise.db.database import Database, SqlConnection
-from slotwise.db.schema.tasks import attempt, task
+from slotwise.db.schema.tasks import attempt, deleted_attempt, task
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.rows import seconds_of
 from slotwise.v1.admin_pb2 import Usage
@@ -53,14 +53,21 @@ async def amend(on: SqlConnection, key: int, ended: Attempt, unreported: Claims)
 async def read_usage(database: Database, period: timedelta, namespaces: Collection[str]) -> Usage:
     """The slot-hours and attempts of each user in each queue. No `namespaces` means all."""
     start = func.now() - period
-    ran = func.extract("epoch", attempt.c.ended_at - func.greatest(attempt.c.started_at, start))
-    hours = func.sum(attempt.c.slots * func.greatest(ran, 0)) / 3600
-    group = (attempt.c.user_name, attempt.c.queue)
-    query = select(*group, hours.label("hours"), func.count().label("attempts"))
-    query = query.where(attempt.c.ended_at > start).group_by(*group).order_by(*group)
+    names = ("user_name", "queue", "slots", "started_at", "ended_at")
+    kept, deleted = (
+        select(*(table.c[name] for name in names)).where(table.c.ended_at > start)
+        for table in (attempt, deleted_attempt)
+    )
     if namespaces:
         its_task = task.c.id == attempt.c.key.op(">>")(literal(INDEX_BITS))
-        query = query.join_from(attempt, task, its_task).where(task.c.namespace.in_(namespaces))
+        kept = kept.join_from(attempt, task, its_task).where(task.c.namespace.in_(namespaces))
+        deleted = deleted.where(deleted_attempt.c.namespace.in_(namespaces))
+    used = kept.union_all(deleted).subquery().c
+    ran = func.extract("epoch", used.ended_at - func.greatest(used.started_at, start))
+    hours = func.sum(used.slots * func.greatest(ran, 0)) / 3600
+    group = (used.user_name, used.queue)
+    query = select(*group, hours.label("hours"), func.count().label("attempts"))
+    query = query.group_by(*group).order_by(*group)
     usage = Usage()
     for row in await database.report(query):
         usage.rows.add(

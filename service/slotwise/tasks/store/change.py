@@ -1,6 +1,6 @@
 """One transaction's worth of transitions, gathered in memory and written in one statement."""
 
-from slotwise.blobs.interface import BlobStore, NewOutput
+from slotwise.blobs.content import BlobStore, NewOutput, Place
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key
 from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
 from slotwise.db.database import Database, SqlConnection
@@ -149,8 +149,12 @@ class Change:
         if unreported:
             self._attempts[-1]["unreported"] = unreported
 
-    def record_output(self, key: int, attempt: int, rank: int, chunk: OutputChunk) -> None:
-        self._output.append(NewOutput(key, attempt, rank, chunk.sequence, chunk.stream, chunk.data))
+    def record_output(
+        self, key: int, attempt: int, rank: int, chunk: OutputChunk, place: Place | None
+    ) -> None:
+        self._output.append(
+            NewOutput(key, attempt, rank, chunk.sequence, chunk.stream, chunk.data, place)
+        )
 
     async def write(self, blobs: BlobStore) -> None:
         altered = [
@@ -169,7 +173,7 @@ class Change:
             writes.add_rows(_INSERT_RESULTS, self._results)
             writes.notify(Channel.TASKS_ENDED)
         if self._output:
-            await blobs.put_output(self._output, writes)
+            blobs.put_output(self._output, writes)
             writes.notify(Channel.OUTPUT)
         for item in self.items:
             if spec := self.specs.get(item.get("task_key", 0) >> INDEX_BITS):

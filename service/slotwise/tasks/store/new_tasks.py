@@ -1,36 +1,16 @@
-"""Inserting submitted tasks, and finding the input files that they may name."""
+"""Inserting submitted tasks."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import psycopg
 
 from slotwise.db.bulk import insert_sql
-from slotwise.db.database import Database
 from slotwise.db.schema import files, tasks
-from slotwise.db.statements import Query, Statement
+from slotwise.db.statements import Statement
 from slotwise.tasks.store.change import Change
-from slotwise.v1.task_pb2 import Task
-
-
-class UploadedFile(NamedTuple):
-    sha256: str
-    size_bytes: int
-
 
 _INSERT_TASKS = Statement(insert_sql(tasks.task))
 _INSERT_INPUTS = Statement(insert_sql(files.task_file))
-_UPLOADS = Query(
-    UploadedFile,
-    """SELECT sha256, (SELECT size_bytes FROM file WHERE file.sha256 = owned.sha256) AS size_bytes
-    FROM file_owner AS owned WHERE sha256 = ANY(%(hashes)s::text[]) AND user_name = %(user)s""",
-)
-
-
-async def uploaded_inputs(database: Database, task: Task) -> set[UploadedFile]:
-    """Those of the task's inputs that its user has uploaded."""
-    hashes = [file.sha256 for file in task.inputs]
-    return set(await database.fetch(_UPLOADS, hashes=hashes, user=task.user))
 
 
 def insert_tasks(

@@ -1,9 +1,11 @@
-"""The SQL that deletes old tasks and unused files, a bounded number of rows at a time."""
+"""The SQL that deletes tasks and unused files, a bounded number of rows at a time."""
 
 from typing import NamedTuple
 
+from slotwise.blobs.postgres import drop_objects_sql
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK
 from slotwise.db.statements import Query, Statement
+from slotwise.tasks.store.files import SizedFile
 
 PAGE_SIZE = 500
 PURGE_ROWS = 2000
@@ -17,6 +19,37 @@ class StoredFile(NamedTuple):
 
 _CUTOFF = "now() - make_interval(secs => %(seconds)s)"
 _KEYS = f"BETWEEN id << {INDEX_BITS} AND (id << {INDEX_BITS}) + {INDEX_MASK}"
+_UNFINISHED_DEPENDANT = f"""SELECT task_key FROM dependency
+    WHERE on_key {_KEYS} AND (SELECT true FROM task_to_run WHERE key = task_key) LIMIT 1"""
+_DELETE_DOOMED = f"""
+tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id, namespace),
+results AS (
+    DELETE FROM task_result WHERE key = ANY(ARRAY(SELECT id << {INDEX_BITS} FROM tasks))
+    RETURNING key, ended_at
+),
+listed AS (INSERT INTO purge (task_id, ended_at) SELECT key >> {INDEX_BITS}, ended_at FROM results)
+"""
+
+# It deletes an ended task, or else gives a task that still depends on it.
+DELETE_TASK = Query(
+    int,
+    f"""
+WITH asked AS (SELECT %(id)s::bigint AS id),
+dependant AS (SELECT task_key FROM asked, LATERAL ({_UNFINISHED_DEPENDANT}) AS found),
+doomed AS (SELECT id FROM asked WHERE NOT EXISTS (SELECT FROM dependant)),
+{_DELETE_DOOMED},
+use AS (
+    INSERT INTO deleted_attempt (user_name, namespace, queue, slots, started_at, ended_at)
+    SELECT user_name, namespace, queue, slots, started_at, ended_at
+    FROM tasks JOIN attempt ON key {_KEYS}
+),
+instructions AS (DELETE FROM instruction WHERE key >> {INDEX_BITS} = (SELECT id FROM tasks)),
+letters AS (DELETE FROM dead_letter WHERE task_key >> {INDEX_BITS} = (SELECT id FROM tasks))
+SELECT task_key FROM dependant
+""",
+)
+DELETE_OLD_USE = Statement(f"""DELETE FROM deleted_attempt WHERE ctid = ANY(ARRAY(
+    SELECT ctid FROM deleted_attempt WHERE ended_at < {_CUTOFF} LIMIT {PURGE_ROWS}))""")
 
 # Ids rise with time, so a pass is over at the first page that has no old task.
 DELETE_TASKS = Query(
@@ -32,25 +65,24 @@ doomed AS (
     SELECT id FROM old
     WHERE (SELECT ended_at FROM task_result WHERE key = id << {INDEX_BITS})
             < (SELECT time FROM cutoff)
-        AND (
-            SELECT true FROM dependency
-            WHERE on_key {_KEYS} AND (SELECT true FROM task_to_run WHERE key = task_key) LIMIT 1
-        ) IS NULL
+        AND ({_UNFINISHED_DEPENDANT}) IS NULL
 ),
-tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id),
-results AS (DELETE FROM task_result WHERE key = ANY(ARRAY(SELECT id << {INDEX_BITS} FROM tasks))),
-listed AS (INSERT INTO purge SELECT id FROM tasks)
+{_DELETE_DOOMED}
 SELECT coalesce(max(id), 0) FROM old
 """,
 )
 
+# Attempts go before output, as a late result may add output for as long as its attempt exists.
 _LEFTOVERS = {
-    "output": f"key {_KEYS}",
     "attempt": f"key {_KEYS}",
+    "output": f"key {_KEYS}",
     "task_result": f"key {_KEYS}",
+    "collected_total": f"key {_KEYS}",
     "dependency": f"task_key = id << {INDEX_BITS}",
-    "task_file": "task_id = id",
 }
+_DROP_OUTPUT_OBJECTS = """ RETURNING object), dropped AS (
+    INSERT INTO dropped_object SELECT DISTINCT object FROM deleted WHERE object IS NOT NULL
+    ON CONFLICT DO NOTHING"""
 
 # The inner LIMIT keeps the search to one task's range of the index at a time.
 PURGE = {
@@ -62,25 +94,74 @@ PURGE = {
             LATERAL (SELECT ctid FROM {table} WHERE {belongs} LIMIT {PURGE_ROWS}) AS leftover
             LIMIT {PURGE_ROWS}
         ),
-        deleted AS (DELETE FROM {table} WHERE ctid = ANY(ARRAY(SELECT place FROM found)))
+        deleted AS (
+            DELETE FROM {table} WHERE ctid = ANY(ARRAY(SELECT place FROM found))
+            {_DROP_OUTPUT_OBJECTS if table == "output" else ""})
         SELECT count(*) FROM found
         """,
     )
     for table, belongs in _LEFTOVERS.items()
 }
 
+
+def _release(table: str, found: str) -> Query[SizedFile]:
+    """Deletes a page of links to files, which `found` gives with the time of their last use.
+
+    An unused file waits a day for the task that is about to name it. These need not, unless a user
+    has uploaded or asked about them since that time.
+    """
+    return Query(
+        SizedFile,
+        f"""
+        WITH found AS ({found} LIMIT {PURGE_ROWS}),
+        deleted AS (DELETE FROM {table} WHERE ctid = ANY(ARRAY(SELECT place FROM found))),
+        unwanted AS (
+            SELECT sha256 FROM found
+            WHERE (SELECT touched_at FROM file WHERE sha256 = found.sha256) <= used_at
+                OR (SELECT true FROM file_owner WHERE sha256 = found.sha256 LIMIT 1) IS NULL),
+        expired AS (
+            UPDATE file SET touched_at = 'epoch' WHERE sha256 = ANY(ARRAY(
+                SELECT sha256 FROM file WHERE sha256 = ANY(ARRAY(SELECT sha256 FROM unwanted))
+                ORDER BY sha256 FOR NO KEY UPDATE)))
+        SELECT sha256, (SELECT size_bytes FROM file WHERE sha256 = found.sha256) AS size_bytes
+        FROM found ORDER BY sha256
+        """,
+    )
+
+
+RELEASE_TASK_FILES = _release(
+    "task_file",
+    f"""SELECT place, sha256, (SELECT ended_at FROM purge WHERE task_id = id) AS used_at
+    FROM unnest(%(ids)s::bigint[]) AS id, LATERAL (
+        SELECT ctid AS place, sha256 FROM task_file WHERE task_id = id LIMIT {PURGE_ROWS}) AS link
+    """,
+)
+RELEASE_LISTED_FILES = _release(
+    "listed_file",
+    """SELECT ctid AS place, sha256, (SELECT created_at FROM file_list WHERE id = %(id)s) AS used_at
+    FROM listed_file WHERE list_id = %(id)s""",
+)
+DELETED_LIST = Query(int, "SELECT id FROM file_list WHERE sha256 IS NULL LIMIT 1")
+END_LIST = Statement("DELETE FROM file_list WHERE id = %(id)s")
+
 TO_PURGE = Query(int, f"SELECT task_id FROM purge ORDER BY task_id LIMIT {PAGE_SIZE}")
 END_PURGE = Statement("DELETE FROM purge WHERE task_id = ANY(%(ids)s::bigint[])")
 
 _UNUSED = """touched_at < now() - interval '1 day'
-    AND (SELECT true FROM task_file WHERE sha256 = file.sha256 LIMIT 1) IS NULL"""
+    AND (SELECT true FROM task_file WHERE sha256 = file.sha256 LIMIT 1) IS NULL
+    AND (SELECT true FROM listed_file WHERE sha256 = file.sha256 LIMIT 1) IS NULL"""
 FILES = Query(
     StoredFile,
     f"""
     SELECT sha256, size_bytes, {_UNUSED} AS is_unused FROM file
     WHERE sha256 >= %(start)s ORDER BY sha256 LIMIT {PAGE_SIZE}""",
 )
-DELETE_FILES = Statement(f"DELETE FROM file WHERE sha256 = ANY(%(hashes)s::text[]) AND {_UNUSED}")
+_THEIR_UPLOADS = "SELECT id FROM upload WHERE sha256 = ANY(ARRAY(SELECT sha256 FROM deleted))"
+DELETE_FILES = Statement(f"""
+    WITH deleted AS (
+        DELETE FROM file WHERE sha256 = ANY(%(hashes)s::text[]) AND {_UNUSED} RETURNING sha256)
+    {drop_objects_sql(_THEIR_UPLOADS)}
+""")
 DELETE_ENDED_TOTALS = Statement("""
     DELETE FROM collected_total AS total
     WHERE NOT EXISTS (SELECT FROM task_to_run WHERE key = total.key)""")

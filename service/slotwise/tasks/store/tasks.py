@@ -5,8 +5,7 @@ from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import NamedTuple
 
-from slotwise.blobs.interface import BlobStore
-from slotwise.blobs.postgres import PostgresBlobStore
+from slotwise.blobs.content import BlobStore
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database
@@ -87,9 +86,9 @@ _UNFINISHED = Query(
 
 
 class TaskStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, store_url: str | None = None) -> None:
         self.database = database
-        self.blobs: BlobStore = PostgresBlobStore(database)
+        self.blobs = BlobStore(database, store_url)
         self.specs = SpecCache()
         self.new_ids = IdAllocator(database)
 

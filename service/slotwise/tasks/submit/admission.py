@@ -14,10 +14,10 @@ from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import aside, in_slices, turn
 from slotwise.tasks.checks import check_text
+from slotwise.tasks.files.inputs import check_inputs
 from slotwise.tasks.queries.finder import FEW_KEYS
 from slotwise.tasks.queries.views import read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
-from slotwise.tasks.store.new_tasks import uploaded_inputs
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
 from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task
@@ -53,7 +53,7 @@ class Admission:
                 await self._check_dependencies(task, caller)
         if task.inputs:
             async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
-                await self._check_inputs(task)
+                await check_inputs(self._store, task.inputs, task.user)
         new = NewTask(task, queue=queue, array=array, token_id=caller.token_id)
         if not request_id:
             return new
@@ -71,12 +71,6 @@ class Admission:
                 raise not_found("task.after", f"there is no task {task_id}")
         for after in task.after:
             after.condition = after.condition or Dependency.SUCCESS
-
-    async def _check_inputs(self, task: Task) -> None:
-        uploaded = await uploaded_inputs(self._store.database, task)
-        for file in task.inputs:
-            if (file.sha256, file.size_bytes) not in uploaded:
-                raise not_found("task.inputs", f"{quoted(file.path)} has not been uploaded")
 
 
 def _check(task: Task) -> ArraySpec | None:

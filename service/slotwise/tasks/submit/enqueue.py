@@ -84,7 +84,9 @@ async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids:
     async with _change(store, {edge.on_key for edge in edges}, now) as change:
         rows = [_add_task(change, new) async for new in in_slices(fresh)]
         add_dependencies(change, edges)
-        inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs}
+        inputs = {
+            (new.number, file.sha256) for new in fresh for file in new.task.inputs if file.sha256
+        }
         insert_tasks(change, rows, inputs)
     for new in fresh:
         store.specs.add(new.number, change.specs[new.number])

@@ -1,7 +1,5 @@
 """Checks on a submitted task that need nothing but the task. Each refusal names its field."""
 
-import itertools
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
+from slotwise.common.inputs import check_entries
 from slotwise.common.signals import signal_name
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
@@ -183,17 +182,10 @@ def _dependencies(after: Sequence[Dependency]) -> None:
 
 def _inputs(inputs: Sequence[File]) -> None:
     check_count(inputs, files.MAX_TASK_FILES)
-    for file in inputs:
-        if not re.fullmatch(r"[0-9a-f]{64}", file.sha256):
-            raise InputError(f"{quoted(file.path)} needs its SHA-256 in lower-case hex")
-    # In this order, whatever is inside a folder comes right after it.
-    paths = sorted(files.relative_path(file.path) + "/" for file in inputs)
-    for path, following in itertools.pairwise(paths):
-        if following.startswith(path):
-            problem = "listed twice" if following == path else "both a file and a folder"
-            raise InputError(f"{quoted(path[:-1])} is {problem}")
-    if sum(file.size_bytes for file in inputs) > files.MAX_TASK_BYTES:
-        raise InputError(f"together they are over the limit of {files.MAX_TASK_BYTES >> 30} GiB")
+    if all(one.kind != File.LIST for one in inputs):
+        check_entries(inputs)
+    elif len(inputs) > 1 or inputs[0].path or not files.is_sha256(inputs[0].sha256):
+        raise InputError("a list must be the only input, with a SHA-256 and no path")
 
 
 def _globs(globs: Sequence[str]) -> None:

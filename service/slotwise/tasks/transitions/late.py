@@ -6,6 +6,7 @@ dependants have already acted on them.
 
 from collections.abc import Iterable
 
+from slotwise.blobs.content import NOT_STAGED, StagedOutput
 from slotwise.db.database import Database, SqlConnection
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.store.attempts import amend, lock_unreported
@@ -31,12 +32,17 @@ async def find_unreported(
 
 
 async def store_late(
-    store: TaskStore, key: int, token: str, chunks: Iterable[OutputChunk], result: Attempt | None
+    store: TaskStore,
+    key: int,
+    token: str,
+    chunks: Iterable[OutputChunk],
+    result: Attempt | None,
+    staged: StagedOutput = NOT_STAGED,
 ) -> None:
     async with store.database.transaction() as connection:
         attempt, unreported, member = await find_unreported(connection, key, token)
         change = Change(connection, 0, {}, {})
-        store_chunks(change, key, attempt, member, chunks)
+        store_chunks(change, key, attempt, member, chunks, staged)
         await change.write(store.blobs)
         if result is not None:
             _add_result(attempt, result, member.rank if unreported.size > 1 else None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from slotwise.blobs.content import NOT_STAGED, StagedOutput
 from slotwise.common import files
 from slotwise.tasks.store.change import Change, storable
 from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of, set_time
@@ -36,19 +37,29 @@ _FINAL_STATE = {
 
 
 def append_output(
-    change: Change, key: int, token: str, chunks: Iterable[OutputChunk], scratch_dir: str = ""
+    change: Change,
+    key: int,
+    token: str,
+    chunks: Iterable[OutputChunk],
+    scratch_dir: str = "",
+    staged: StagedOutput = NOT_STAGED,
 ) -> Claims.Member:
     row = change.to_run(key)
     member = member_of(row, token)
     assert row and row.claims
-    store_chunks(change, key, row.claims.attempt, member, chunks)
+    store_chunks(change, key, row.claims.attempt, member, chunks, staged)
     if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
     return member
 
 
 def store_chunks(
-    change: Change, key: int, attempt: Attempt, member: Claims.Member, chunks: Iterable[OutputChunk]
+    change: Change,
+    key: int,
+    attempt: Attempt,
+    member: Claims.Member,
+    chunks: Iterable[OutputChunk],
+    staged: StagedOutput,
 ) -> None:
     """Stores the new chunks. What is over the limit is dropped, as the bot should have done."""
     for chunk in chunks:
@@ -59,15 +70,22 @@ def store_chunks(
             attempt.output_truncated = True
             chunk.data = chunk.data[:room_bytes]
         if room_bytes:
-            change.record_output(key, attempt.number, member.rank, chunk)
+            change.record_output(
+                key, attempt.number, member.rank, chunk, staged.get(chunk.sequence)
+            )
         member.output_bytes += min(size_bytes, room_bytes)
         member.next_sequence += chunk.sequence == member.next_sequence
 
 
 def report_result(
-    change: Change, key: int, token: str, result: Attempt, chunks: Iterable[OutputChunk] = ()
+    change: Change,
+    key: int,
+    token: str,
+    result: Attempt,
+    chunks: Iterable[OutputChunk] = (),
+    staged: StagedOutput = NOT_STAGED,
 ) -> None:
-    member = append_output(change, key, token, chunks, result.scratch_dir)
+    member = append_output(change, key, token, chunks, result.scratch_dir, staged)
     if member.outcome:
         return
     row = change.to_run(key)

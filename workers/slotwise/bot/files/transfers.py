@@ -1,26 +1,26 @@
 """Moving a task's files between the service and this host."""
 
 import asyncio
-import os
+from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import grpc
 
 from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.files.input_cache import InputCache
+from slotwise.bot.files.input_download import InputDownload
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.retries import persist
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
-from slotwise.common.files import CHUNK_BYTES, write_under
-from slotwise.v1.files_pb2 import DownloadFileRequest, UploadFileRequest
+from slotwise.common.files import CHUNK_BYTES, SMALL_FILE_BYTES, in_transfers
+from slotwise.v1.files_pb2 import UploadFileRequest, UploadFilesRequest
 from slotwise.v1.files_pb2_grpc import FilesStub
 from slotwise.v1.task_pb2 import Attempt, File
 
-_PARALLEL_FILES = 4
+_MAX_FAILURES = 5
 
 
 class TransferError(Exception):
@@ -30,39 +30,23 @@ class TransferError(Exception):
 class FileTransfers:
     """Downloads and uploads wait out any outage. A lasting failure is a `TransferError`."""
 
-    def __init__(self, channel: grpc.aio.Channel, token: str, downloads: asyncio.Semaphore) -> None:
-        self._downloads = downloads
+    def __init__(
+        self, channel: grpc.aio.Channel, token: str, downloads: asyncio.Semaphore, cache: InputCache
+    ) -> None:
         self._stub = FilesStub(channel)
         self._metadata = bearer(token)
+        self._download_for = partial(InputDownload, self._stub, self._metadata, downloads, cache)
 
     async def fetch_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
-        """Downloads the inputs into a new folder, and gives up if the attempt is stopped."""
-        download = asyncio.create_task(self._download_inputs(attempt, folder))
+        """Puts the inputs in a new folder, and gives up if the attempt is stopped."""
+        download = asyncio.create_task(self._download_for(attempt).into(folder))
         attempt.on_stop = lambda _: download.cancel()
         await asyncio.wait([download])
-        if not download.cancelled():
-            download.result()
-
-    async def _download_inputs(self, attempt: ClaimedAttempt, folder: str) -> None:
-        # No task's user can enter the folder until a keeper hands it over.
-        os.mkdir(folder, 0o700)
-        waiting = iter(attempt.task.inputs)
-
-        async def download_some() -> None:
-            for file in waiting:
-                try:
-                    async with self._downloads:
-                        download = partial(self._download, attempt, file, Path(folder))
-                        await persist("DownloadFile", download)
-                except (grpc.aio.AioRpcError, InputError, OSError) as error:
-                    raise _failure("fetch the input", file, error) from None
-
         try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(_PARALLEL_FILES):
-                    group.create_task(download_some())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            if not download.cancelled():
+                download.result()
+        except InputError as error:
+            raise TransferError(str(error)) from None
 
     async def store_collected(
         self,
@@ -73,60 +57,66 @@ class FileTransfers:
         result: Attempt,
     ) -> None:
         """Uploads the collected files and lists them in the result, which fails if one is lost."""
-        stored = set()
-        for fields in ended.collected:
-            file = File(**fields)
-            source = wire.ReadFile(user, file.path, ended.real_paths[file.path], 0, 0)
+        files = [File(**fields) for fields in ended.collected]
+        sources = {
+            one.sha256: wire.ReadFile(user, one.path, ended.real_paths[one.path], 0, one.size_bytes)
+            for one in files
+        }
+        stored: set[str] = set()
+        failures: list[str] = []
+        transfers = deque(in_transfers((key, one.size_bytes) for key, one in sources.items()))
+        while transfers and len(failures) < _MAX_FAILURES:
+            hashes = transfers.popleft()
             try:
-                if file.sha256 not in stored:
-                    await self._store(attempt, file, keeper, source)
+                await self._store(attempt, keeper, {one: sources[one] for one in hashes})
+                stored.update(hashes)
             except TransferError as error:
-                result.message = "; ".join(filter(None, (result.message, str(error))))
-                if result.state == Attempt.SUCCEEDED:
-                    result.state = Attempt.FAILED
-                return
-            stored.add(file.sha256)
-            result.collected.append(file)
+                if len(hashes) > 1:
+                    # So that one bad file loses no other.
+                    transfers.extendleft([one] for one in reversed(hashes))
+                else:
+                    failures.append(str(error))
+        result.collected.extend(file for file in files if file.sha256 in stored)
+        if failures:
+            result.message = "; ".join(filter(None, (result.message, *failures)))
+            if result.state == Attempt.SUCCEEDED:
+                result.state = Attempt.FAILED
 
     async def _store(
-        self, attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, source: wire.ReadFile
+        self, attempt: ClaimedAttempt, keeper: KeeperHandle, sources: dict[str, wire.ReadFile]
     ) -> None:
-        call = partial(self._upload, attempt, file, keeper, source, attempt.delivered_bytes)
+        """Uploads one large file, or a batch of small ones."""
+        sha256, first = next(iter(sources.items()))
         try:
-            await persist("UploadFile", call)
-        except grpc.aio.AioRpcError as error:
-            raise _failure("store", file, error) from None
-        except KeeperDiedError:
-            raise _failure("store", file, OSError("the process reading it was killed")) from None
-
-    async def _download(self, attempt: ClaimedAttempt, file: File, folder: Path) -> None:
-        request = DownloadFileRequest(
-            sha256=file.sha256, task_id=attempt.task_id, attempt_token=attempt.token
-        )
-        call = self._stub.DownloadFile(request, metadata=self._metadata)
-        try:
-            with ExitStack() as stack:
-                target = stack.enter_context(
-                    write_under(folder, file.path, file.sha256, executable=file.executable)
+            if first.size_bytes > SMALL_FILE_BYTES:
+                call = partial(
+                    self._upload, attempt, sha256, keeper, first, attempt.delivered_bytes
                 )
-                async for chunk in call:
-                    target.write(chunk.data)
-                # Closing checks the hash, which for a big file would hold up every other task.
-                await asyncio.to_thread(stack.pop_all().close)
-        finally:
-            call.cancel()
+                await persist("UploadFile", call)
+                return
+            batch = UploadFilesRequest(attempt=attempt.ref())
+            for sha256, source in sources.items():
+                batch.files.add(sha256=sha256, data=await _read(keeper, source))
+            send = partial(self._stub.UploadFiles, batch, metadata=self._metadata)
+            await persist("UploadFiles", send)
+            attempt.delivered_bytes += batch.ByteSize()
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(f"cannot store {quoted(first.path)}: {error.details()}") from None
+        except KeeperDiedError:
+            cause = "the process reading it was killed"
+            raise TransferError(f"cannot store {quoted(first.path)}: {cause}") from None
 
     async def _upload(
         self,
         attempt: ClaimedAttempt,
-        file: File,
+        sha256: str,
         keeper: KeeperHandle,
         source: wire.ReadFile,
         delivered_bytes: int,
     ) -> None:
         call = self._stub.UploadFile(metadata=self._metadata)
         try:
-            async for request in _upload_requests(attempt, file, keeper, source):
+            async for request in _upload_requests(attempt, sha256, keeper, source):
                 await call.write(request)
                 # A try that gets no further than the one before it is no progress.
                 delivered_bytes += len(request.data) or 1
@@ -141,23 +131,18 @@ class FileTransfers:
 
 
 async def _upload_requests(
-    attempt: ClaimedAttempt, file: File, keeper: KeeperHandle, source: wire.ReadFile
+    attempt: ClaimedAttempt, sha256: str, keeper: KeeperHandle, source: wire.ReadFile
 ) -> AsyncIterator[UploadFileRequest]:
-    request = UploadFileRequest(
-        sha256=file.sha256, size_bytes=file.size_bytes, attempt=attempt.ref()
-    )
-    for offset in range(0, max(file.size_bytes, 1), CHUNK_BYTES):
-        size_bytes = min(CHUNK_BYTES, file.size_bytes - offset)
-        piece: wire.FileData = await keeper.ask(
-            source._replace(offset=offset, size_bytes=size_bytes)
-        )
-        if piece.error:
-            raise TransferError(piece.error)
-        request.data = piece.data
+    request = UploadFileRequest(sha256=sha256, size_bytes=source.size_bytes, attempt=attempt.ref())
+    for offset in range(0, source.size_bytes, CHUNK_BYTES):
+        size_bytes = min(CHUNK_BYTES, source.size_bytes - offset)
+        request.data = await _read(keeper, source._replace(offset=offset, size_bytes=size_bytes))
         yield request
         request = UploadFileRequest()
 
 
-def _failure(action: str, file: File, error: Exception) -> TransferError:
-    cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
-    return TransferError(f"cannot {action} {quoted(file.path)}: {cause}")
+async def _read(keeper: KeeperHandle, source: wire.ReadFile) -> bytes:
+    piece: wire.FileData = await keeper.ask(source)
+    if piece.error:
+        raise TransferError(piece.error)
+    return piece.data

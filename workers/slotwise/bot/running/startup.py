@@ -9,6 +9,7 @@ import grpc
 import structlog
 
 from slotwise.bot.cgroups import claim_cgroup
+from slotwise.bot.files.input_cache import InputCache
 from slotwise.bot.files.outbox import Outbox
 from slotwise.bot.files.transfers import FileTransfers
 from slotwise.bot.files.workdir import WorkDir
@@ -71,7 +72,9 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
         await accounts.open(work_dir, keepers)
         keepers.release(await keepers.start())
-        transfers = FileTransfers(api, settings.token, descriptors.downloads)
+        cache = await asyncio.to_thread(InputCache, work_dir.path / "inputs")
+        stack.callback(asyncio.create_task(cache.trim_forever()).cancel)
+        transfers = FileTransfers(api, settings.token, descriptors.downloads, cache)
         yield CommandRunner(
             settings, accounts, work_dir, keepers, transfers, descriptors, temporary, guard
         )

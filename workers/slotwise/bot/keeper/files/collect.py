@@ -104,9 +104,11 @@ class CollectedFiles:
     def _keep(self, path: str, real_path: str) -> None:
         with open(real_path, "rb", opener=_open_plainly) as file:
             status = os.fstat(file.fileno())
+            # A farm that has no object store applies its lower limits to the upload.
+            limits = files.OBJECT_STORE_LIMITS
             for size, limit, unit in (
-                (status.st_size, files.MAX_FILE_BYTES, "file"),
-                (status.st_size + self._total_bytes, files.MAX_TASK_BYTES, "task"),
+                (status.st_size, limits.file_bytes, "file"),
+                (status.st_size + self._total_bytes, limits.task_bytes, "task"),
             ):
                 if size > limit:
                     raise InputError(

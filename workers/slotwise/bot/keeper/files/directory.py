@@ -66,6 +66,7 @@ class CommandDirectory:
         self.is_scratch = True
         if owner:
             # The top folder is handed over last, so the user can plant no link while this runs.
-            for folder, _, names in os.walk(path, topdown=False):
-                for name in (*names, "."):
-                    os.chown(os.path.join(folder, name), owner.uid, owner.gid)
+            for folder, folders, names in os.walk(path, topdown=False):
+                for name in (*folders, *names):
+                    os.lchown(os.path.join(folder, name), owner.uid, owner.gid)
+            os.chown(path, owner.uid, owner.gid)

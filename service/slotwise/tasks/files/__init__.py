@@ -1,0 +1,1 @@
+"""Inputs and collected files. Each content is stored once, and its hash gives no access."""
