@@ -20,17 +20,17 @@ USERS = {"admin", "user"}
 READERS = {"admin", "user", "viewer"}
 BOTS = {"admin", "bot"}
 WORKERS = {"admin", "worker"}
-ANY_TOKEN = {"admin", "user", "viewer", "bot", "worker"}
+ANY_TOKEN = {"admin", "user", "viewer", "bot", "worker", "licences"}
 ANYONE = ANY_TOKEN | {"none", "unknown", "revoked"}
 
 POOLS = {
     "Pools/GetFarm": READERS,
     "Pools/ApplyFarm": ADMIN,
-    "Pools/SetSharedCount": ADMIN,
+    "Pools/SetSharedCount": ADMIN | {"licences"},
     "Pools/ListBots": READERS,
     "Pools/DrainBot": ADMIN,
     "Pools/UndrainBot": ADMIN,
-    "Pools/GetPoolUsage": READERS,
+    "Pools/GetPoolUsage": READERS | {"licences"},
     "Pools/StopQueue": ADMIN,
     "Pools/ResumeQueue": ADMIN,
     "Pools/ListPendingReasons": READERS,

@@ -11,7 +11,12 @@ def test_usage_reports_slot_hours_by_user_and_queue(desk):
         parse_task_id(task.id),
     )
 
-    assert desk.farm.cli("usage").stdout.splitlines()[1].split() == ["ann", "billed", "6.00", "1"]
+    assert desk.farm.cli("usage").stdout.splitlines()[1].split()[:4] == [
+        "ann",
+        "billed",
+        "6.00",
+        "1",
+    ]
     assert 1.5 < desk.farm.json("usage", "--since", "1h")[0]["slot_hours"] <= 2
 
 

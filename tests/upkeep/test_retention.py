@@ -8,7 +8,7 @@ from slotwise.common.ids import parse_task_id
 from slotwise.db.bulk import integers
 from slotwise.dispatch import retention
 from slotwise.tasks.store.invariants import check
-from slotwise.tasks.store.retention import DELETE_TASKS, PURGE
+from slotwise.tasks.store.retention import DELETE_TASKS, PURGE, PURGE_ROWS
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Dependency, OutputChunk
 from tests.support.queueing import rows_read
@@ -124,7 +124,7 @@ async def test_a_dependant_admitted_just_as_its_task_was_deleted_does_not_wait_f
 
 async def test_a_big_array_goes_in_small_steps_with_the_invariants_holding(pipeline):
     database = pipeline.database
-    array = await pipeline.submit(array=f"1-{2 * retention.PURGE_ROWS + 100}")
+    array = await pipeline.submit(array=f"1-{2 * PURGE_ROWS + 100}")
     await run(pipeline, f"{array}[1]")
     await pipeline.call("CancelTask", array)
     await let_days_pass(database, 100)
@@ -136,7 +136,7 @@ async def test_a_big_array_goes_in_small_steps_with_the_invariants_holding(pipel
 
     await one_pass(database, look)
 
-    assert max(a - b for a, b in pairwise(sizes)) == retention.PURGE_ROWS
+    assert max(a - b for a, b in pairwise(sizes)) == PURGE_ROWS
     assert await count(database, *TABLES) == 0
 
 
@@ -157,7 +157,7 @@ async def test_no_step_reads_much_more_than_it_may_delete(database):
     idle, *purges = [await rows_read(database, *statement) for statement in statements]
 
     assert idle <= retention.PAGE_SIZE
-    assert retention.PURGE_ROWS <= max(purges) <= 2 * retention.PURGE_ROWS
+    assert PURGE_ROWS <= max(purges) <= 2 * PURGE_ROWS
 
 
 async def test_a_file_goes_once_it_is_unused_and_untouched_for_a_day(database):

@@ -75,7 +75,7 @@ PANELS = {
         "undrain": Entry("drain:undrain", "Put a drained bot back to work."),
         "queues": Entry("queues:app", "Show the queues; stop or resume one."),
         "licences": Entry("licences:app", "Show shared resources and limits; set a count."),
-        "usage": Entry("usage:usage", "Report slot-hours by user and queue."),
+        "usage": Entry("usage:usage", "Report the hours that projects and users had."),
         "dead-letters": Entry("dead_letters:app", "List or retry work that could not be sent."),
         "check": Entry("check:check", "Test the stored state against every invariant."),
         "token": Entry("token:app", "Create, list and revoke tokens."),

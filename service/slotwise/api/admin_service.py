@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import timedelta
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -13,22 +12,19 @@ from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server import tokens
-from slotwise.server.checks import check_duration
 from slotwise.server.errors import reading, unavailable
 from slotwise.server.rpc import READERS, Call, allow
 from slotwise.server.tokens import Authenticator, Role
 from slotwise.tasks.checks import check_text
 from slotwise.tasks.queries.finder import page_position, page_size
 from slotwise.tasks.queries.status import GetPoolUsage, farm_status
+from slotwise.tasks.queries.usage import report_usage
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store import invariants as service_invariants
-from slotwise.tasks.store.attempts import read_usage
 from slotwise.tasks.store.pools import find_leader
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.retrier import Retrier
 from slotwise.v1 import admin_pb2
-
-_DEFAULT_USAGE_PERIOD = timedelta(days=30)
 
 
 class AdminService:
@@ -72,9 +68,7 @@ class AdminService:
     @allow(*READERS)
     @heavy
     async def get_usage(self, request: admin_pb2.GetUsageRequest, call: Call) -> admin_pb2.Usage:
-        check_duration(request.since, "since")
-        period = request.since.ToTimedelta() or _DEFAULT_USAGE_PERIOD
-        return await read_usage(self._database, period, call.caller.namespaces)
+        return await report_usage(self._database, request, call.caller)
 
     @allow(*READERS)
     async def list_channels(

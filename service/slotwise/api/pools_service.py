@@ -28,11 +28,11 @@ class PoolsService:
         self._rules = rules
 
     get_farm = _passed_on("GetFarm", *READERS)
-    set_shared_count = _passed_on("SetSharedCount")
+    set_shared_count = _passed_on("SetSharedCount", Role.LICENCES)
     list_bots = _passed_on("ListBots", *READERS)
     drain_bot = _passed_on("DrainBot")
     undrain_bot = _passed_on("UndrainBot")
-    get_pool_usage = _passed_on("GetPoolUsage", *READERS)
+    get_pool_usage = _passed_on("GetPoolUsage", *READERS, Role.LICENCES)
     stop_queue = _passed_on("StopQueue")
     resume_queue = _passed_on("ResumeQueue")
     list_pending_reasons = _passed_on("ListPendingReasons", *READERS)

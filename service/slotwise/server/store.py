@@ -16,15 +16,19 @@ class TokenRow(NamedTuple):
     namespaces: list[str]
     created_at: datetime
     revoked_at: datetime | None
+    expires_at: datetime | None
+    seconds_left: float | None
+    """Until it expires, by the database's clock."""
 
 
-_TOKEN = ", ".join(TokenRow._fields)
+_TOKEN = f"""{", ".join(TokenRow._fields[:-1])},
+    date_part('epoch', expires_at - now()) AS seconds_left"""
 
 ADD_TOKEN = Query(
     TokenRow,
     f"""
-    INSERT INTO token (sha256, name, role, namespaces)
-    VALUES (%(sha256)s, %(name)s, %(role)s, %(namespaces)s::text[])
+    INSERT INTO token (sha256, name, role, namespaces, expires_at)
+    VALUES (%(sha256)s, %(name)s, %(role)s, %(namespaces)s::text[], %(expires_at)s::timestamptz)
     ON CONFLICT (sha256) DO UPDATE SET sha256 = excluded.sha256 RETURNING {_TOKEN}""",
 )
 ALL_TOKENS = Query(TokenRow, f"SELECT {_TOKEN} FROM token ORDER BY id")
@@ -62,9 +66,11 @@ RUNNING_TASKS = Query(
     JOIN task ON task.id = running.key >> {INDEX_BITS}
     LEFT JOIN token ON token.id = task.token_id AND token.name = task.user_name
     WHERE running.key = ANY(%(keys)s::bigint[]) AND running.state = 'RUNNING'
-        AND running.claims IS NOT NULL AND token.revoked_at IS NULL""",
+        AND running.claims IS NOT NULL AND token.revoked_at IS NULL
+        AND coalesce(token.expires_at > now(), true)""",
 )
 
+FARM_TEXTS = Query(str, "SELECT farm_text FROM pool")
 LEADER_ADDRESS = Query(
     str, "SELECT address FROM leader WHERE pool = %(pool)s AND expires_at > now()"
 )

@@ -1,19 +1,27 @@
 """Tokens: making, revoking and checking them."""
 
+import asyncio
 import hashlib
+import math
 import re
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 
 import grpc
 
 from slotwise.common.batching import Batcher
 from slotwise.common.command_tokens import command_token, task_key_in
+from slotwise.common.errors import did_you_mean, quoted
+from slotwise.common.ids import DEFAULT
 from slotwise.common.times import to_timestamp
+from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
+from slotwise.farmfile.load import load_farm
 from slotwise.server import store
 from slotwise.server.errors import RefusedError, invalid, not_found
 from slotwise.v1 import admin_pb2
@@ -24,6 +32,7 @@ NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}")
 
 MIN_SECRET_LENGTH = 24
 _MAX_NAMESPACES = 1000
+_MAX_WARNINGS = 20
 
 # A revocation arrives by notification. This bounds its delay if the notification is lost.
 _TRUST_SECONDS = 10.0
@@ -35,6 +44,8 @@ class Role(StrEnum):
     VIEWER = "viewer"
     BOT = "bot"
     WORKER = "worker"
+    LICENCES = "licences"
+    """Sets the counts of shared resources, and reads their use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +84,7 @@ def _token(row: store.TokenRow) -> admin_pb2.Token:
         namespaces=row.namespaces,
         create_time=to_timestamp(row.created_at),
         revoke_time=to_timestamp(row.revoked_at) if row.revoked_at else None,
+        expire_time=to_timestamp(row.expires_at) if row.expires_at else None,
     )
 
 
@@ -91,6 +103,7 @@ async def create_token(
         check_name("token.namespaces", namespace)
     if secret is not None and len(secret) < MIN_SECRET_LENGTH:
         raise invalid("token.secret", f"must be at least {MIN_SECRET_LENGTH} random characters")
+    warnings = await _unknown_namespaces(database, wanted.namespaces)
     secret = secret or f"sw_{secrets.token_urlsafe(32)}"
     (row,) = await database.fetch(
         store.ADD_TOKEN,
@@ -98,12 +111,36 @@ async def create_token(
         name=wanted.name,
         role=wanted.role,
         namespaces=list(wanted.namespaces),
+        expires_at=_expiry(wanted),
     )
     token = _token(row)
     if (token.name, token.role) != (wanted.name, wanted.role):
         raise invalid("token.secret", f"it is already the secret of token {token.id}")
     token.secret = secret
+    token.warnings.extend(warnings)
     return token
+
+
+def _expiry(wanted: admin_pb2.Token) -> datetime | None:
+    if not wanted.HasField("expire_time"):
+        return None
+    if not 0 < wanted.expire_time.ToNanoseconds() / 1e9 - time.time() <= MAX_DURATION_SECONDS:
+        raise invalid("token.expire_time", "it must be in the next 100 years")
+    return wanted.expire_time.ToDatetime(UTC)
+
+
+async def _unknown_namespaces(database: Database, namespaces: Sequence[str]) -> list[str]:
+    """A warning for each that no pool has. It is no error, as a farm file may add it later."""
+    if not namespaces:
+        return []
+    known = {DEFAULT}
+    for text in await database.fetch(store.FARM_TEXTS):
+        known.update((await asyncio.to_thread(load_farm, text)).namespaces)
+    unknown = [name for name in namespaces if name not in known]
+    return [
+        f"no farm file has the namespace {quoted(name)}{did_you_mean(name, known)}"
+        for name in unknown[:_MAX_WARNINGS]
+    ]
 
 
 async def list_tokens(database: Database) -> list[admin_pb2.Token]:
@@ -122,7 +159,8 @@ class Authenticator:
 
     def __init__(self, database: Database, listener: Listener) -> None:
         self._database = database
-        self._known: dict[str, Caller] = {}
+        self._known: dict[str, tuple[Caller, float]] = {}
+        """With when each expires on the monotonic clock, which needs no database."""
         self._trusted_until: dict[str, float] = {}
         self._lookups = Batcher(self._look_up, max_weight=1000)
         self._running_tasks = Batcher(self._read_running, max_weight=1000)
@@ -142,10 +180,12 @@ class Authenticator:
                 # Nothing can be revoked while the database is down, and bots must be heard.
                 if secret not in self._known:
                     raise
-        if caller := self._known.get(secret):
+        caller, expires_at = self._known.get(secret, (None, 0))
+        if caller and time.monotonic() < expires_at:
             return caller
+        problem = "has expired" if caller else "is unknown or revoked"
         raise RefusedError(
-            grpc.StatusCode.UNAUTHENTICATED, "the token is unknown or revoked; check SLOTWISE_TOKEN"
+            grpc.StatusCode.UNAUTHENTICATED, f"the token {problem}; check SLOTWISE_TOKEN"
         )
 
     async def _command(self, key: int, secret: str) -> Caller:
@@ -158,7 +198,8 @@ class Authenticator:
             return Caller(task.token_id, task.user_name, Role.USER, tuple(task.namespaces), secret)
         raise RefusedError(
             grpc.StatusCode.UNAUTHENTICATED,
-            "this is a task's token, and its attempt has ended or its submitter's token is revoked",
+            "this is a task's token, and its attempt has ended "
+            "or its submitter's token is revoked or has expired",
         )
 
     async def _read_running(self, keys: list[int]) -> list[store.RunningTask | None]:
@@ -174,8 +215,8 @@ class Authenticator:
             self._known.pop(secret, None)
         for row in rows:
             secret = by_digest[row.sha256]
-            self._known[secret] = Caller(
-                row.id, row.name, Role(row.role), tuple(row.namespaces), secret
-            )
+            caller = Caller(row.id, row.name, Role(row.role), tuple(row.namespaces), secret)
+            seconds_left = math.inf if row.seconds_left is None else row.seconds_left
+            self._known[secret] = caller, time.monotonic() + seconds_left
             trusted_until[secret] = time.monotonic() + _TRUST_SECONDS
         return [None] * len(secrets_shown)

@@ -11,7 +11,7 @@ from slotwise.server.errors import RefusedError
 from slotwise.tasks import deletion
 from slotwise.tasks.store import retention as sql
 from slotwise.tasks.store.files import SizedFile
-from slotwise.tasks.store.retention import PAGE_SIZE, PURGE_ROWS
+from slotwise.tasks.store.retention import PAGE_SIZE
 from slotwise.tasks.store.tasks import TaskStore
 
 _HASH_PREFIX_LENGTH = 15
@@ -47,9 +47,7 @@ async def delete_tasks(database: Database, retention_seconds: float, after_id: i
     if await deletion.release_listed_files(database):
         return Progress(after_id, _STEP_REST_SECONDS)
     (last_id,) = await database.fetch(sql.DELETE_TASKS, seconds=seconds, after=after_id)
-    if last_id or await database.execute(sql.DELETE_OLD_USE, seconds=seconds) == PURGE_ROWS:
-        return Progress(last_id or after_id, _STEP_REST_SECONDS)
-    return Progress(0, _PASS_REST_SECONDS)
+    return Progress(last_id, _STEP_REST_SECONDS) if last_id else Progress(0, _PASS_REST_SECONDS)
 
 
 async def delete_letters(database: Database, retention_seconds: float, _position: int) -> Progress:

@@ -1,12 +1,17 @@
 """`slotwise licences`."""
 
+import time
 from typing import Annotated
 
 import typer
+from grpc import StatusCode
 
+from slotwise.cli.licence_follower import Follower, NoCountError
 from slotwise.cli.operating import PoolOption, chosen_pool
+from slotwise.client import SlotwiseError
+from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
-from slotwise.common.units import format_amount, parse_amount
+from slotwise.common.units import format_amount, parse_amount, parse_duration
 from slotwise.terminal.connect import connect
 from slotwise.terminal.output import JsonOption, print_json, print_table, say
 from slotwise.v1.pools_pb2 import GetPoolUsageRequest, SetSharedCountRequest
@@ -60,3 +65,46 @@ def set_count(
             SetSharedCountRequest(pool=chosen_pool(context, pool), resource=name, count=amount)
         )
     say(f"The count of {name} is now {amount}.")
+
+
+@app.command()
+def follow(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="A shared resource of the farm file.")],
+    command: Annotated[
+        list[str],
+        typer.Argument(help="After `--`. It prints the total, and may add how many are in use."),
+    ],
+    spare: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Leave this many more for use outside the farm.")
+    ] = 0,
+    every: Annotated[str, typer.Option(metavar="DURATION", help="The rest between runs.")] = "30s",
+    timeout: Annotated[str, typer.Option(metavar="DURATION", help="The longest run.")] = "1m",
+    once: Annotated[bool, typer.Option("--once", help="Set the count once, and exit.")] = False,
+    pool: PoolOption = DEFAULT,
+) -> None:
+    """Keep a count in step with a licence server. If the command fails, the last count stays."""
+    rest_seconds, timeout_seconds = parse_duration(every), parse_duration(timeout)
+    if not rest_seconds or not 0 < timeout_seconds <= 86400:
+        raise InputError("--every must be above zero, and --timeout from that to 1d")
+    with connect() as client:
+        pool = chosen_pool(context, pool)
+        follower = Follower(client, pool, name, command, spare, timeout_seconds)
+        last_news = ""
+        while True:
+            try:
+                news = f"The count of {name} is now {follower.update()}."
+            except NoCountError as error:
+                news = f"The count of {name} stays, as the command failed: {error}"
+                if once:
+                    say(news)
+                    raise typer.Exit(1) from None
+            except SlotwiseError as error:
+                if once or error.code not in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
+                    raise
+                news = f"The count of {name} stays: {error.message}"
+            if news != last_news:
+                say(last_news := news)
+            if once:
+                return
+            time.sleep(rest_seconds)

@@ -7,6 +7,7 @@ import typer
 
 from slotwise.cli.options import AttemptOption, IdArgument
 from slotwise.client.following import canonical_id
+from slotwise.common.errors import InputError
 from slotwise.common.notices import TRUNCATED
 from slotwise.terminal.connect import connect
 from slotwise.terminal.describe import outcome
@@ -21,12 +22,24 @@ def logs(
     rank: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Only from this host of a gang.")
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--state", "-s", metavar="STATE", help="Only of the elements in it, such as failed."
+        ),
+    ] = None,
 ) -> None:
     """Print a task's stdout and stderr on those streams; of an array, each element's in order."""
     task_id = canonical_id(task_id)
+    states = ",".join(state).split(",") if state else []
+    if states and follow:
+        raise InputError("--state can't go with --follow; run `slotwise wait` first")
     with connect() as client:
         task = client.get(task_id)
-        for one in ids_with_output(client, task, follow=follow, attempt=attempt or 1):
+        ids = ids_with_output(client, task, follow=follow, attempt=attempt or 1, states=states)
+        for one in ids:
+            if states and sys.stderr.isatty():
+                say(f"Task {one}:")
             pieces = client.stream_output(one, attempt=attempt or 0, follow=follow)
             copy_output(piece for piece in pieces if rank in (None, piece.rank))
         if follow:

@@ -1,10 +1,12 @@
 import os
+import time
 from typing import Annotated, Literal
 
 import typer
 
 from slotwise.cli import tokens
-from slotwise.common.errors import InputError, did_you_mean, quoted
+from slotwise.common.errors import InputError, did_you_mean, naming, quoted
+from slotwise.common.units import parse_duration
 from slotwise.terminal.output import JsonOption, format_time, print_json, print_table, say
 from slotwise.v1.admin_pb2 import Token
 
@@ -19,10 +21,14 @@ app = typer.Typer(
 def create(
     name: Annotated[str, typer.Argument(help="The user whose tasks it submits.")],
     role: Annotated[
-        Literal["admin", "user", "viewer", "bot", "worker"], typer.Option(case_sensitive=False)
+        Literal["admin", "user", "viewer", "bot", "worker", "licences"],
+        typer.Option(case_sensitive=False),
     ] = "user",
     namespace: Annotated[
         list[str] | None, typer.Option(help="Confine a user or viewer to these namespaces.")
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Stop working after this, such as 90d.")
     ] = None,
     secret_from: Annotated[
         str | None,
@@ -37,16 +43,30 @@ def create(
     """Create a token and print its secret, which cannot be shown again."""
     secret = None if secret_from is None else _secret_in(secret_from)
     wanted = Token(name=name.strip(), role=role, namespaces=namespace or [])
+    if expires is not None:
+        with naming("--expires"):
+            wanted.expire_time.FromMilliseconds(int((time.time() + parse_duration(expires)) * 1000))
     token = tokens.create_token(wanted, secret)
-    if token.HasField("revoke_time"):
-        raise InputError(f"{secret_from} is the secret of token {token.id}, which is revoked")
+    if secret and (fate := _fate(token)):
+        raise InputError(f"{secret_from} is the secret of token {token.id}, which {fate}")
     if secret:
         token.ClearField("secret")
     say(f"Token {token.id} is for {token.name}, with the role {token.role}.")
+    if token.HasField("expire_time"):
+        say(f"It expires at {format_time(token.expire_time)}.")
+    for warning in token.warnings:
+        say(f"Warning: {warning}")
     if json:
         print_json(token)
     elif token.secret:
         print(token.secret)
+
+
+def _fate(token: Token) -> str | None:
+    """Why the token no longer works, if so."""
+    if token.HasField("revoke_time"):
+        return "is revoked"
+    return "has expired" if 0 < token.expire_time.seconds < time.time() else None
 
 
 def _secret_in(variable: str) -> str:
@@ -73,11 +93,12 @@ def list_tokens(json: JsonOption = False) -> None:
             token.role,
             ",".join(token.namespaces) or "all",
             format_time(token.create_time),
-            format_time(token.revoke_time),
+            format_time(token.revoke_time) or "-",
+            format_time(token.expire_time) or "-",
         )
         for token in found
     )
-    print_table(("ID", "NAME", "ROLE", "NAMESPACES", "CREATED", "REVOKED"), rows)
+    print_table(("ID", "NAME", "ROLE", "NAMESPACES", "CREATED", "REVOKED", "EXPIRES"), rows)
 
 
 @app.command()
@@ -95,7 +116,7 @@ def revoke(
 def _id_of(text: str) -> int:
     if text.isascii() and text.isdigit() and len(text) <= 18:
         return int(text)
-    working = [token for token in tokens.list_tokens() if not token.HasField("revoke_time")]
+    working = [token for token in tokens.list_tokens() if not _fate(token)]
     ids = [token.id for token in working if token.name == text]
     if not ids:
         hint = did_you_mean(text, (token.name for token in working))

@@ -1,7 +1,11 @@
 """The third schema. Each step carries the existing rows over."""
 
+import json
+
 import sqlalchemy as sa
 from alembic import op
+
+from slotwise.v1.task_pb2 import Attempt
 
 revision = "0003"
 down_revision = "0002"
@@ -12,6 +16,7 @@ def upgrade() -> None:
     _add_notices()
     _let_tokens_expire()
     _add_projects()
+    _add_bills()
     _add_instructions()
     _add_objects()
     _add_file_lists()
@@ -80,6 +85,57 @@ def _add_projects() -> None:
     op.execute("ALTER TABLE task ADD project text")
 
 
+def _add_bills() -> None:
+    """Copies what each attempt reserved and used out of its message, so that SQL can sum it."""
+    names = ("cpus", "gpus", "memory_mib", "idle_slots", "idle_memory_mib")
+    rates = [f"{name} float8 NOT NULL DEFAULT '0'" for name in names]
+    op.execute(f"""CREATE TABLE past_use (
+        user_name text NOT NULL, queue text NOT NULL, namespace text NOT NULL, project text,
+        started_at timestamptz NOT NULL, ended_at timestamptz NOT NULL, attempts integer NOT NULL,
+        licences jsonb, running float8 NOT NULL DEFAULT '0', slots float8 NOT NULL DEFAULT '0',
+        {", ".join(rates)})""")
+    op.execute("CREATE INDEX ON past_use (ended_at)")
+    op.execute(f"""ALTER TABLE attempt ADD namespace text NOT NULL DEFAULT '', ADD project text,
+        ADD licences jsonb, ADD {", ADD ".join(rates)}""")
+    page = sa.text("""
+        SELECT key, number, slots, detail, date_part('epoch', ended_at - started_at) AS seconds
+        FROM attempt WHERE (key, number) > (:key, :number) ORDER BY key, number LIMIT 5000""")
+    update = sa.text(f"""
+        UPDATE attempt SET licences = new.licences,
+            namespace = coalesce((SELECT namespace FROM task WHERE id = attempt.key >> 25), ''),
+            {", ".join(f"{name} = coalesce(new.{name}, 0)" for name in names)}
+        FROM json_to_recordset(CAST(:rows AS json)) AS new(
+            key bigint, number integer, licences jsonb, {" float8, ".join(names)} float8)
+        WHERE attempt.key BETWEEN :first AND :last
+            AND (attempt.key, attempt.number) = (new.key, new.number)""")
+    execute = op.get_bind().execute
+    after = {"key": 0, "number": 0}
+    while rows := execute(page, after).all():
+        new = [
+            {"key": row.key, "number": row.number, **_rates(row.detail, row.slots, row.seconds)}
+            for row in rows
+        ]
+        execute(update, {"rows": json.dumps(new), "first": rows[0].key, "last": rows[-1].key})
+        after = {"key": rows[-1].key, "number": rows[-1].number}
+
+
+def _rates(detail: bytes, slots: int, seconds: float) -> dict[str, object]:
+    attempt = Attempt.FromString(detail)
+    hosts = attempt.allocation.hosts
+    memory_mib = sum(host.resources.get("mem", 0) for host in hosts)
+    rates: dict[str, object] = {
+        "gpus": sum(host.resources.get("gpu", 0) for host in hosts),
+        "memory_mib": memory_mib,
+        "licences": dict(attempt.allocation.shared) or None,
+    }
+    if attempt.HasField("cpu_time") and seconds > 0:
+        rates["cpus"] = cpus = attempt.cpu_time.ToNanoseconds() / 1e9 / seconds
+        if len(hosts) <= 1:
+            rates["idle_slots"] = max(0, slots - cpus)
+            rates["idle_memory_mib"] = max(0, memory_mib - attempt.peak_memory_bytes / 2**20)
+    return rates
+
+
 def _note_submitting_tokens() -> None:
     """Older tasks have none, so their commands' tokens keep to the task's own namespace."""
     op.execute("ALTER TABLE task ADD COLUMN token_id bigint")
@@ -110,7 +166,3 @@ def _add_file_lists() -> None:
 
 def _add_deletion() -> None:
     op.execute("ALTER TABLE purge ADD ended_at timestamptz")
-    op.execute("""CREATE TABLE deleted_attempt (
-        user_name text NOT NULL, namespace text NOT NULL, queue text NOT NULL,
-        slots integer NOT NULL, started_at timestamptz NOT NULL, ended_at timestamptz NOT NULL)""")
-    op.execute("CREATE INDEX ON deleted_attempt (ended_at)")

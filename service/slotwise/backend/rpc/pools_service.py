@@ -30,7 +30,7 @@ from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.server.checks import check_batch, check_duration
 from slotwise.server.errors import denied, failed_precondition, invalid, not_found, reading
 from slotwise.server.rpc import READERS, Call, allow
-from slotwise.server.tokens import Caller
+from slotwise.server.tokens import Caller, Role
 from slotwise.v1 import pools_pb2
 
 DEFAULT_PAGE_SIZE = 500
@@ -79,7 +79,7 @@ class PoolsService:
             )
         )
 
-    @allow()
+    @allow(Role.LICENCES)
     async def set_shared_count(self, request: pools_pb2.SetSharedCountRequest, call: Call) -> Empty:
         if not 0 <= request.count <= MAX_AMOUNT:
             raise invalid("count", f"must be from 0 to {MAX_AMOUNT:,}")
@@ -113,7 +113,7 @@ class PoolsService:
             lambda state: reports.describe_bot(drains.undrain(state, request.bot))
         )
 
-    @allow(*READERS)
+    @allow(*READERS, Role.LICENCES)
     async def get_pool_usage(
         self, request: pools_pb2.GetPoolUsageRequest, call: Call
     ) -> pools_pb2.PoolUsage:

@@ -10,6 +10,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Double,
     Index,
     Integer,
     LargeBinary,
@@ -20,6 +21,7 @@ from sqlalchemy import (
     Uuid,
     text,
 )
+from sqlalchemy.dialects.postgresql import JSONB
 
 from slotwise.db.schema.base import HOT_TABLE, Timestamp, metadata
 
@@ -122,6 +124,14 @@ task_result = Table(
     Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
 
+
+def _rates(*names: str) -> list[Column[float]]:
+    """Columns for the fields of `slotwise.tasks.store.rates.Rates`."""
+    return [Column(name, Double, nullable=False, default=0, server_default="0") for name in names]
+
+
+_RATES_BUT_SLOTS = ("cpus", "gpus", "memory_mib", "idle_slots", "idle_memory_mib")
+
 # Attempts that have ended. A running one is in its task's `claims`.
 attempt = Table(
     "attempt",
@@ -138,19 +148,30 @@ attempt = Table(
     Column("detail", LargeBinary, nullable=False),
     # A `slotwise.v1.Claims` of the members whose result the farm gave up on. It may yet come.
     Column("unreported", LargeBinary),
+    # A bill reads these without the task, which may have been deleted.
+    Column("namespace", Text, nullable=False, default="", server_default=""),
+    Column("project", Text),
+    Column("licences", JSONB),
+    *_rates(*_RATES_BUT_SLOTS),
     Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
 
-# What is kept of the attempts of tasks that users deleted, so that their use is still reported.
-deleted_attempt = Table(
-    "deleted_attempt",
+# The sums of deleted attempts, which are kept for ever. A row lies within one quarter of an hour,
+# and its rates are the means over its own span.
+past_use = Table(
+    "past_use",
     metadata,
     Column("user_name", Text, nullable=False),
-    Column("namespace", Text, nullable=False),
     Column("queue", Text, nullable=False),
-    Column("slots", Integer, nullable=False),
+    Column("namespace", Text, nullable=False),
+    Column("project", Text),
     Column("started_at", Timestamp, nullable=False),
     Column("ended_at", Timestamp, nullable=False, index=True),
+    # How many ended in it.
+    Column("attempts", Integer, nullable=False),
+    # What each of its attempts held, and how many of them ran at a time.
+    Column("licences", JSONB),
+    *_rates("running", "slots", *_RATES_BUT_SLOTS),
 )
 
 output = Table(

@@ -11,6 +11,7 @@ from slotwise.instructions.members import Member, running_members
 from slotwise.instructions.store import tell
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
 from slotwise.tasks.store.notices import notice_items
+from slotwise.tasks.store.rates import rates_of
 from slotwise.tasks.store.rows import (
     UNFINISHED,
     UNMADE,
@@ -132,22 +133,26 @@ class Change:
         self._instructions.append((members, instruction))
 
     def record_attempt(self, row: ToRun, attempt: Attempt, unreported: bytes = b"") -> None:
-        slots = sum(host.resources.get("slots", 0) for host in attempt.allocation.hosts)
-        self._attempts.append(
-            {
-                "key": row.key,
-                "number": attempt.number,
-                "user_name": row.user_name,
-                "queue": row.queue,
-                "slots": slots or 1,
-                "queued_at": row.queued_at,
-                "started_at": seconds_of(attempt.start_time),
-                "ended_at": seconds_of(attempt.end_time),
-                "detail": attempt.SerializeToString(),
-            }
-        )
+        task = self.spec(row).task
+        stored: dict[str, object] = {
+            "key": row.key,
+            "number": attempt.number,
+            "user_name": row.user_name,
+            "queue": row.queue,
+            "namespace": task.namespace,
+            "queued_at": row.queued_at,
+            "started_at": seconds_of(attempt.start_time),
+            "ended_at": seconds_of(attempt.end_time),
+            "detail": attempt.SerializeToString(),
+            **rates_of(attempt)._asdict(),
+        }
+        if task.project:
+            stored["project"] = task.project
+        if attempt.allocation.shared:
+            stored["licences"] = dict(attempt.allocation.shared)
         if unreported:
-            self._attempts[-1]["unreported"] = unreported
+            stored["unreported"] = unreported
+        self._attempts.append(stored)
 
     def record_output(
         self, key: int, attempt: int, rank: int, chunk: OutputChunk, place: Place | None

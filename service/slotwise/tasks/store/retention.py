@@ -6,6 +6,7 @@ from slotwise.blobs.postgres import drop_objects_sql
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.files import SizedFile
+from slotwise.tasks.store.usage import KEEP_USE_OF_DELETED
 
 PAGE_SIZE = 500
 PURGE_ROWS = 2000
@@ -22,7 +23,7 @@ _KEYS = f"BETWEEN id << {INDEX_BITS} AND (id << {INDEX_BITS}) + {INDEX_MASK}"
 _UNFINISHED_DEPENDANT = f"""SELECT task_key FROM dependency
     WHERE on_key {_KEYS} AND (SELECT true FROM task_to_run WHERE key = task_key) LIMIT 1"""
 _DELETE_DOOMED = f"""
-tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id, namespace),
+tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id),
 results AS (
     DELETE FROM task_result WHERE key = ANY(ARRAY(SELECT id << {INDEX_BITS} FROM tasks))
     RETURNING key, ended_at
@@ -38,18 +39,10 @@ WITH asked AS (SELECT %(id)s::bigint AS id),
 dependant AS (SELECT task_key FROM asked, LATERAL ({_UNFINISHED_DEPENDANT}) AS found),
 doomed AS (SELECT id FROM asked WHERE NOT EXISTS (SELECT FROM dependant)),
 {_DELETE_DOOMED},
-use AS (
-    INSERT INTO deleted_attempt (user_name, namespace, queue, slots, started_at, ended_at)
-    SELECT user_name, namespace, queue, slots, started_at, ended_at
-    FROM tasks JOIN attempt ON key {_KEYS}
-),
-instructions AS (DELETE FROM instruction WHERE key >> {INDEX_BITS} = (SELECT id FROM tasks)),
 letters AS (DELETE FROM dead_letter WHERE task_key >> {INDEX_BITS} = (SELECT id FROM tasks))
 SELECT task_key FROM dependant
 """,
 )
-DELETE_OLD_USE = Statement(f"""DELETE FROM deleted_attempt WHERE ctid = ANY(ARRAY(
-    SELECT ctid FROM deleted_attempt WHERE ended_at < {_CUTOFF} LIMIT {PURGE_ROWS}))""")
 
 # Ids rise with time, so a pass is over at the first page that has no old task.
 DELETE_TASKS = Query(
@@ -80,9 +73,13 @@ _LEFTOVERS = {
     "collected_total": f"key {_KEYS}",
     "dependency": f"task_key = id << {INDEX_BITS}",
 }
-_DROP_OUTPUT_OBJECTS = """ RETURNING object), dropped AS (
-    INSERT INTO dropped_object SELECT DISTINCT object FROM deleted WHERE object IS NOT NULL
-    ON CONFLICT DO NOTHING"""
+# What else is done with a table's rows as they go.
+_WITH_DELETED = {
+    "attempt": f"RETURNING *), kept AS ({KEEP_USE_OF_DELETED}",
+    "output": """RETURNING object), dropped AS (
+        INSERT INTO dropped_object SELECT DISTINCT object FROM deleted WHERE object IS NOT NULL
+        ON CONFLICT DO NOTHING""",
+}
 
 # The inner LIMIT keeps the search to one task's range of the index at a time.
 PURGE = {
@@ -96,7 +93,7 @@ PURGE = {
         ),
         deleted AS (
             DELETE FROM {table} WHERE ctid = ANY(ARRAY(SELECT place FROM found))
-            {_DROP_OUTPUT_OBJECTS if table == "output" else ""})
+            {_WITH_DELETED.get(table, "")})
         SELECT count(*) FROM found
         """,
     )

@@ -12,7 +12,7 @@ from slotwise.v1.admin_pb2 import Backend
 class PushQueueTotals(NamedTuple):
     items: int
     age: timedelta
-    """How long the oldest item has waited."""
+    """How long the oldest item has waited. Notices are left out, as they hold up no task."""
     dead_letters: int
     failing: int
 
@@ -26,7 +26,8 @@ class OldSnapshot(NamedTuple):
 
 _BACKENDS = text("SELECT pool, address, epoch, expires_at > now() AS alive FROM leader ORDER BY 1")
 _PUSH_QUEUE = text("""
-    SELECT count(*) AS items, greatest(now() - min(created_at), interval '0') AS age,
+    SELECT count(*) AS items,
+        greatest(now() - min(created_at) FILTER (WHERE channel IS NULL), interval '0') AS age,
         (SELECT count(*) FROM dead_letter) AS dead_letters,
         count(*) FILTER (WHERE tries > 3 AND created_at < now() - interval '10 s') AS failing
     FROM push_queue""")
