@@ -295,6 +295,10 @@ class Injector:
             self._losing_bots.add(fault.subject)
         yield
         self._losing_bots.discard(fault.subject)
+        if fault.kind.outlasts_the_session:
+            # It is lost until it has a session again, which another fault can put off.
+            query = "SELECT name FROM bot WHERE name = %s AND session IS NOT NULL"
+            wait_until(lambda: self._rig.sql(query, fault.subject), timeout=20 * _LOSING_SECONDS)
         with self._lock:
             self.injected[fault.kind.name] += 1
             if fault.kind.loses_the_bot:
