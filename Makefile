@@ -17,7 +17,7 @@ INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # A file's tests share a process, and so its farms. tests/conftest.py puts the long files first.
 PYTEST = .venv/bin/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: hello test interop lint protos tools pythons bench constraints
+.PHONY: hello test interop lint protos tools pythons mpis bench constraints
 
 hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
@@ -26,7 +26,7 @@ test: .venv/.installed-dev tools
 	$(PYTEST) --numprocesses $(TEST_WORKERS) $(ARGS)
 
 # The tests that need other people's heavy programs, or other Pythons.
-interop: .venv/.installed-dev tools pythons
+interop: .venv/.installed-dev tools pythons mpis
 	$(PYTEST) --numprocesses $(INTEROP_WORKERS) tests/interop $(ARGS)
 
 lint: .venv/.installed-dev
@@ -47,6 +47,8 @@ CONDA_STAMP := .tools/conda/.has-$(firstword $(shell echo '$(CONDA_TOOLS)' | cks
 tools: $(CONDA_STAMP) .tools/buildgrid/.installed
 
 pythons: $(PYTHONS:%=.tools/python-%/.complete)
+
+mpis: .tools/mpich/.complete .tools/openmpi/.complete
 
 # Moves every pin to the newest release that pyproject.toml allows.
 constraints: | .venv/bin/python
@@ -75,6 +77,9 @@ $(CONDA_STAMP): | .venv/.installed-dev
 
 .tools/python-%/.complete: | .venv/.installed-dev
 	.venv/bin/python -m slotwise.local.conda $(@D) python=$*
+
+.tools/mpich/.complete .tools/openmpi/.complete: | .venv/.installed-dev
+	.venv/bin/python -m slotwise.local.conda $(@D) $(notdir $(@D))
 
 # Only its generated stubs are used, and they have to stay apart from ours.
 .tools/buildgrid/.installed: | .venv/bin/python

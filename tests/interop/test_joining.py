@@ -1,12 +1,10 @@
 """Two network namespaces stand for two machines, on which the docs' commands are typed."""
 
 import os
-import secrets
 import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -14,10 +12,11 @@ from psycopg.conninfo import conninfo_to_dict
 from tests.support.databases import scratch_database
 from tests.support.farm import SLOTWISE
 from tests.support.local import local_farm
-from tests.support.shell import find_tool, run_script, shell_blocks, user_environment
+from tests.support.machines import ADDRESSES, two_machines
+from tests.support.shell import run_script, shell_blocks, user_environment
 from tests.support.waiting import wait_until
 
-SERVER_ADDRESS = "192.0.2.1"
+SERVER_ADDRESS = ADDRESSES[0]
 
 
 def commands(heading):
@@ -25,32 +24,10 @@ def commands(heading):
     return [block.replace("farm.example.com", SERVER_ADDRESS) for block in blocks]
 
 
-def ip(line):
-    return subprocess.check_output([find_tool("ip"), *line.split()], text=True)
-
-
-def remove_namespace(name):
-    for pid in ip(f"netns pids {name}").split():
-        with suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
-    ip(f"netns delete {name}")
-
-
 @pytest.fixture
 def machines():
-    """What to put before a command to run it on the server, and on the second machine."""
-    names = [f"slotwise-test-{secrets.token_hex(4)}" for _ in range(2)]
-    with ExitStack() as cleanup:
-        for name in names:
-            if subprocess.run([find_tool("ip"), "netns", "add", name]).returncode:
-                pytest.skip("needs the right to make network namespaces")
-            cleanup.callback(remove_namespace, name)
-        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-        for name, address in zip(names, (SERVER_ADDRESS, "192.0.2.2"), strict=True):
-            ip(f"-n {name} address add {address}/24 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
-        yield [[find_tool("ip"), "netns", "exec", name] for name in names]
+    with two_machines() as both:
+        yield both
 
 
 def join_and_run_a_task(machines, folder, env):

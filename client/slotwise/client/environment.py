@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from slotwise.common.launchers import OF_ONE_ATTEMPT
+
 # docs/tasks.md lists these.
 _CHOOSING = (
     *("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "PERL5LIB"),
@@ -45,6 +47,8 @@ def portable_variables(token: str = "") -> dict[str, str]:
         left_out |= {"DISPLAY", "XAUTHORITY"}
     if environment.get("OMP_NUM_THREADS") == _slots_of_this_task(environment):
         left_out.add("OMP_NUM_THREADS")
+    if "SLOTWISE_HOSTFILE" in environment:
+        left_out |= OF_ONE_ATTEMPT
     return {
         name: value
         for name, value in environment.items()

@@ -33,10 +33,16 @@ class ClaimTasksRequest(_message.Message):
         PAYLOAD_FIELD_NUMBER: _builtins.int
         ATTEMPT_TOKEN_FIELD_NUMBER: _builtins.int
         PLACEMENT_FIELD_NUMBER: _builtins.int
+        ADDRESS_FIELD_NUMBER: _builtins.int
+        MEETING_PORT_FIELD_NUMBER: _builtins.int
         attempt_token: _builtins.str
         """Random, made by the bot for this lease and kept on its host. The winning claim
         registers it, and every later write for the attempt carries it.
         """
+        address: _builtins.str
+        """In a gang: where the other members reach this host. The default is the bot's name."""
+        meeting_port: _builtins.int
+        """From rank 0 of a gang: a port that is free there."""
         @_builtins.property
         def payload(self) -> _payload_pb2.TaskPayload: ...
         @_builtins.property
@@ -49,10 +55,12 @@ class ClaimTasksRequest(_message.Message):
             payload: _payload_pb2.TaskPayload | None = ...,
             attempt_token: _builtins.str = ...,
             placement: _scheduling_pb2.Placement | None = ...,
+            address: _builtins.str = ...,
+            meeting_port: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload", "placement", b"placement"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "payload", b"payload", "placement", b"placement"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempt_token", b"attempt_token", "meeting_port", b"meeting_port", "payload", b"payload", "placement", b"placement"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,15 +94,22 @@ class ClaimTasksResponse(_message.Message):
         STATUS_FIELD_NUMBER: _builtins.int
         ATTEMPT_FIELD_NUMBER: _builtins.int
         TASK_INDEX_FIELD_NUMBER: _builtins.int
+        ADDRESSES_FIELD_NUMBER: _builtins.int
+        MEETING_PORT_FIELD_NUMBER: _builtins.int
         attempt: _builtins.int
         """Zero while other members of the gang have yet to claim: repeat the claim. Also zero when the
         reply had no room left for the command.
         """
         task_index: _builtins.int
         """Where in `tasks` the command is."""
+        meeting_port: _builtins.int
         @_builtins.property
         def status(self) -> _status_pb2.Status:
             """Unset on success."""
+
+        @_builtins.property
+        def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Of a gang: what its members gave in their claims, in rank order."""
 
         def __init__(
             self,
@@ -102,10 +117,12 @@ class ClaimTasksResponse(_message.Message):
             status: _status_pb2.Status | None = ...,
             attempt: _builtins.int = ...,
             task_index: _builtins.int = ...,
+            addresses: _abc.Iterable[_builtins.str] | None = ...,
+            meeting_port: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "status", b"status", "task_index", b"task_index"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "attempt", b"attempt", "meeting_port", b"meeting_port", "status", b"status", "task_index", b"task_index"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

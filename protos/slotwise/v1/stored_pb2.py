@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/stored.proto\x12\x0bslotwise.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16slotwise/v1/task.proto\"\xb5\x02\n\x06\x43laims\x12+\n\x07members\x18\x01 \x03(\x0b\x32\x1a.slotwise.v1.Claims.Member\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12%\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x12\x11\n\tretimings\x18\n \x01(\x05\x12\x19\n\x11requeue_requested\x18\x0b \x01(\x08\x12\x11\n\tsignal_id\x18\x0c \x01(\t\x1a\x87\x01\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12+\n\x07outcome\x18\x03 \x01(\x0e\x32\x1a.slotwise.v1.Attempt.State\x12\x14\n\x0coutput_bytes\x18\n \x01(\x03\x12\x15\n\rnext_sequence\x18\x0b \x01(\x03\"\xe3\x02\n\x06Notice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63hannel\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12(\n\x04time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x07 \x01(\t\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x0f\n\x07project\x18\t \x01(\t\x12\r\n\x05queue\x18\n \x01(\t\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x16\n\texit_code\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12:\n\x0c\x61rray_counts\x18\r \x03(\x0b\x32$.slotwise.v1.Notice.ArrayCountsEntry\x1a\x32\n\x10\x41rrayCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0c\n\n_exit_codeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/stored.proto\x12\x0bslotwise.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16slotwise/v1/task.proto\"\xdc\x02\n\x06\x43laims\x12+\n\x07members\x18\x01 \x03(\x0b\x32\x1a.slotwise.v1.Claims.Member\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12%\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x12\x11\n\tretimings\x18\n \x01(\x05\x12\x19\n\x11requeue_requested\x18\x0b \x01(\x08\x12\x11\n\tsignal_id\x18\x0c \x01(\t\x1a\xae\x01\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12+\n\x07outcome\x18\x03 \x01(\x0e\x32\x1a.slotwise.v1.Attempt.State\x12\x14\n\x0coutput_bytes\x18\n \x01(\x03\x12\x15\n\rnext_sequence\x18\x0b \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x14 \x01(\t\x12\x14\n\x0cmeeting_port\x18\x15 \x01(\r\"\xe3\x02\n\x06Notice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63hannel\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12(\n\x04time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x07 \x01(\t\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x0f\n\x07project\x18\t \x01(\t\x12\r\n\x05queue\x18\n \x01(\t\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x16\n\texit_code\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12:\n\x0c\x61rray_counts\x18\r \x03(\x0b\x32$.slotwise.v1.Notice.ArrayCountsEntry\x1a\x32\n\x10\x41rrayCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0c\n\n_exit_codeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,11 +36,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NOTICE_ARRAYCOUNTSENTRY']._loaded_options = None
   _globals['_NOTICE_ARRAYCOUNTSENTRY']._serialized_options = b'8\001'
   _globals['_CLAIMS']._serialized_start=99
-  _globals['_CLAIMS']._serialized_end=408
+  _globals['_CLAIMS']._serialized_end=447
   _globals['_CLAIMS_MEMBER']._serialized_start=273
-  _globals['_CLAIMS_MEMBER']._serialized_end=408
-  _globals['_NOTICE']._serialized_start=411
-  _globals['_NOTICE']._serialized_end=766
-  _globals['_NOTICE_ARRAYCOUNTSENTRY']._serialized_start=702
-  _globals['_NOTICE_ARRAYCOUNTSENTRY']._serialized_end=752
+  _globals['_CLAIMS_MEMBER']._serialized_end=447
+  _globals['_NOTICE']._serialized_start=450
+  _globals['_NOTICE']._serialized_end=805
+  _globals['_NOTICE_ARRAYCOUNTSENTRY']._serialized_start=741
+  _globals['_NOTICE_ARRAYCOUNTSENTRY']._serialized_end=791
 # @@protoc_insertion_point(module_scope)

@@ -35,6 +35,8 @@ class Claims(_message.Message):
         OUTCOME_FIELD_NUMBER: _builtins.int
         OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
         NEXT_SEQUENCE_FIELD_NUMBER: _builtins.int
+        ADDRESS_FIELD_NUMBER: _builtins.int
+        MEETING_PORT_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         attempt_token: _builtins.str
         outcome: _task_pb2.Attempt.State.ValueType
@@ -43,6 +45,9 @@ class Claims(_message.Message):
         """How much of its output is stored."""
         next_sequence: _builtins.int
         """Every chunk before this one is stored."""
+        address: _builtins.str
+        """Only in a gang, from its claim."""
+        meeting_port: _builtins.int
         def __init__(
             self,
             *,
@@ -51,10 +56,12 @@ class Claims(_message.Message):
             outcome: _task_pb2.Attempt.State.ValueType = ...,
             output_bytes: _builtins.int = ...,
             next_sequence: _builtins.int = ...,
+            address: _builtins.str = ...,
+            meeting_port: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_token", b"attempt_token", "next_sequence", b"next_sequence", "outcome", b"outcome", "output_bytes", b"output_bytes", "rank", b"rank"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempt_token", b"attempt_token", "meeting_port", b"meeting_port", "next_sequence", b"next_sequence", "outcome", b"outcome", "output_bytes", b"output_bytes", "rank", b"rank"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from slotwise.api.tasks_service import statuses
 from slotwise.common.files import MAX_TASK_FILES
+from slotwise.common.launchers import ADDRESS
 from slotwise.request.model import MAX_SLOTS
 from slotwise.server.checks import check_batch, check_duration
 from slotwise.server.errors import invalid, reading
@@ -57,6 +58,8 @@ class AttemptsService:
 def _key_of_claim(one: ClaimTasksRequest.Claim) -> int:
     if len(one.attempt_token) not in _TOKEN_LENGTHS:
         raise invalid("attempt_token", "it must be 16 to 128 random characters")
+    if one.address and not ADDRESS.fullmatch(one.address):
+        raise invalid("address", "it must be a host's name or an IP address")
     hosts = one.placement.allocation.hosts
     with reading("placement.allocation.hosts"):
         for host in hosts:

@@ -82,6 +82,10 @@ class ClaimedAttempt:
     """Why a member on standby could not start its relays' processes, or lost them."""
     open_relays: int = 0
     is_closed: bool = False
+    addresses: tuple[str, ...] = ()
+    """Of a gang: where each member's host is reached, in rank order."""
+    meeting_port: int = 0
+    """Of a gang: a port that was free on the first host."""
     stands_by: bool = False
     """It only holds this host, for a command that runs on another."""
 

@@ -3,7 +3,9 @@
 import asyncio
 import signal
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
+from slotwise.bot.addresses import own_address
 from slotwise.bot.host import detect_worker
 from slotwise.bot.instructions.handlers import handlers
 from slotwise.bot.instructions.inbox import Inbox
@@ -19,6 +21,8 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
     """Runs a bot. `stop` drains it; a SIGTERM after that, or any SIGINT, evicts its tasks."""
     # Otherwise a command of the same user could read the token in /proc.
     prctl(PR_SET_DUMPABLE, 0)
+    if not settings.address:
+        settings = replace(settings, address=own_address(settings.server))
     worker = detect_worker(settings)
     async with (
         open_async_channel(settings.server, settings.tls_ca) as api,

@@ -24,6 +24,8 @@ class BotSettings:
     resources: dict[str, int] = field(default_factory=dict)
     """Resources and labels replace what the bot detects under the same names."""
     labels: dict[str, list[str]] = field(default_factory=dict)
+    address: str = ""
+    """Where the other hosts of a gang reach this one. Empty has the bot find out."""
     user: str | None = None
     trusted: tuple[str, ...] = ()
     """The submitters whose tasks get the shared account with no sandbox."""

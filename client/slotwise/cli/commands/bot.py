@@ -12,6 +12,7 @@ from slotwise.client.connection import default_pool, find_connection
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import DEFAULT
+from slotwise.common.launchers import ADDRESS
 from slotwise.common.units import canonical_resource, parse_amount
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
@@ -58,6 +59,9 @@ def bot(
     pool: Annotated[
         str | None, typer.Option(help="The pool to join. The default is `SLOTWISE_POOL`.")
     ] = None,
+    address: Annotated[
+        str, typer.Option(metavar="HOST", help="Where the other hosts of a task reach this one.")
+    ] = "",
     work_dir: Annotated[
         Path | None, typer.Option(help="Where scratch directories and unsent output go.")
     ] = None,
@@ -75,6 +79,8 @@ def bot(
     labels = _labels(dimension or [])
     account_ids = None if accounts is None else _account_ids(accounts)
     hidden = tuple(map(_existing, hide or ()))
+    if (address := address.strip()) and not ADDRESS.fullmatch(address):
+        raise InputError(f"--address: {quoted(address)} is not a host's name or an IP address")
     connection = find_connection()
     settings = BotSettings(
         server=connection.server,
@@ -85,6 +91,7 @@ def bot(
         backend=os.environ.get("SLOTWISE_BACKEND", "").strip() or None,
         resources=resources,
         labels=labels,
+        address=address,
         user=user,
         trusted=tuple(name.strip() for name in trust or ()),
         hidden=hidden,

@@ -11,6 +11,7 @@ from slotwise.common.errors import InputError
 from slotwise.common.notices import TRUNCATED
 from slotwise.terminal.connect import connect
 from slotwise.terminal.describe import outcome
+from slotwise.terminal.labels import labelled
 from slotwise.terminal.output import say
 from slotwise.terminal.streams import copy_output, ids_with_output
 
@@ -28,6 +29,7 @@ def logs(
             "--state", "-s", metavar="STATE", help="Only of the elements in it, such as failed."
         ),
     ] = None,
+    label: Annotated[bool, typer.Option("--label", help="Put its rank before each line.")] = False,
 ) -> None:
     """Print a task's stdout and stderr on those streams; of an array, each element's in order."""
     task_id = canonical_id(task_id)
@@ -41,7 +43,8 @@ def logs(
             if states and sys.stderr.isatty():
                 say(f"Task {one}:")
             pieces = client.stream_output(one, attempt=attempt or 0, follow=follow)
-            copy_output(piece for piece in pieces if rank in (None, piece.rank))
+            chosen = (piece for piece in pieces if rank in (None, piece.rank))
+            copy_output(labelled(chosen) if label else chosen)
         if follow:
             task = client.get(task_id, outlast_outages=True)
     if not (follow or task.attempts or task.array) and sys.stderr.isatty():

@@ -7,6 +7,7 @@ from slotwise.common.ids import INDEX_BITS
 from slotwise.server.errors import RefusedError
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.rows import ToRun
 from slotwise.tasks.store.specs import Detail, Spec
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import claim
@@ -15,6 +16,7 @@ from slotwise.v1.attempts_pb2 import (
     ClaimTasksRequest,
     ClaimTasksResponse,
 )
+from slotwise.v1.stored_pb2 import Claims
 
 _CLAIM_REPLY_BYTES = 16 * 2**20
 _SPECS_READ_AT_ONCE = 8
@@ -26,6 +28,14 @@ class _Claimed(NamedTuple):
     number: int
     queue: str
     time_limit_ms: int | None
+    gang: Sequence[Claims.Member]
+    """In rank order, and empty for a task on one host."""
+
+
+def _gang_of(row: ToRun | None) -> Sequence[Claims.Member]:
+    if row and row.claims and row.claims.size > 1:
+        return sorted(row.claims.members, key=lambda member: member.rank)
+    return ()
 
 
 class Claimer:
@@ -42,7 +52,8 @@ class Claimer:
     ) -> ClaimTasksResponse:
         def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
             attempt, row = claim(change, key, one, bot), change.rows[key]
-            return _Claimed(attempt, key >> INDEX_BITS, row.queue, row.time_limit_ms)
+            gang = _gang_of(change.to_run(key)) if attempt else ()
+            return _Claimed(attempt, key >> INDEX_BITS, row.queue, row.time_limit_ms, gang)
 
         outcomes = await self._transitions.run_each(claims, key_of, claim_one)
         return await self._claims_reply(outcomes)
@@ -71,7 +82,10 @@ class Claimer:
                     rules = await self._rules.of_pool(task.pool)
                     rules.cap_grace(task, one.queue)
                     rules.cap_overtime(task, one.queue)
-                reply.results.add(attempt=one.attempt, task_index=positions[key])
+                result = reply.results.add(attempt=one.attempt, task_index=positions[key])
+                if one.gang:
+                    result.addresses.extend(member.address for member in one.gang)
+                    result.meeting_port = one.gang[0].meeting_port
             else:
                 reply.results.add()
         return reply

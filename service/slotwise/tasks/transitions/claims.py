@@ -56,7 +56,10 @@ def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) 
                 raise failed_precondition("the task is already claimed")
             return claims.attempt.number
 
-    claims.members.add(rank=rank, attempt_token=request.attempt_token)
+    member = claims.members.add(rank=rank, attempt_token=request.attempt_token)
+    if claims.size > 1:
+        member.address = request.address or hosts[rank].host
+        member.meeting_port = request.meeting_port
     row.claims = claims
     if len(claims.members) == claims.size:
         attempt = claims.attempt

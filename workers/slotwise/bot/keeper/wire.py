@@ -29,6 +29,10 @@ User = str | tuple[str, int] | None
 """The name of one of the host's accounts, a submitter's name and reserved id, or the bot's own."""
 
 
+TemporaryFile = tuple[str, str, int, tuple[str, ...]]
+"""A file for a command's TMPDIR: its name, text and mode, and the variables that name it."""
+
+
 class KeeperSettings(NamedTuple):
     """The bot's first message, which applies to all of a keeper's commands. `Ready` answers it."""
 
@@ -81,6 +85,7 @@ class RunCommand(NamedTuple):
     """The command's `oom_score_adj`."""
     cores: tuple[int, ...] = ()
     """The cores to bind the command to, if any."""
+    tmp_files: tuple[TemporaryFile, ...] = ()
 
 
 class StopCommand(NamedTuple):

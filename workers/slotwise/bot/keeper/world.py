@@ -55,6 +55,8 @@ class CommandWorld:
         env["TMPDIR"] = self._tmp_dir
         if settings.tls_ca:
             env["SLOTWISE_TLS_CA"] = f"{self._tmp_dir}/{_CA_FILE}"
+        for name, _, _, variables in request.tmp_files:
+            env |= dict.fromkeys(variables, f"{self._tmp_dir}/{name}")
         return env | request.env
 
     @contextmanager
@@ -81,11 +83,16 @@ class CommandWorld:
         self._undo.callback(remove_tree, self._tmp_dir)
         if self._settings.tls_ca:
             # The bot's own copy may be in a folder that only the bot can enter.
-            with open(f"{self._tmp_dir}/{_CA_FILE}", "xb") as file:
-                os.fchmod(file.fileno(), 0o444)
-                file.write(self._settings.tls_ca)
+            self._add_file(_CA_FILE, self._settings.tls_ca, 0o444)
+        for name, text, mode, _ in self._request.tmp_files:
+            self._add_file(name, text.encode(), mode)
         if owner:
             os.chown(self._tmp_dir, owner.uid, owner.gid, follow_symlinks=False)
+
+    def _add_file(self, name: str, content: bytes, mode: int) -> None:
+        with open(f"{self._tmp_dir}/{name}", "xb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(content)
 
     def _has_submit_dir(self, identity: Identity | None) -> bool:
         """Whether this host shares the submitter's disk, so that the submitter's paths hold."""

@@ -11,7 +11,12 @@ from slotwise.bot.retries import RETRIED_CODES, Backoff, persist
 from slotwise.bot.settings import BotSettings
 from slotwise.common.batching import Batcher
 from slotwise.common.channels import bearer
-from slotwise.v1.attempts_pb2 import AppendOutputRequest, ClaimTasksRequest, ReportResultsRequest
+from slotwise.v1.attempts_pb2 import (
+    AppendOutputRequest,
+    ClaimTasksRequest,
+    ClaimTasksResponse,
+    ReportResultsRequest,
+)
 from slotwise.v1.attempts_pb2_grpc import AttemptsStub
 from slotwise.v1.task_pb2 import Task
 
@@ -19,6 +24,7 @@ Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
 Claim = ClaimTasksRequest.Claim
+Grant = ClaimTasksResponse.Result
 Append = AppendOutputRequest.Output
 Report = ReportResultsRequest.Report
 
@@ -48,8 +54,8 @@ class AttemptsClient:
         self._appends = Batcher(self._send_appends, _MAX_BATCH_BYTES)
         self._reports = Batcher(self._send_reports, _MAX_BATCH_BYTES)
 
-    def claim(self, claim: Claim) -> Awaitable[tuple[int, Task] | None]:
-        """Returns the attempt's number and the task, or None if the claim must be repeated."""
+    def claim(self, claim: Claim) -> Awaitable[tuple[Grant, Task] | None]:
+        """Returns what was granted and the task, or None if the claim must be repeated."""
         return _submit(self._claims, claim, 1)
 
     def append(self, append: Append) -> Awaitable[None]:
@@ -58,14 +64,14 @@ class AttemptsClient:
     def report(self, report: Report) -> Awaitable[None]:
         return _submit(self._reports, report, max(report.ByteSize(), _MIN_ITEM_BYTES))
 
-    async def _send_claims(self, claims: list[Claim]) -> list[tuple[int, Task] | Exception | None]:
+    async def _send_claims(
+        self, claims: list[Claim]
+    ) -> list[tuple[Grant, Task] | Exception | None]:
         request = ClaimTasksRequest(bot_id=self._bot_id, claims=claims)
         reply = await self._call("ClaimTasks", request)
         tasks = list(reply.tasks)
         return [
-            (result.attempt, tasks[result.task_index])
-            if result.attempt
-            else _failure(result.status)
+            (result, tasks[result.task_index]) if result.attempt else _failure(result.status)
             for result in reply.results
         ]
 

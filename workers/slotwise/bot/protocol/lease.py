@@ -10,6 +10,7 @@ from google.protobuf.any_pb2 import Any
 from google.protobuf.message import DecodeError
 from google.rpc import code_pb2
 
+from slotwise.bot.addresses import free_port
 from slotwise.bot.attempt import AttemptRunner, ClaimedAttempt, StopRequest
 from slotwise.bot.output import OutputBudget, OutputQueue
 from slotwise.bot.protocol.attempts_client import (
@@ -72,6 +73,7 @@ class LeaseServices:
     budget: OutputBudget
     health: SetupHealth
     on_news: Callable[[], None]
+    address: str = ""
     cohorts: Cohorts = field(default_factory=Cohorts)
 
 
@@ -147,6 +149,9 @@ class LeaseHandler:
         claim = Claim(payload=payload, attempt_token=token)
         if self._offer.HasField("placement"):
             claim.placement.CopyFrom(placement)
+        if len(placement.allocation.hosts) > 1:
+            claim.address = self._services.address
+            claim.meeting_port = 0 if placement.rank else free_port()
         if self._stop:
             return None
         delay_seconds = _FIRST_RECLAIM_SECONDS
@@ -156,9 +161,11 @@ class LeaseHandler:
             await asyncio.sleep(delay_seconds)
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
         output = OutputQueue(self._services.budget, placement.rank, self._on_output)
+        grant, task = granted
         attempt = self._attempt = ClaimedAttempt(
-            granted[1], payload.task_id, token, granted[0], placement, output, payload.slice_index
+            task, payload.task_id, token, grant.attempt, placement, output, payload.slice_index
         )
+        attempt.addresses, attempt.meeting_port = tuple(grant.addresses), grant.meeting_port
         attempt.stop, attempt.session, attempt.lease_id = self._stop, self._session, self.entry.id
         return attempt
 

@@ -66,6 +66,7 @@ class BotLoop:
             budget or OutputBudget(),
             self._health,
             self._wake.set,
+            settings.address,
         )
         self._session_name = ""
         self._is_resuming = False

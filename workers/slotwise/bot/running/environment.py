@@ -4,6 +4,7 @@ import os
 import sys
 
 from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.running.launchers import launcher_variables
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.settings import BotSettings
 from slotwise.common.command_tokens import command_token
@@ -45,6 +46,7 @@ def task_environment(
     return {
         "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
         "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
+        **launcher_variables(attempt),
         **attempt.task.env,
         **{name: facts.variable(one) for name, one in attempt.task.env_templates.items()},
         **placement.annotations,

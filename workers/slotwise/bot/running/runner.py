@@ -23,6 +23,7 @@ from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import task_environment
+from slotwise.bot.running.launchers import launcher_files
 from slotwise.bot.running.results import keeps_files, result_of
 from slotwise.bot.running.shortage import ShortageGuard
 from slotwise.bot.running.templates import AttemptFacts
@@ -189,6 +190,7 @@ class CommandRunner:
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
             tmp_dir=account.tmp_dir(self._temporary.new_path()),
+            tmp_files=launcher_files(attempt),
             oom_score=self._guard.oom_score(attempt),
         )
 

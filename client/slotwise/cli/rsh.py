@@ -1,0 +1,54 @@
+"""The stand-in for ssh that launchers such as `mpiexec` call inside a task: `HOST COMMAND...`."""
+
+import itertools
+import os
+import pwd
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from slotwise.client.environment import portable_variables
+from slotwise.common.errors import InputError, quoted
+from slotwise.terminal.connect import connect
+from slotwise.terminal.failures import report_failure
+from slotwise.terminal.interactive import run_inside
+
+_FAILED = 255
+"""The exit code with which ssh says that the failure was its own."""
+
+
+def rank_of(host: str) -> int:
+    """The rank of one of this task's hosts, given by its address or its bot's name."""
+    for variable in ("SLOTWISE_ADDRESSES", "SLOTWISE_HOSTS"):
+        if host in (hosts := os.environ.get(variable, "").split(",")):
+            return hosts.index(host)
+    raise InputError(f"{quoted(host)} is not one of this task's hosts")
+
+
+def _shell() -> str:
+    """Open MPI words its command for the account's shell, which may be one that refuses logins."""
+    with suppress(KeyError):
+        if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
+            return shell
+    return "/bin/sh"
+
+
+def main(arguments: Sequence[str]) -> int:
+    words = list(itertools.dropwhile(lambda word: word.startswith("-"), arguments))
+    try:
+        if len(words) < 2 or "SLOTWISE_TASK_ID" not in os.environ:
+            raise InputError("this takes a host and a command, inside a task")
+        rank, command = rank_of(words[0]), [_shell(), "-c", " ".join(words[1:])]
+        with connect() as client:
+            code = run_inside(
+                client, os.environ["SLOTWISE_TASK_ID"], command, rank=rank, env=portable_variables()
+            )
+    except (Exception, KeyboardInterrupt) as error:
+        report_failure(error)
+        code = None
+    return _FAILED if code is None else code
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    sys.exit(main(sys.argv[1:]))
