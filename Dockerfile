@@ -2,7 +2,7 @@
 FROM python:3.13-slim AS build
 COPY . /source
 RUN python -m venv /opt/slotwise \
-    && /opt/slotwise/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
+    && /opt/slotwise/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[s3]'
 
 FROM python:3.13-slim
 RUN apt-get update \
