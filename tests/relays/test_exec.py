@@ -1,6 +1,7 @@
 """Further processes and ports, through the Python client."""
 
 import hashlib
+import os
 import random
 import socket
 import subprocess
@@ -10,9 +11,15 @@ import threading
 import grpc
 import pytest
 
+from slotwise.api.settings import ApiSettings
 from slotwise.client import Client, InputError, SlotwiseError, Task, TaskSpec, Terminal
+from slotwise.local.certificates import issue
+from slotwise.relays.peers import own_location, pass_to_peer
+from slotwise.server.errors import RefusedError
+from slotwise.v1.relays_pb2 import BotFrame
 from tests.relays.support import inside, running
 from tests.support.farm import SLOTWISE, destroy
+from tests.support.rights import ORDINARY, has_namespaces, with_rights
 from tests.support.waiting import wait_until
 
 DATA = random.Random(1).randbytes(5_000_000)
@@ -165,3 +172,46 @@ def test_a_broken_relay_is_said_and_stops_only_a_task_that_lacks_its_input(farm,
     assert (ended.state, ended.message) == (Task.FAILED, "the relay that carried its input broke")
     assert not mark.with_suffix(".whole").exists()
     assert inside(client, task_id, "echo alive")[0] == b"alive\n"
+
+
+@pytest.mark.parametrize("kind", ["sandbox", "account"])
+def test_it_is_confined_as_the_command_is(farm, kind):
+    if not (has_namespaces() if kind == "sandbox" else os.geteuid() == 0):
+        pytest.skip("needs namespaces, or root")
+    prefix = with_rights(ORDINARY) if kind == "sandbox" else ()
+    bot, client = farm.add_bot(accounts=[], prefix=prefix), farm.client(farm.token("user", "ann"))
+    script = "echo $(id -u) $(readlink /proc/self/ns/pid) $TMPDIR"
+    spec = TaskSpec(["sh", "-c", f"{script}; sleep 600"], dimensions=f"id={bot.name}")
+    try:
+        with running(client, spec) as task_id:
+            own = wait_until(lambda: client.read_output(task_id)[0]).split()
+            assert own[:2] != [b"%d" % os.geteuid(), os.readlink(b"/proc/self/ns/pid")]
+            for terminal, path in (None, "/dev/stdout"), (Terminal(), "$(tty)"):
+                output = inside(client, task_id, f"{script} >{path}", terminal=terminal)[0]
+                assert output.split() == own
+    finally:
+        bot.stop()
+
+
+async def test_an_api_reaches_a_peer_at_an_address_that_its_certificate_lacks(farm, tmp_path):
+    issue(tmp_path, ["*.api.test"])
+    keys = {"tls_cert": tmp_path / "server.pem", "tls_key": tmp_path / "server-key.pem"}
+    api = farm.add_api(env={f"SLOTWISE_{name.upper()}": str(path) for name, path in keys.items()})
+    peer = own_location(ApiSettings(database_url="unused", **keys), api.address, 0)
+    assert peer.certified_name == "api.api.test"
+
+    async def nothing():
+        for frame in ():
+            yield frame
+
+    try:
+        for name, outcome in (
+            (peer.certified_name, "the client has gone"),
+            ("other.test", "Hostname"),
+        ):
+            peer.certified_name = name
+            call = pass_to_peer(peer, tmp_path / "ca.pem", farm.token("bot"), BotFrame(), nothing())
+            with pytest.raises(RefusedError, match=f"(?i){outcome}"):
+                await anext(call)
+    finally:
+        api.kill()

@@ -3,6 +3,9 @@
 import errno
 import os
 import signal
+
+# `execvpe` imports it, and by then has a user's rights, which may not reach Python's own files.
+import warnings  # noqa: F401
 from collections.abc import Iterable
 
 

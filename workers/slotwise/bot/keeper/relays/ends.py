@@ -3,6 +3,7 @@
 import _socket
 import fcntl
 import os
+import termios
 from contextlib import suppress
 
 from slotwise.bot.keeper.wire import STDIN, STDOUT
@@ -28,8 +29,6 @@ class Ends:
                     fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
 
     def add_terminal(self, size: tuple[int, int]) -> None:
-        import termios
-
         controller, self.for_process[STDIN] = os.openpty()
         self.for_bot += [controller, controller]
         termios.tcsetwinsize(controller, size)
