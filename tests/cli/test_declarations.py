@@ -22,6 +22,8 @@ EXAMPLES = {
     o.Duration: ("1m30s", 90),
     o.Grace: ("1m30s", 90),
     o.WarningSignal: ("USR1@2m", "sigusr1@120"),
+    o.Begin: ("+2h", "+120m"),
+    o.Endings: ("Lost, exit=75", ["exit=75", "lost"]),
     o.Size: ("2G", 2048),
     o.Texts: ("a", ["a"]),
     o.Choices: ("Begin, failure", ["begin", "failure"]),
@@ -75,4 +77,5 @@ def test_every_field_that_a_submitter_can_set_has_an_option():
     fields = {one.name for one in Task.DESCRIPTOR.fields if one.number < Task.ID_FIELD_NUMBER}
     set_by_the_client = {"command", "submit_dir", "submit_dir_stamp", "submit_env", "umask"}
     for_front_ends = {"env_templates", "make_cwd"}
+    fields.remove("begin_after")  # It is the other form of `begin_time`.
     assert fields - {one.field for one in OPTIONS.values()} == set_by_the_client | for_front_ends

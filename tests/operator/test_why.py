@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from slotwise.cli.commands.why import parse_moment
 from slotwise.client.specs import TaskSpec
 from slotwise.common.errors import InputError
+from slotwise.common.moments import parse_past
 from slotwise.v1.pools_pb2 import Bot, ListBotsRequest
 from slotwise.v1.tasks_pb2 import ExplainTaskRequest, ListTasksRequest
 from tests.support.waiting import wait_until
@@ -84,13 +84,13 @@ def in_berlin(monkeypatch):
 )
 def test_a_moment_is_read_as_people_type_it_even_across_a_clock_change(in_berlin, text, meant):
     now = datetime.fromisoformat("2030-03-31T10:00Z").astimezone()
-    assert parse_moment(text, now) == datetime.fromisoformat(meant)
+    assert parse_past(text, now) == datetime.fromisoformat(meant)
 
 
 @pytest.mark.parametrize("text", ["", "1:", "25:00", "yesterday", "1405", "-5m", "0001-01-01"])
 def test_what_is_no_moment_is_refused_with_examples(in_berlin, text):
     with pytest.raises(InputError, match="10m ago"):
-        parse_moment(text, datetime.now(UTC))
+        parse_past(text, datetime.now(UTC))
 
 
 def test_why_and_ls_name_the_frozen_bot_that_a_task_was_given_to(make_farm):

@@ -153,7 +153,7 @@ class Churn:
         if rng.random() < 0.15:
             like = replace(like, array=f"array{next(self._numbers)}", throttle=2)
         if rng.random() < 0.1:
-            like = replace(like, backoffs=1, not_before_ms=self.now_ms + 5000)
+            like = replace(like, backoffs=self.now_ms // 1000 % 2, not_before_ms=self.now_ms + 5000)
         numbers = itertools.islice(self._numbers, rng.choice([1, 1, 1, 3, 6]))
         return [self._queued(replace(like, id=f"j{n}", sequence=n)) for n in numbers]
 

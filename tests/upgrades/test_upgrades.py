@@ -85,6 +85,8 @@ def test_a_kept_dump_opens_whole_and_its_work_goes_on(revision, empty_url, datab
             "waiting": ("SUCCEEDED", 1),
         }
         assert len(farm.json("ls", ids["array"])) == 3
+        on_old_bot = farm.json("ls", "--bot", tasks["failed"]["attempts"][0]["bot"])
+        assert {"succeeded", "failed", "running"} <= {task["name"] for task in on_old_bot}
         logs = farm.cli("logs", ids["succeeded"], token=SECRET)
         assert (logs.stdout, logs.stderr) == ("out\n", "err\n")
         assert farm.cli("logs", ids["waiting"]).stdout == "kept\n"

@@ -54,6 +54,7 @@ def task_filter(
     name: str = "",
     tags: Strings = (),
     array: str = "",
+    bot: str = "",
 ) -> pb.TaskFilter:
     """Matches tasks in any of `states`, with all of `tags`; with `array`, that one's elements."""
     others = [name for name in strings(states) if name.strip().upper() != SUSPENDED]
@@ -67,6 +68,7 @@ def task_filter(
         name=name,
         tags=strings(tags),
         parent=checked_id(array),
+        bot=bot,
     )
 
 

@@ -7,12 +7,13 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
 from slotwise.client.following import canonical_id
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.moments import parse_future
 from slotwise.common.signals import signal_name
 from slotwise.common.units import format_duration, format_mebibytes, parse_duration, parse_mebibytes
 from slotwise.v1.task_pb2 import Dependency
@@ -113,6 +114,25 @@ class Grace(Duration):
         return None if is_usual else format_duration(seconds)
 
 
+class Begin(Option):
+    """A time, or a delay. A delay is sent as it is, so that it counts on the farm's clock."""
+
+    def store(self, message: Any, value: str | datetime | timedelta) -> None:
+        if not isinstance(value, datetime | timedelta):
+            value = parse_future(*check_texts([value], self.name), datetime.now().astimezone())
+        if isinstance(value, timedelta):
+            store_duration(message.begin_after, max(value, timedelta()))
+        else:
+            message.begin_time.FromDatetime(value.astimezone())
+
+    def show(self, message: Any) -> object:
+        if message.HasField("begin_after"):
+            return f"+{format_duration(message.begin_after.ToSeconds())}"
+        if message.HasField("begin_time"):
+            return f"{message.begin_time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"
+        return None
+
+
 class WarningSignal(Option):
     """A signal and its time, as `[all:][limit:]NAME[@BEFORE][+OVERTIME]`."""
 
@@ -197,6 +217,32 @@ class Texts(Option):
 
     def show(self, message: Any) -> object:
         return ", ".join(getattr(message, self.field))
+
+
+class Endings(Texts):
+    """Ways for an attempt to go wrong, as a list or with commas between them."""
+
+    _FIELDS: ClassVar = {"lost": "lost", "timeout": "timeout", "exit": "any_exit"}
+
+    def store(self, message: Any, value: Any) -> None:
+        endings = getattr(message, self.field)
+        for text in ",".join(self._texts(value)).split(",") if value else ():
+            word = text.strip().lower()
+            if word in self._FIELDS:
+                setattr(endings, self._FIELDS[word], True)
+            elif (code := re.fullmatch(r"exit\s*=\s*([0-9]{1,3})", word)) and 0 < int(
+                code[1]
+            ) < 256:
+                endings.exit_codes[:] = sorted({*endings.exit_codes, int(code[1])})
+            else:
+                raise InputError(
+                    f"write lost, timeout, exit or exit=N with N from 1 to 255, not {quoted(text)}"
+                )
+
+    def show(self, message: Any) -> object:
+        endings = getattr(message, self.field)
+        words = [word for word, field in self._FIELDS.items() if getattr(endings, field)]
+        return ", ".join([*words, *(f"exit={code}" for code in endings.exit_codes)])
 
 
 class Variables(Option):

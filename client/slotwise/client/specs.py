@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated
 
 from slotwise.client import options as o
@@ -92,6 +92,9 @@ class TaskSpec(SliceSpec):
         field="mem_limit_mib", label="Memory limit")] = None
     retries: Annotated[int, o.Count(
         LIMIT, "N", "Further attempts after a failure.", label="Retries")] = 0
+    retry_on: Annotated[Strings, o.Endings(
+        LIMIT, "lost,timeout,exit,exit=75", "The endings that --retries covers, if not all.",
+        label="Retries on")] = ()
     no_rerun: Annotated[bool, o.Switch(
         LIMIT, "Once started, never queue it again, even if evicted.",
         label="Rerun", shown="never")] = False
@@ -104,6 +107,8 @@ class TaskSpec(SliceSpec):
         FLOW, Dependency.ANY, "Start once it has ended, in any way.")] = ()
     after_failure: Annotated[Strings, o.Dependencies(
         FLOW, Dependency.FAILURE, "Start once it has ended without success.")] = ()
+    begin: Annotated[str | datetime | timedelta | None, o.Begin(
+        FLOW, "18:00|+2h", "Start no earlier.", field="begin_time", label="Begins")] = None
     hold: Annotated[bool, o.Switch(FLOW, "Wait for `slotwise release`.")] = False
 
     env: Annotated[Mapping[str, str], o.Variables(

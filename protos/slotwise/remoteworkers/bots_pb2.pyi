@@ -171,6 +171,7 @@ class Lease(_message.Message):
     GANG_READY_FIELD_NUMBER: _builtins.int
     ENDS_GANG_FIELD_NUMBER: _builtins.int
     SETTLED_FIELD_NUMBER: _builtins.int
+    SUCCEEDED_FIELD_NUMBER: _builtins.int
     state: Global___LeaseState.ValueType
     id: _builtins.str
     gang_ready: _builtins.bool
@@ -180,6 +181,10 @@ class Lease(_message.Message):
     settled: _builtins.bool
     """From the bot, on a COMPLETED lease: the service knows how it ended, so there is nothing to
     reconcile.
+    """
+    succeeded: _builtins.bool
+    """From the bot, on a COMPLETED lease: whether the command succeeded. It is unset if the attempt
+    was stopped from outside, which says nothing of the host.
     """
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...
@@ -214,12 +219,15 @@ class Lease(_message.Message):
         gang_ready: _builtins.bool = ...,
         ends_gang: _builtins.bool = ...,
         settled: _builtins.bool = ...,
+        succeeded: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "id", b"id", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "id", b"id", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__succeeded: _TypeAlias = _typing.Literal["succeeded"]  # noqa: Y015
+    _WhichOneofArgType__succeeded: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__succeeded) -> _WhichOneofReturnType__succeeded | None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
 

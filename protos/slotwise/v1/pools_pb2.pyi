@@ -287,6 +287,7 @@ class Bot(_message.Message):
     LAST_SEEN_TIME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___Bot.State.ValueType
     message: _builtins.str
@@ -306,6 +307,10 @@ class Bot(_message.Message):
     def load(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Its load indexes, such as `ut` and `r1m`, as of its last poll."""
 
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedCompositeFieldContainer[Global___MaintenanceWindow]:
+        """Those that have not ended, from the earliest."""
+
     def __init__(
         self,
         *,
@@ -319,14 +324,137 @@ class Bot(_message.Message):
         last_seen_time: _timestamp_pb2.Timestamp | None = ...,
         version: _builtins.str = ...,
         load: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        windows: _abc.Iterable[Global___MaintenanceWindow] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_seen_time", b"last_seen_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "dimensions", b"dimensions", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "dimensions", b"dimensions", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Bot: _TypeAlias = Bot  # noqa: Y015
+
+@_typing.final
+class MaintenanceWindow(_message.Message):
+    """A time in which a bot runs nothing. A task starts there only if its time limit ends first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_TIME_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Whoever asks why a task waits may see it."""
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """In a request, unset is now."""
+
+    @_builtins.property
+    def duration(self) -> _duration_pb2.Duration:
+        """Unset, it lasts until the bot is undrained."""
+
+    def __init__(
+        self,
+        *,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        duration: _duration_pb2.Duration | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "reason", b"reason", "start_time", b"start_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MaintenanceWindow: _TypeAlias = MaintenanceWindow  # noqa: Y015
+
+@_typing.final
+class BatchDrainBotsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    BOTS_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    @_builtins.property
+    def bots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names, or patterns with `*`, `?` and `[...]`. Each must match a bot that is listed."""
+
+    @_builtins.property
+    def deadline(self) -> _duration_pb2.Duration:
+        """Evict what still runs this long after the drain begins. Unset lets it all finish."""
+
+    @_builtins.property
+    def window(self) -> Global___MaintenanceWindow:
+        """Unset drains them from now until they are undrained."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        bots: _abc.Iterable[_builtins.str] | None = ...,
+        deadline: _duration_pb2.Duration | None = ...,
+        window: Global___MaintenanceWindow | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "window", b"window"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "deadline", b"deadline", "pool", b"pool", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchDrainBotsRequest: _TypeAlias = BatchDrainBotsRequest  # noqa: Y015
+
+@_typing.final
+class BatchUndrainBotsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    BOTS_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    @_builtins.property
+    def bots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in BatchDrainBotsRequest."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        bots: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchUndrainBotsRequest: _TypeAlias = BatchUndrainBotsRequest  # noqa: Y015
+
+@_typing.final
+class BatchDrainBotsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOTS_FIELD_NUMBER: _builtins.int
+    OVERRUNNING_FIELD_NUMBER: _builtins.int
+    overrunning: _builtins.int
+    """For a window: how many running tasks have no time limit that ends before it."""
+    @_builtins.property
+    def bots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot]:
+        """In order of name, and without their dimensions and resources."""
+
+    def __init__(
+        self,
+        *,
+        bots: _abc.Iterable[Global___Bot] | None = ...,
+        overrunning: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "overrunning", b"overrunning"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchDrainBotsResponse: _TypeAlias = BatchDrainBotsResponse  # noqa: Y015
 
 @_typing.final
 class DrainBotRequest(_message.Message):
@@ -566,6 +694,36 @@ class PoolUsage(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class SetAside(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BOT_FIELD_NUMBER: _builtins.int
+        USER_FIELD_NUMBER: _builtins.int
+        EVIDENCE_FIELD_NUMBER: _builtins.int
+        TIME_LEFT_FIELD_NUMBER: _builtins.int
+        bot: _builtins.str
+        user: _builtins.str
+        """Whose tasks keep off it. Empty is everyone's."""
+        evidence: _builtins.str
+        @_builtins.property
+        def time_left(self) -> _duration_pb2.Duration:
+            """How long until it is tried again."""
+
+        def __init__(
+            self,
+            *,
+            bot: _builtins.str = ...,
+            user: _builtins.str = ...,
+            evidence: _builtins.str = ...,
+            time_left: _duration_pb2.Duration | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["time_left", b"time_left"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "evidence", b"evidence", "time_left", b"time_left", "user", b"user"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class CapacityEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -633,6 +791,7 @@ class PoolUsage(_message.Message):
     BOTS_ONLINE_FIELD_NUMBER: _builtins.int
     BOTS_IN_SERVICE_FIELD_NUMBER: _builtins.int
     BOTS_OUT_OF_SERVICE_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     bots_online: _builtins.int
     bots_in_service: _builtins.int
     """Those that would take a task, if they had room."""
@@ -654,6 +813,10 @@ class PoolUsage(_message.Message):
         stopped polling and is not yet called lost.
         """
 
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUsage.SetAside]:
+        """The bots that fail tasks which succeed elsewhere."""
+
     def __init__(
         self,
         *,
@@ -665,10 +828,11 @@ class PoolUsage(_message.Message):
         bots_online: _builtins.int = ...,
         bots_in_service: _builtins.int = ...,
         bots_out_of_service: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        set_aside: _abc.Iterable[Global___PoolUsage.SetAside] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_in_service", b"bots_in_service", "bots_online", b"bots_online", "bots_out_of_service", b"bots_out_of_service", "capacity", b"capacity", "limits", b"limits", "queues", b"queues", "shared", b"shared", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_in_service", b"bots_in_service", "bots_online", b"bots_online", "bots_out_of_service", b"bots_out_of_service", "capacity", b"capacity", "limits", b"limits", "queues", b"queues", "set_aside", b"set_aside", "shared", b"shared", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -896,6 +1060,8 @@ class Explanation(_message.Message):
     TIMELINE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    ESTIMATED_START_TIME_FIELD_NUMBER: _builtins.int
+    ESTIMATE_NOTE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """The current reason; for a wait that is over, the one that lasted longest."""
     message: _builtins.str
@@ -904,6 +1070,8 @@ class Explanation(_message.Message):
     """From 1."""
     trace: _builtins.str
     """The decision trace as text, if a moment was named."""
+    estimate_note: _builtins.str
+    """What the estimate rests on, or why there is none."""
     @_builtins.property
     def ruled_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation.RuledOut]: ...
     @_builtins.property
@@ -920,6 +1088,10 @@ class Explanation(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What could not be found out, such as a stretch that is no longer recorded."""
 
+    @_builtins.property
+    def estimated_start_time(self) -> _timestamp_pb2.Timestamp:
+        """For a waiting task: when it is likely to start. Unset if that can't be known."""
+
     def __init__(
         self,
         *,
@@ -934,10 +1106,12 @@ class Explanation(_message.Message):
         timeline: _abc.Iterable[Global___Explanation.Span] | None = ...,
         trace: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        estimated_start_time: _timestamp_pb2.Timestamp | None = ...,
+        estimate_note: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["reserved_start_time", b"reserved_start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["estimated_start_time", b"estimated_start_time", "reserved_start_time", b"reserved_start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "message", b"message", "notes", b"notes", "place_in_queue", b"place_in_queue", "queue", b"queue", "reason", b"reason", "reserved_hosts", b"reserved_hosts", "reserved_start_time", b"reserved_start_time", "ruled_out", b"ruled_out", "timeline", b"timeline", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate_note", b"estimate_note", "estimated_start_time", b"estimated_start_time", "holders", b"holders", "message", b"message", "notes", b"notes", "place_in_queue", b"place_in_queue", "queue", b"queue", "reason", b"reason", "reserved_hosts", b"reserved_hosts", "reserved_start_time", b"reserved_start_time", "ruled_out", b"ruled_out", "timeline", b"timeline", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

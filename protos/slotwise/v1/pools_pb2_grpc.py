@@ -143,7 +143,8 @@ class PoolsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UndrainBot(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Also drops the bot's maintenance windows, and brings it back if it was set aside.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

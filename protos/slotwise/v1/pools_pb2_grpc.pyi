@@ -45,6 +45,7 @@ class PoolsStub:
     ListBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ListBotsRequest, _pools_pb2.ListBotsResponse]
     DrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]
     UndrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]
+    """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
     GetPoolUsage: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]
     """The queues, shared resources and limits, with their use."""
     StopQueue: _grpc.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]
@@ -71,6 +72,7 @@ class PoolsAsyncStub(PoolsStub):
     ListBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.ListBotsRequest, _pools_pb2.ListBotsResponse]  # type: ignore[assignment]
     DrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
     UndrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
+    """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
     GetPoolUsage: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]  # type: ignore[assignment]
     """The queues, shared resources and limits, with their use."""
     StopQueue: _aio.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -129,7 +131,8 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _pools_pb2.UndrainBotRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_pools_pb2.Bot, _abc.Awaitable[_pools_pb2.Bot]]: ...
+    ) -> _typing.Union[_pools_pb2.Bot, _abc.Awaitable[_pools_pb2.Bot]]:
+        """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
 
     @_abc_1.abstractmethod
     def GetPoolUsage(

@@ -407,12 +407,21 @@ class Recording(_message.Message):
         RESOURCES_FIELD_NUMBER: _builtins.int
         LABELS_FIELD_NUMBER: _builtins.int
         ACCEPTING_FIELD_NUMBER: _builtins.int
+        WINDOWS_FIELD_NUMBER: _builtins.int
+        SET_ASIDE_FIELD_NUMBER: _builtins.int
+        SET_ASIDE_FOR_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         accepting: _builtins.bool
+        set_aside: _builtins.bool
+        """It is set aside for everyone, or for these users."""
         @_builtins.property
         def resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Amount]: ...
         @_builtins.property
         def labels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Label]: ...
+        @_builtins.property
+        def windows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Window]: ...
+        @_builtins.property
+        def set_aside_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
         def __init__(
             self,
             *,
@@ -420,10 +429,36 @@ class Recording(_message.Message):
             resources: _abc.Iterable[Global___Recording.Amount] | None = ...,
             labels: _abc.Iterable[Global___Recording.Label] | None = ...,
             accepting: _builtins.bool = ...,
+            windows: _abc.Iterable[Global___Recording.Window] | None = ...,
+            set_aside: _builtins.bool = ...,
+            set_aside_for: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "labels", b"labels", "name", b"name", "resources", b"resources"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "labels", b"labels", "name", b"name", "resources", b"resources", "set_aside", b"set_aside", "set_aside_for", b"set_aside_for", "windows", b"windows"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Window(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_MS_FIELD_NUMBER: _builtins.int
+        END_MS_FIELD_NUMBER: _builtins.int
+        REASON_FIELD_NUMBER: _builtins.int
+        start_ms: _builtins.int
+        end_ms: _builtins.int
+        reason: _builtins.str
+        def __init__(
+            self,
+            *,
+            start_ms: _builtins.int = ...,
+            end_ms: _builtins.int = ...,
+            reason: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end_ms", b"end_ms", "reason", b"reason", "start_ms", b"start_ms"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,6 +42,7 @@ class Demand(_message.Message):
     TASK_ID_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_SLICE_FIELD_NUMBER: _builtins.int
+    BEGIN_TIME_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     """In LSF's resource requirement syntax."""
     min_slots: _builtins.int
@@ -71,7 +72,11 @@ class Demand(_message.Message):
 
     @_builtins.property
     def avoid_bots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Other bots are preferred to these."""
+        """It failed on these bots, and uses them only if no others could hold it."""
+
+    @_builtins.property
+    def begin_time(self) -> _timestamp_pb2.Timestamp:
+        """It may not start before this."""
 
     def __init__(
         self,
@@ -91,10 +96,11 @@ class Demand(_message.Message):
         task_id: _builtins.str = ...,
         exclusive: _builtins.bool = ...,
         left_out_slice: _builtins.int | None = ...,
+        begin_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "left_out_slice", b"left_out_slice", "queue_time", b"queue_time", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "begin_time", b"begin_time", "left_out_slice", b"left_out_slice", "queue_time", b"queue_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "exclusive", b"exclusive", "left_out_slice", b"left_out_slice", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "begin_time", b"begin_time", "exclusive", b"exclusive", "left_out_slice", b"left_out_slice", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__left_out_slice: _TypeAlias = _typing.Literal["left_out_slice"]  # noqa: Y015
     _WhichOneofArgType__left_out_slice: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice"]  # noqa: Y015

@@ -148,6 +148,7 @@ class TaskFilter(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
+    BOT_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
     ENDED_AFTER_FIELD_NUMBER: _builtins.int
@@ -156,6 +157,10 @@ class TaskFilter(_message.Message):
     namespace: _builtins.str
     queue: _builtins.str
     name: _builtins.str
+    bot: _builtins.str
+    """An attempt of it, or of one of its elements, has had a place on this bot. If only RUNNING is
+    asked for, that is its present attempt. It is for listings, and a cancel refuses it.
+    """
     parent: _builtins.str
     """The elements of this array, in place of whole tasks. A task that is no array lists itself."""
     suspended: _builtins.bool
@@ -182,13 +187,14 @@ class TaskFilter(_message.Message):
         queue: _builtins.str = ...,
         name: _builtins.str = ...,
         tags: _abc.Iterable[_builtins.str] | None = ...,
+        bot: _builtins.str = ...,
         parent: _builtins.str = ...,
         suspended: _builtins.bool = ...,
         ended_after: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after", "name", b"name", "namespace", b"namespace", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "ended_after", b"ended_after", "name", b"name", "namespace", b"namespace", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,7 +84,7 @@ class Core:
         for job_id, allocation in pool.earmarks.remembered().items():
             if job := backlog.jobs.get(job_id):
                 pool.add_earmark(Earmark(job, pool.accounts.of(job.shape), allocation))
-                if job_id not in backlog.alone:
+                if backlog.group_of(job).key.job_id != job_id:
                     backlog.set_apart(job)
             else:
                 pool.earmarks.forget(job_id)

@@ -65,7 +65,10 @@ class Job:
     """How many jobs of `array` may run at once; 0 for any number."""
     backoffs: int = 0
     not_before_ms: int = 0
-    """The end of its backoff. It counts only when `backoffs` is above zero."""
+    """The end of its backoff if `backoffs` is above zero, and otherwise its begin time, or 0."""
+
+    def is_early(self, now_ms: int) -> bool:
+        return self.not_before_ms > max(now_ms, 0)
 
     def with_time_limit(self, time_limit_ms: int) -> "Job":
         return replace(self, shape=replace(self.shape, time_limit_ms=time_limit_ms))

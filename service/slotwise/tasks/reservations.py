@@ -88,6 +88,8 @@ def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reserv
     demand.task_id = task_id
     demand.backoffs = row.backoffs
     set_time(demand.queue_time, row.queued_at)
+    if task.HasField("begin_time"):
+        demand.begin_time.CopyFrom(task.begin_time)
     if row.avoid_bots:
         demand.avoid_bots.extend(row.avoid_bots)
     if row.key & INDEX_MASK and spec.array:

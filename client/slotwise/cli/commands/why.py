@@ -1,12 +1,13 @@
 """`slotwise why`."""
 
-from datetime import datetime, time, timedelta
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from slotwise.common.errors import InputError, printable, quoted
-from slotwise.common.units import format_duration, parse_duration
+from slotwise.common.errors import printable
+from slotwise.common.moments import parse_past
+from slotwise.common.units import format_duration
 from slotwise.terminal.connect import connect
 from slotwise.terminal.output import JsonOption, format_time, print_fields, print_json, print_table
 from slotwise.v1.pools_pb2 import Explanation
@@ -28,33 +29,13 @@ def why(
     """Say why a task waits, or why it waited."""
     request = ExplainTaskRequest(id=id.strip())
     if at is not None:
-        request.time.FromDatetime(parse_moment(at, datetime.now().astimezone()))
+        request.time.FromDatetime(parse_past(at, datetime.now().astimezone()))
     with connect() as client:
         explanation = client.tasks.ExplainTask(request)
     if json:
         print_json(explanation)
     else:
         print_explanation(explanation)
-
-
-def parse_moment(text: str, now: datetime) -> datetime:
-    """Reads a time. With no zone it is local, and with no date it is the latest that passed."""
-    cleaned = text.strip().upper()
-    try:
-        if cleaned == "NOW":
-            return now
-        if cleaned.endswith("AGO") or cleaned[-1:] in tuple("SMHDW"):
-            return now - timedelta(seconds=parse_duration(cleaned.removesuffix("AGO")))
-        if ":" in cleaned[:3]:
-            clock = time.fromisoformat(cleaned if cleaned[2] == ":" else f"0{cleaned}")
-            days = (now.date() + timedelta(days=offset) for offset in (1, 0, -1, -2))
-            moments = (datetime.combine(day, clock).astimezone() for day in days)
-            return next(moment for moment in moments if moment <= now)
-        return datetime.fromisoformat(cleaned).astimezone()
-    except (ValueError, IndexError, OverflowError):
-        raise InputError(
-            f"{quoted(text)} is not a time; write it like now, 10m ago, 14:05 or 2030-05-17T14:05Z"
-        ) from None
 
 
 def print_explanation(why: Explanation) -> None:

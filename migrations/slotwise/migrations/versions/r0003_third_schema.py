@@ -5,6 +5,7 @@ import json
 import sqlalchemy as sa
 from alembic import op
 
+from slotwise.v1.stored_pb2 import Claims
 from slotwise.v1.task_pb2 import Attempt
 
 revision = "0003"
@@ -24,6 +25,8 @@ def upgrade() -> None:
     _add_suspension_and_moved_time_limits()
     _add_kinds_of_dependency()
     _index_recent_results()
+    _note_bots_of_attempts()
+    _add_maintenance_windows()
 
 
 def _add_suspension_and_moved_time_limits() -> None:
@@ -37,6 +40,46 @@ def _add_kinds_of_dependency() -> None:
     op.execute("""ALTER TABLE dependency ADD group_number integer NOT NULL DEFAULT 0,
         DROP CONSTRAINT dependency_pkey,
         ADD PRIMARY KEY (task_key, on_key, condition, group_number)""")
+
+
+def _add_maintenance_windows() -> None:
+    op.execute("ALTER TABLE bot ADD maintenance text")
+
+
+def _note_bots_of_attempts() -> None:
+    """Copies the bots of each ended and each running attempt out of its message."""
+    execute = op.get_bind().execute
+    for table, number, message, wanted, read in (
+        ("attempt", "number", "detail", "true", Attempt.FromString),
+        (
+            "task_to_run",
+            "attempts",
+            "claims",
+            "state = 'RUNNING' AND claims IS NOT NULL",
+            _attempt_in,
+        ),
+    ):
+        op.execute(f"ALTER TABLE {table} ADD bots text[]")
+        page = sa.text(f"""SELECT key, {number}, {message} FROM {table}
+            WHERE key >= :key AND (key, {number}) > (:key, :number) AND {wanted}
+            ORDER BY key, {number} LIMIT 5000""")
+        update = sa.text(f"""UPDATE {table} AS t SET bots = r.bots
+            FROM json_to_recordset(CAST(:rows AS json))
+                AS r(key bigint, number integer, bots text[])
+            WHERE t.key = r.key AND t.{number} = r.number AND t.key BETWEEN :first AND :last""")
+        after = {"key": 0, "number": 0}
+        while rows := execute(page, after).all():
+            filled = [{"key": k, "number": n, "bots": _bots_of(read(data))} for k, n, data in rows]
+            execute(update, {"rows": json.dumps(filled), "first": rows[0][0], "last": rows[-1][0]})
+            after = {"key": rows[-1][0], "number": rows[-1][1]}
+
+
+def _attempt_in(claims: bytes) -> Attempt:
+    return Claims.FromString(claims).attempt
+
+
+def _bots_of(attempt: Attempt) -> list[str]:
+    return [share.host for share in attempt.allocation.hosts] or [attempt.bot]
 
 
 def _index_recent_results() -> None:

@@ -12,7 +12,7 @@ from slotwise.request.grammar import check_length
 from slotwise.request.model import Request
 from slotwise.request.resolve import slot_ranges
 from slotwise.scheduler.events import Shape
-from slotwise.server.checks import check_duration
+from slotwise.server.checks import check_duration, check_time
 from slotwise.server.errors import invalid, reading
 
 MAX_MESSAGE_KIB = 256
@@ -22,8 +22,6 @@ MAX_CAPACITIES = 256
 MAX_LEASES = 100_000
 MAX_NAME_LENGTH = 255
 MAX_MESSAGE_LENGTH = 2000
-_LAST_SECOND = 253_402_300_799
-"""The last second of the year 9999, where a `Timestamp` ends."""
 
 _ID = re.compile(rf"[!-.0-~]{{1,{MAX_NAME_LENGTH}}}")
 
@@ -58,11 +56,12 @@ def check_reservation(message: reservations_pb2.Reservation) -> None:
     for name in ("queuing_timeout", "execution_timeout", "match_timeout"):
         if message.HasField(name):
             check_duration(getattr(message, name), f"reservation.{name}")
-    if message.HasField("expire_time") and not 0 <= message.expire_time.seconds <= _LAST_SECOND:
-        raise invalid("reservation.expire_time", "must be from the year 1970 to 9999")
+    if message.HasField("expire_time"):
+        check_time(message.expire_time, "reservation.expire_time")
     demand = message.demand
-    if not 0 <= demand.queue_time.seconds <= _LAST_SECOND:
-        raise invalid("reservation.demand.queue_time", "must be from the year 1970 to 9999")
+    check_time(demand.queue_time, "reservation.demand.queue_time")
+    if demand.HasField("begin_time"):
+        check_time(demand.begin_time, "reservation.demand.begin_time")
     if demand.array_throttle < 0 or demand.backoffs < 0:
         raise invalid("reservation.demand", "array_throttle and backoffs can't be negative")
     check_name("reservation.demand.task_id", demand.task_id)

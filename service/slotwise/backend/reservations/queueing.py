@@ -142,10 +142,10 @@ def _job(state: PoolState, new: NewReservation) -> Job:
         sequence = parse_task_id(demand.task_id)
     except InputError:
         sequence = state.reservations.next_arrival()
-    not_before_ms = 0
+    not_before_ms = wire.milliseconds(demand.begin_time) if demand.HasField("begin_time") else 0
     if demand.backoffs:
         backoff = state.core.farm.scheduler.backoff(demand.backoffs)
-        not_before_ms = wire.queued_at_ms(demand, state.now_ms) + ms(backoff)
+        not_before_ms = max(not_before_ms, wire.queued_at_ms(demand, state.now_ms) + ms(backoff))
     return wire.job_of(new.id, new.message, state.now_ms, sequence, not_before_ms, new.requirement)
 
 

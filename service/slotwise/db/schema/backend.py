@@ -76,6 +76,8 @@ bot = Table(
     Column("lately_online", Boolean, nullable=False),
     Column("draining", Boolean, nullable=False),
     Column("drain_deadline_ms", BigInteger),
+    # JSON: its maintenance windows, if it has any.
+    Column("maintenance", Text),
 )
 
 # Stopped queues, shared counts and the scheduler's memory, each value as JSON.

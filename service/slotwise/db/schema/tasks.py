@@ -90,6 +90,8 @@ task_to_run = Table(
     Column("skip_reason", Text),
     # A `slotwise.v1.Claims`.
     Column("claims", LargeBinary),
+    # The hosts of the running attempt, copied out of `claims` for listings.
+    Column("bots", ARRAY(Text)),
     # Only on an array's own row: its elements by state, with UNMADE for those that have no row yet.
     Column("array_counts", JSON),
     # The name that was given, if its namespace maps that name to `queue`.
@@ -148,6 +150,8 @@ attempt = Table(
     Column("detail", LargeBinary, nullable=False),
     # A `slotwise.v1.Claims` of the members whose result the farm gave up on. It may yet come.
     Column("unreported", LargeBinary),
+    # Its hosts, copied out of `detail` for listings.
+    Column("bots", ARRAY(Text)),
     # A bill reads these without the task, which may have been deleted.
     Column("namespace", Text, nullable=False, default="", server_default=""),
     Column("project", Text),

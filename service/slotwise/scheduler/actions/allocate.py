@@ -133,13 +133,15 @@ class Allocator:
             return self.failure(group, error).why()
 
     def why_alone(self, group: Group) -> Why:
-        """The reason of a job that waits for its victims or for its backoff to end."""
+        """The reason of a job that waits for its victims, its backoff or its begin time."""
         job = group.head()
         if job.id in self.pool.earmarks:
             victims = sum(run.evicted_for == job.id for run in self.pool.victims.exiting.values())
             message = f"its room is held while {victims or 'other'} evicted task(s) exit"
             return Why(Reason.AWAITING_EVICTION, message)
         left = format_duration(max(0, job.not_before_ms - self.now_ms) / 1000)
+        if not job.backoffs:
+            return self.why_untried(group, Why(Reason.BEGIN_TIME, f"its begin time is in {left}"))
         message = f"its gang was not ready in time; backoff {job.backoffs} ends in {left}"
         return self.why_untried(group, Why(Reason.BACKOFF, message))
 

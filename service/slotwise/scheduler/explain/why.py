@@ -53,8 +53,7 @@ def explain(
 def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
     """A group's reason to wait, given the bookings of those ahead of it. None if it fits."""
     job, queue = group.head(), group.queue
-    backs_off = job.backoffs > 0 and job.not_before_ms > allocator.now_ms
-    if backs_off or job.id in allocator.pool.earmarks:
+    if job.is_early(allocator.now_ms) or job.id in allocator.pool.earmarks:
         return allocator.why_alone(group)
     if why := backlog.why_stopped(queue):
         return allocator.why_untried(group, why)

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     RESERVED = "RESERVED"
     BEHIND = "BEHIND"
     BACKOFF = "BACKOFF"
+    BEGIN_TIME = "BEGIN_TIME"
     NAMESPACE = "NAMESPACE"
     QUEUE_STOPPED = "QUEUE_STOPPED"
     ARRAY_THROTTLE = "ARRAY_THROTTLE"
@@ -43,7 +44,8 @@ class GroupKey(NamedTuple):
     """Set only for an array with a throttle."""
     throttle: int = 0
     job_id: str = ""
-    """Set for a job that waits alone: in backoff, or for its victims to exit."""
+    """Set for a job that waits alone: in backoff, or for its victims to exit. Like jobs that wait
+    for one begin time share a group, which has that time here."""
 
 
 @dataclass(slots=True)

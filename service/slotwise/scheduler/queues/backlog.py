@@ -15,14 +15,14 @@ _MAX_NEEDS_CACHED = 4096
 
 
 class Backlog:
-    """All pending jobs. Each is in a group, or alone while it backs off or has an earmark."""
+    """All pending jobs. Each is in a group, or alone while it is early or has an earmark."""
 
     def __init__(self, pool: Pool, plugins: PluginSet) -> None:
         self.jobs: dict[str, Job] = {}
         self.groups: dict[tuple[object, ...], Group] = {}
         self.alone: dict[str, Group] = {}
         self.newly_alone: list[Group] = []
-        """The groups of one job whose reason has not been reported yet."""
+        """The groups that wait alone, and whose reason has not been reported yet."""
         self.stopped: set[str] = set()
         """The queues that an operator has stopped."""
         self._backoff_ends: list[tuple[int, str]] = []
@@ -88,15 +88,15 @@ class Backlog:
         old = self.jobs.get(job.id)
         if old and old == job:
             return
-        backs_off = job.backoffs > 0 and job.not_before_ms > now_ms
+        is_early = job.is_early(now_ms)
         if old:
             left = self.group_of(old)
             self.alone.pop(job.id, None)
         self.jobs[job.id] = job
-        self._join(job, alone=backs_off)
+        self._join(job, _early_as(job) if is_early else "")
         if old:
             self._leave(left, old)
-        if backs_off:
+        if is_early:
             heapq.heappush(self._backoff_ends, (job.not_before_ms, job.id))
 
     def delete(self, job: Job) -> None:
@@ -117,24 +117,25 @@ class Backlog:
 
     def set_apart(self, job: Job) -> None:
         self._leave(self.group_of(job), job)
-        self._join(job, alone=True)
+        self._join(job, job.id)
 
     def bring_back(self, job: Job) -> None:
         self._leave(self.alone.pop(job.id), job)
-        self._join(job, alone=False)
+        self._join(job, "")
 
-    def _join(self, job: Job, *, alone: bool) -> None:
-        key = _key(job, job.id if alone else "")
+    def _join(self, job: Job, alone_as: str) -> None:
+        key = _key(job, alone_as)
         group = self.groups.get(key)
         if group is None:
             group = self.groups[key] = Group(GroupKey(*key), self.need)
             self._enqueue(group)
+            if alone_as:
+                self.newly_alone.append(group)
         elif group.is_parked or group.queue.active.groups.get(group):
             self.waiting.touch(group)
         group.add(job)
-        if alone:
+        if alone_as:
             self.alone[job.id] = group
-            self.newly_alone.append(group)
 
     def _leave(self, group: Group, job: Job) -> None:
         group.remove(job)
@@ -161,6 +162,10 @@ class Backlog:
     def end_backoffs(self, now_ms: int) -> None:
         while (end_ms := self.next_backoff_end_ms()) is not None and end_ms <= now_ms:
             self.bring_back(self.jobs[heapq.heappop(self._backoff_ends)[1]])
+
+
+def _early_as(job: Job) -> str:
+    return job.id if job.backoffs else f"at {job.not_before_ms}"
 
 
 def _key(job: Job, alone_as: str) -> tuple[Shape, int, str, int, str]:

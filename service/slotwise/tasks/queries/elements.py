@@ -2,7 +2,7 @@
 
 from slotwise.common.suspension import SUSPENDED
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.store.listing import is_in_states, matching_elements, wanted_states
+from slotwise.tasks.store.listing import is_in_states, keys_on_bot, matching_elements, wanted_states
 from slotwise.tasks.store.rows import ArrayRow, unmade
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
@@ -24,6 +24,11 @@ async def list_elements(
     states, array = wanted_states(wanted), parent.spec.array
     if not _spec_matches(parent.spec.task, wanted):
         return []
+    on_bot = None
+    if wanted.bot:
+        on_bot = await keys_on_bot(store, parent.key, wanted, is_array=parent.is_array)
+        if not on_bot:
+            return []
     if not (parent.is_array and array):
         matches = is_in_states(parent.row, states) and wanted.queue in ("", parent.row.queue)
         return [(0, parent.key)] if matches and not position else []
@@ -32,7 +37,7 @@ async def list_elements(
         keys = (parent.key + index + 1 for index in array.indices(start, stop))
         return list(enumerate(keys, start))
 
-    if not (wanted.states or wanted.suspended or wanted.queue):
+    if not (wanted.states or wanted.suspended or wanted.queue or on_bot):
         return keys_between(position, position + limit)
     head = parent.live
     made = array.size - unmade(head)
@@ -42,11 +47,13 @@ async def list_elements(
     )
     while some_match and position < made and len(found) < limit:
         page = keys_between(position, min(made, position + _ELEMENTS_SCANNED_AT_ONCE))
-        matching = await matching_elements(store, (key for _, key in page), wanted)
+        keys = (key for _, key in page if on_bot is None or key in on_bot)
+        matching = await matching_elements(store, keys, wanted)
         found += [pair for pair in page if pair[1] in matching]
         position += len(page)
     if (
         isinstance(head, ArrayRow)
+        and not on_bot
         and head.state_of_unmade in states
         and wanted.queue in ("", head.queue)
     ):

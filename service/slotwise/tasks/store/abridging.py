@@ -13,7 +13,7 @@ _ITEMS_KEPT = 20
 
 
 _PUBLIC_OPTIONS = """
-    project notify_on
+    project notify_on retry_on begin_time begin_after
     interactive tty
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file

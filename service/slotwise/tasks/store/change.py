@@ -19,6 +19,7 @@ from slotwise.tasks.store.rows import (
     LiveRow,
     TaskState,
     ToRun,
+    bots_of,
     seconds_of,
 )
 from slotwise.tasks.store.specs import Spec
@@ -144,6 +145,7 @@ class Change:
             "started_at": seconds_of(attempt.start_time),
             "ended_at": seconds_of(attempt.end_time),
             "detail": attempt.SerializeToString(),
+            "bots": bots_of(attempt),
             **rates_of(attempt)._asdict(),
         }
         if task.project:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
+    CompoundSelect,
     FromClause,
     Integer,
     Select,
@@ -18,7 +19,7 @@ from sqlalchemy import (
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
 from slotwise.common.suspension import SUSPENDED
 from slotwise.db.bulk import integers
-from slotwise.db.schema.tasks import task, task_result, task_to_run
+from slotwise.db.schema.tasks import attempt, task, task_result, task_to_run
 from slotwise.db.statements import Query
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import UNFINISHED, LiveRow, TaskState, is_suspended
@@ -66,6 +67,24 @@ def is_in_states(row: LiveRow | EndedRow, states: Collection[str]) -> bool:
     return row.state in states or (
         SUSPENDED in states and not isinstance(row, EndedRow) and is_suspended(row)
     )
+
+
+def _keys_on_bot(wanted: TaskFilter, low: int, high: int) -> CompoundSelect[Any]:
+    """The keys in that range that have an attempt on the filter's bot."""
+    is_only_running = wanted_states(wanted) <= {TaskState.RUNNING, SUSPENDED}
+    return union_all(
+        *(
+            select(table.c.key).where(
+                table.c.bots.bool_op("@>")([wanted.bot]), table.c.key.between(low, high)
+            )
+            for table in ([task_to_run] if is_only_running else [task_to_run, attempt])
+        )
+    )
+
+
+def _is_on_bot(number: ColumnElement[Any], wanted: TaskFilter, before: int) -> ColumnElement[bool]:
+    keys = _keys_on_bot(wanted, 0, task_key(before)).subquery()
+    return number.in_(select(keys.c.key.op(">>")(literal_column(str(INDEX_BITS), Integer))))
 
 
 def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnElement[bool]]:
@@ -127,6 +146,8 @@ def _in_states(
     )
     if wanted.queue:
         query = query.where(_in_queue(table, wanted.queue))
+    if wanted.bot:
+        query = query.where(_is_on_bot(key.op(">>")(bits), wanted, before))
     asks_more = wanted.pool or wanted.namespace or wanted.name or wanted.tags or namespaces
     if asks_more or (wanted.user and is_ended):
         same = key == task.c.id.op("<<")(bits)
@@ -159,8 +180,18 @@ async def list_tasks(
     else:
         number = task.c.id
         query = select(number).where(number < before, *_conditions(wanted, namespaces))
+        if wanted.bot:
+            query = query.where(_is_on_bot(number, wanted, before))
     rows = await store.database.report(query.order_by(number.desc()).limit(limit))
     return [task_key(row.id) for row in rows]
+
+
+async def keys_on_bot(
+    store: TaskStore, key: int, wanted: TaskFilter, *, is_array: bool
+) -> set[int]:
+    """Those of an array's elements, or of a single task, that have an attempt on the bot."""
+    query = _keys_on_bot(wanted, key, last_key(key) if is_array else key)
+    return {row.key for row in await store.database.report(select(query.subquery().c.key))}
 
 
 async def has_element_outside(change: Change, key: int, queue: str) -> bool:

@@ -18,6 +18,7 @@ from sqlalchemy import ARRAY, JSON
 from slotwise.db.schema.tasks import task_to_run
 from slotwise.db.statements import columns_sql
 from slotwise.v1.stored_pb2 import Claims
+from slotwise.v1.task_pb2 import Attempt
 
 
 class TaskState(StrEnum):
@@ -144,6 +145,8 @@ class ToRun(_Unfinished):
         row = _without_zeros(_TO_RUN_FIELDS, _to_run_values(self))
         if self.claims is not None:
             row["claims"] = self.claims.SerializeToString()
+            if self.state == TaskState.RUNNING:
+                row["bots"] = bots_of(self.claims.attempt)
         return row
 
     def contents(self) -> object:
@@ -213,6 +216,10 @@ def live_row(record: Any) -> LiveRow:
     if record.claims is not None:
         row.claims = Claims.FromString(record.claims)
     return row
+
+
+def bots_of(attempt: Attempt) -> list[str]:
+    return [share.host for share in attempt.allocation.hosts] or [attempt.bot]
 
 
 def is_running(row: LiveRow) -> bool:

@@ -14,7 +14,7 @@ from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.dependencies import Edge
 from slotwise.tasks.store.new_ids import Known, NewIds
 from slotwise.tasks.store.new_tasks import insert_tasks, is_race_for_request_key
-from slotwise.tasks.store.rows import UNMADE, ArrayRow, TaskState, ToRun, set_time
+from slotwise.tasks.store.rows import UNMADE, ArrayRow, TaskState, ToRun, seconds_of, set_time
 from slotwise.tasks.store.specs import Spec
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.arrays import make_elements, make_rest_later
@@ -148,6 +148,8 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
     task = new.task
     task.id = str(new.number)
     set_time(task.create_time, change.now)
+    if task.HasField("begin_after"):
+        set_time(task.begin_time, change.now + seconds_of(task.begin_after))
     stored = task.SerializeToString()
     spec = change.specs[new.number] = Spec(task, len(stored))
 

@@ -17,7 +17,7 @@ from slotwise.common.signals import signal_name
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
 from slotwise.request.model import MAX_SLOTS
-from slotwise.server.checks import check_count, check_duration
+from slotwise.server.checks import check_count, check_duration, check_start_time
 from slotwise.server.errors import invalid, reading
 from slotwise.tasks.checks import (
     MAX_PRIORITY,
@@ -29,6 +29,7 @@ from slotwise.tasks.checks import (
 from slotwise.v1.task_pb2 import (
     Dependency,
     DirectoryStamp,
+    Endings,
     File,
     Slice,
     StreamFile,
@@ -47,6 +48,7 @@ MAX_TEMPLATES = 64
 MAX_RECIPIENTS = 8
 MAX_DEPENDENCIES = 10_000
 MAX_PATH_LENGTH = 4096
+_MAX_EXIT_CODE = 255
 
 _FIRST_OUTPUT_FIELD = Task.ID_FIELD_NUMBER
 
@@ -76,6 +78,8 @@ def check_task(task: Task) -> None:
         task.no_rerun = True
     if task.no_rerun and task.retries:
         raise invalid("task.retries", "a task that may not run again cannot have retries")
+    if task.HasField("retry_on") and not task.retries:
+        raise invalid("task.retry_on", "it chooses what is retried, so it needs retries")
     if task.notify_on and not task.notify:
         raise invalid("task.notify_on", "it needs a channel to notify")
     if task.inputs and task.cwd:
@@ -133,6 +137,14 @@ def _warning_signal(warning: WarningSignal) -> None:
     warning.name = signal_name(warning.name)
     if warning.name in ("KILL", "STOP"):
         raise InputError(f"{warning.name} can't be caught, so it is no warning")
+
+
+def _endings(endings: Endings) -> None:
+    if not endings.ListFields():
+        raise InputError("it must name an ending")
+    check_count(endings.exit_codes, _MAX_EXIT_CODE)
+    if not all(1 <= code <= _MAX_EXIT_CODE for code in endings.exit_codes):
+        raise InputError(f"an exit code must be from 1 to {_MAX_EXIT_CODE}")
 
 
 def _array(text: str) -> None:
@@ -243,6 +255,8 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "warning_signal": _warning_signal,
     "grace": check_duration,
     "retries": lambda retries: check_range(retries, MAX_RETRIES),
+    "retry_on": _endings,
+    "begin_time": check_start_time,
     "array": _array,
     "launch": _launch,
     "mem_limit_mib": lambda mebibytes: check_range(mebibytes, MAX_AMOUNT),

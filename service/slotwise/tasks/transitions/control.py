@@ -173,6 +173,8 @@ class TaskControl:
 
 def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
     check_filter(asked)
+    if asked.bot:
+        raise invalid("filter.bot", "a cancel can't choose by bot; drain the bot with a deadline")
     wanted = TaskFilter()
     wanted.CopyFrom(asked)
     if caller.role is not Role.ADMIN:

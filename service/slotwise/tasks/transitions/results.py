@@ -171,16 +171,16 @@ def end_attempt(change: Change, row: ToRun) -> None:
         _queue_again(change, row)
     elif outcome == Attempt.SETUP_FAILED and row.resubmits < MAX_RESUBMITS:
         row.resubmits += 1
-        _avoid(row, attempt.bot)
+        _avoid(row, attempt)
         row.inherit(change.head(row))
         if row.held:
             join_queue(change, row)
         else:
             set_deadline(change, row, change.now)
             start_try(change, row)
-    elif row.retries_used < change.spec(row).task.retries:
+    elif _may_retry(change.spec(row).task, row.retries_used, attempt):
         row.retries_used += 1
-        _avoid(row, attempt.bot)
+        _avoid(row, attempt)
         _queue_again(change, row)
     else:
         change.finish(row, _FINAL_STATE.get(outcome, TaskState.BOT_DIED), attempt.message)
@@ -208,6 +208,18 @@ def _queue_again(change: Change, row: ToRun) -> None:
     join_queue(change, row)
 
 
-def _avoid(row: ToRun, bot: str) -> None:
+def _may_retry(task: Task, retries_used: int, attempt: Attempt) -> bool:
+    if retries_used >= task.retries:
+        return False
+    if not task.HasField("retry_on"):
+        return True
+    if attempt.state == Attempt.FAILED:
+        return task.retry_on.any_exit or attempt.exit_code in task.retry_on.exit_codes
+    return task.retry_on.timeout if attempt.state == Attempt.TIMED_OUT else task.retry_on.lost
+
+
+def _avoid(row: ToRun, attempt: Attempt) -> None:
+    """Keeps later tries off the host on which the attempt failed."""
+    bot = attempt.allocation.hosts[attempt.failed_rank].host if attempt.failed_rank else attempt.bot
     others = [name for name in row.avoid_bots or () if name != bot]
     row.avoid_bots = [*others, bot][-_MAX_AVOIDED_BOTS:]

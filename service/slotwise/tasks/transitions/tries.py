@@ -8,10 +8,13 @@ from slotwise.tasks.reservations import new_reservation
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of
 
+_LEAST_CHANCE_SECONDS = 1.0
+"""A slice that may not wait must still outlive its begin time, or it would never be tried."""
+
 
 def join_queue(change: Change, row: ToRun, queued_at: float | None = None) -> None:
     """Puts a task in the queue with its first slice, unless something holds it back."""
-    row.queued_at = queued_at or change.now
+    row.queued_at = max(queued_at or change.now, _begins_at(change, row))
     if row.held or row.blocked:
         row.slice_index = row.resubmits = 0
         row.expires_at = None
@@ -30,7 +33,17 @@ def start_slice(change: Change, row: ToRun, index: int, at: float) -> None:
 
 def set_deadline(change: Change, row: ToRun, start: float) -> None:
     part = change.spec(row).task.slices[row.slice_index]
-    row.expires_at = start + seconds_of(part.expire) if part.HasField("expire") else None
+    row.expires_at = None
+    if part.HasField("expire"):
+        seconds, begins_at = seconds_of(part.expire), _begins_at(change, row)
+        if begins_at > change.now:
+            start, seconds = max(start, begins_at), max(seconds, _LEAST_CHANCE_SECONDS)
+        row.expires_at = start + seconds
+
+
+def _begins_at(change: Change, row: ToRun) -> float:
+    task = change.spec(row).task
+    return seconds_of(task.begin_time) if task.HasField("begin_time") else 0
 
 
 def start_try(change: Change, row: ToRun) -> None:
