@@ -122,8 +122,8 @@ def test_a_result_that_waits_outlives_both_the_bot_and_its_keeper(bench):
 
 
 def billed_seconds(farm):
-    rows = json.loads(farm.cli("usage", "--json").stdout)
-    return 3600 * sum(row["slot_hours"] for row in rows)
+    rows = json.loads(farm.cli("usage", "--by", "project", "--json").stdout)
+    return 3600 * sum(row["slot_hours"] for row in rows if row["project"] == "late")
 
 
 @pytest.mark.parametrize(
@@ -131,8 +131,7 @@ def billed_seconds(farm):
 )
 def test_a_result_that_waits_is_timed_and_billed_as_its_command_ran(bench, is_given_up):
     bot = bench.add_bot()
-    billed_before = billed_seconds(bench.farm)
-    task_id = start(bench)
+    task_id = start(bench, project="late")
     with api_down(bench):
         let_it_end(bench)
         wait_until(lambda: outbox(bench, bot, "*.json"))
@@ -147,7 +146,7 @@ def test_a_result_that_waits_is_timed_and_billed_as_its_command_ran(bench, is_gi
     began, ended = (one.ToNanoseconds() / 1e9 for one in (attempt.start_time, attempt.end_time))
     assert began < ended < written_at
     assert task.state == Task.BOT_DIED or task.end_time == attempt.end_time
-    assert billed_seconds(bench.farm) - billed_before == pytest.approx(ended - began, abs=0.01)
+    assert billed_seconds(bench.farm) == pytest.approx(ended - began, abs=0.01)
 
 
 @on_hasty_farm

@@ -28,8 +28,13 @@ class Receiver:
 
 
 class MailServer(Receiver):
+    def __init__(self, **options):
+        super().__init__()
+        self._options = options
+
     def __enter__(self):
-        self._controller = Controller(self, "127.0.0.1", free_port(), ready_timeout=60)
+        port = free_port()
+        self._controller = Controller(self, "127.0.0.1", port, ready_timeout=60, **self._options)
         self._controller.start()
         self.url = f"smtp://127.0.0.1:{self._controller.port}"
         return self

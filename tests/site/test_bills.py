@@ -97,7 +97,7 @@ def test_a_months_bill_agrees_with_the_commands_own_logs(farm):
             unseen[project, measure] += amount * edges * stretch / 3600
 
     def bill():
-        dates = ["--since", "2020-12-01", "--until", "2021-01-01"]
+        dates = ["--since", "2020-12-01", "--until", "20210101"]
         rows = farm.json("usage", "--by", "project", *dates, env={"TZ": "IST-5:30"})
         for row in rows:
             assert row["memory_gib_hours"] == pytest.approx(row["slot_hours"] / 8)

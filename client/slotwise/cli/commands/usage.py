@@ -83,10 +83,11 @@ def _request(groups: Sequence[str], since: str, until: str | None) -> GetUsageRe
 
 def _parse_when(text: str) -> datetime | timedelta:
     """A date or time, which is local unless it has a zone; or how long ago."""
-    with suppress(InputError):
-        return timedelta(seconds=parse_duration(text))
+    # Dates come first, or 20261201 would be a number of seconds.
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text.strip().upper()).astimezone()
+    with suppress(InputError):
+        return timedelta(seconds=parse_duration(text))
     raise InputError(f"write it like 2026-12-01, 2026-12-01T08:00Z or 7d, not {quoted(text)}")
 
 
