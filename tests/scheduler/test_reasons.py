@@ -108,6 +108,28 @@ def test_so_does_that_of_a_task_whose_turn_does_not_come(farm, queue, reason):
     assert farm.reason("job") == reason
 
 
+def test_a_reason_follows_the_farm_while_no_slot_is_free():
+    rules = "resources: {lic: {shared: 1}}\nqueues: {default: {strategy: best_effort}}"
+    farm = Driver(rules, {"h": 1})
+    farm.add("first")
+    farm.apply(events.SharedCountSet("lic", 0))
+    farm.add("job", "rusage[lic=1]")
+    farm.cycle()
+    farm.apply(events.SharedCountSet("lic", 1))
+    farm.cycle()
+    assert farm.reason("job") == "HOST_RESOURCES"
+    farm.end("first")
+    farm.add("urgent", "rusage[lic=1]", priority=1)
+    farm.cycle()
+    farm.host("spare", slots=1)
+    farm.cycle()
+    assert farm.reason("job") == "SHARED_RESOURCE"
+    farm.end("urgent")
+    farm.add_many("other", 2, priority=1)
+    farm.cycle()
+    assert farm.reason("job") == "HOST_RESOURCES"
+
+
 def test_an_explanation_counts_the_hosts_ruled_out_and_names_the_holders(farm):
     farm.add("job", "select[rack==a] rusage[mem=80]")
     why = farm.explain("job")

@@ -177,7 +177,7 @@ class Cycle:
         done = self._halted() if backlog.stopped or pool.earmarks else set()
         if not self._follows and backlog.any_may_evict():
             self._evictor = Evictor(self._allocator, backlog, self._budget)
-        if not (self._waiting.with_active or self._evictor or self._waiting.index.any_hopeful()):
+        if not (self._evictor or self._waiting.any_awake()):
             return
         waker = Waker(pool, backlog, bookings, self._evictor, self._now_ms)
         cursors: dict[ClusterQueue, QueueCursor] = {}

@@ -16,6 +16,7 @@ Level = tuple[Gauge, float]
 """A gauge, and the least that it must read."""
 
 _ANY_HOST = HostFilter((), (), "")
+_SLOTS_FREE = gauges.SlotsFree()
 _MAX_PARTS_GAUGED = 4
 
 
@@ -30,10 +31,12 @@ class Demand(NamedTuple):
 
     def first_unmet(self, supply: Supply) -> "Demand | None":
         """The part of the demand that is behind the job's present reason to wait."""
-        for name in ("caps", "room"):
-            for gauge, amount in getattr(self, name):
-                if gauge.read(supply) < amount:
-                    return Demand(**{name: [(gauge, amount)]})
+        for gauge, amount in self.caps:
+            if gauge.read(supply) < amount:
+                return Demand(caps=[(gauge, amount)])
+        for gauge, amount in self.room:
+            if gauge.read(supply) < amount:
+                return Demand(room=[(gauge, amount)])
         return None
 
 
@@ -48,12 +51,12 @@ def demand_of(pool: Pool, account: Account, option: PlacementOption, *, any_spli
         if (node := account.node) and resource in account.quota:
             if (ceiling := node.ceiling(resource)) is not None:
                 caps.append((gauges.CapLeft(node.key(resource), ceiling), amount))
-            caps.append((gauges.QuotaLeft(node, resource, or_own=True), amount))
-            room.append((gauges.QuotaLeft(node, resource, or_own=False), amount))
+            if ceiling is None or node.parent:  # A root has nobody to borrow from.
+                caps.append((gauges.QuotaLeft(node, resource, or_own=True), amount))
+                room.append((gauges.QuotaLeft(node, resource, or_own=False), amount))
         if resource in pool.shared:
             room.append((gauges.SharedFree(resource), amount))
-    if len(option.parts) > 1:
-        room.append((gauges.SlotsFree(), option.slots))
+    room.append((_SLOTS_FREE, option.slots))
     for part in option.parts[:_MAX_PARTS_GAUGED]:
         for level in _on_hosts(pool, account, part, 1 if any_split else part.largest_bucket):
             if not isinstance(level[0], gauges.Scarcity):
@@ -77,6 +80,9 @@ def own_quota_for(account: Account, need: Need) -> list[Level]:
 
 def _on_hosts(pool: Pool, account: Account, part: Part, bucket: int) -> Iterator[Level]:
     wanted, fixed = part.filter, part.member.select
+    on_any_host = not (any(wanted) or account.host_caps or account.exclusive)
+    if on_any_host and bucket == len(part.on_host) == 1:
+        return
     on_load: Sequence[Clause] = ()
     if part.is_costly:
         wanted, fixed = _ANY_HOST, ()  # Working its hosts out must wait for the job's turn.
@@ -86,7 +92,8 @@ def _on_hosts(pool: Pool, account: Account, part: Part, bucket: int) -> Iterator
         fixed = tuple(clause for clause in fixed if clause not in on_load)
         wanted = wanted._replace(select=tuple(clause.text for clause in fixed))
     hosts = gauges.HostChoice(wanted, tuple(account.host_caps), account.exclusive)
-    yield gauges.InAll(hosts, SLOTS, 0, fixed, account), part.slots
+    if not on_any_host:
+        yield gauges.InAll(hosts, SLOTS, 0, fixed, account), part.slots
     for term in part.on_host:
         if term.resource == SLOTS:
             if bucket > 1 and len(part.on_host) == 1:

@@ -77,21 +77,21 @@ class Supply:
             if table.closed:
                 mask &= table.accepting
             if hosts.exclusive:
-                mask &= self._least_free(JOBS) >= 0
+                mask &= self.least_free(JOBS) >= 0
             for cap in hosts.caps:
                 if cap.resource == TASKS:
-                    mask &= self._least_free(cap) > 0
+                    mask &= self.least_free(cap) > 0
             self._open[hosts] = mask.nonzero()[0]
         return self._open[hosts]
 
     def _usable(self, hosts: HostChoice, resource: str) -> Amounts:
-        free = self._least_free(resource)
+        free = self.least_free(resource)
         for cap in hosts.caps:
             if cap.resource == resource:
-                free = np.minimum(free, self._least_free(cap))
+                free = np.minimum(free, self.least_free(cap))
         return free
 
-    def _least_free(self, row: Row) -> Amounts:
+    def least_free(self, row: Row) -> Amounts:
         free = self.ledgers[0].free(row)
         for ledger in self.ledgers[1:]:
             free = np.minimum(free, ledger.free(row))
@@ -146,10 +146,13 @@ class SharedFree:
 
 @dataclass(frozen=True, slots=True)
 class SlotsFree:
-    """The free slots of all hosts."""
+    """The free slots of all the hosts that are accepting."""
 
     def read(self, supply: Supply) -> float:
-        return min(map(Ledger.free_slots, supply.ledgers))
+        table = supply.pool.table
+        if len(supply.ledgers) == 1 and not table.closed:
+            return supply.ledgers[0].free_slots()
+        return float(np.maximum(supply.least_free(SLOTS)[table.accepting], 0).sum())
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,10 @@ class Levels:
             if not rows.size:
                 break
             wanted, gauges = numbers[rows], self._gauges
+            if len(gauges) == 1:
+                (gauge,) = gauges.values()
+                rows = rows[(amounts[rows] <= gauge.read(supply)) | (wanted == 0)]
+                continue
             counts = np.bincount(wanted)
             present = counts.nonzero()[0]
             readings = np.empty(counts.size)
@@ -169,7 +173,7 @@ class WaitIndex:
     def fitting(self) -> Rows:
         """The rows whose demand is met now."""
         pool = self._pool
-        if not (self.groups and pool.ledger.free_slots()):
+        if not self.groups:
             return NO_ROWS
         if self._releases != pool.changes.releases:
             self._releases = pool.changes.releases

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from slotwise.farmfile.model import Queue
 from slotwise.scheduler.events import Job, Shape
 from slotwise.scheduler.model.decisions import GroupKey, Why
+from slotwise.scheduler.placement.demand import Demand
 from slotwise.scheduler.plugins.orders import Fair, Priority
 from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
 from slotwise.scheduler.pool.accounts import Account
@@ -20,8 +21,19 @@ class Group(JobList):
     """Pending jobs that differ only in age. They wait together, and only the oldest is tried."""
 
     __slots__ = (
-        "_need", "_need_of", "account", "error", "is_costly", "is_indexed_whole", "is_parked",
-        "key", "no_victims_at", "queue", "rows", "why",
+        "_need",
+        "_need_of",
+        "account",
+        "demands",
+        "error",
+        "indexed",
+        "is_costly",
+        "is_parked",
+        "key",
+        "no_victims_at",
+        "queue",
+        "rows",
+        "why",
     )  # fmt: skip
 
     account: Account
@@ -39,8 +51,10 @@ class Group(JobList):
         """Whether it is in the index, or dormant."""
         self.rows: list[int] = []
         """Its rows in the index."""
-        self.is_indexed_whole = False
-        """Whether those have all of its demand, and not just what last stopped it."""
+        self.demands: list[Demand] | None = None
+        """The demand of each option of its request, once a try has failed."""
+        self.indexed: list[Demand] | None = None
+        """What its rows have: all of `demands`, or just what last stopped it."""
         self.error: Exception | None = None
         """The error of a plugin that failed to rank the group, for as long as it fails."""
         self.no_victims_at = -1
@@ -55,7 +69,7 @@ class Group(JobList):
     def reset(self) -> None:
         """Forgets all that was worked out under an earlier farm file."""
         self._need, self.no_victims_at, self.rows = None, -1, []
-        self.is_parked = self.is_indexed_whole = False
+        self.is_parked, self.demands, self.indexed = False, None, None
 
 
 class ClusterQueue:

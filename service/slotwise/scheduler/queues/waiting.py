@@ -47,7 +47,7 @@ class Waiting:
             self._forget(group)
 
     def _forget(self, group: Group) -> None:
-        group.is_parked = group.is_indexed_whole = False
+        group.is_parked, group.indexed = False, None
         self.index.remove(group)
         self._until_layout.pop(group, None)
         self._until_resize.pop(group, None)
@@ -91,6 +91,13 @@ class Waiting:
             for group in woken:
                 self.activate(group)
 
+    def any_awake(self) -> bool:
+        """Whether a group may be worth a try. With many, a sure answer costs more than the try."""
+        index = self.index
+        if self.with_active or not index.any_hopeful():
+            return bool(self.with_active)
+        return len(index.groups) > FEW_GROUPS or bool(index.fitting().size)
+
     def tell_again_with_new_hosts(self, group: Group) -> None:
         """Notes that an untried group's reason holds only for the present hosts."""
         group.is_parked = True
@@ -101,8 +108,7 @@ class Waiting:
         queue, until = group.queue, obstacle.until
         blocks = queue.config.strategy == "strict" and obstacle.prospect > Prospect.SIDELINED
         if until is Until.NEXT_CYCLE or blocks or (few and until is Until.BOOKING_MOVES):
-            self._forget(group)
-            queue.active.add(group)
+            queue.active.add(group)  # Any rows that it has stay out of sight.
             self.with_active.add(queue)
             return
         if until in (Until.LAYOUT, Until.RESIZE):
@@ -110,8 +116,7 @@ class Waiting:
             group.is_parked = True
             (self._until_layout if until is Until.LAYOUT else self._until_resize)[group] = None
             return
-        if few or until is Until.THROTTLE or not group.is_indexed_whole:
-            self._index(group, until, few=few)
+        self._index(group, until, few=few)
         leads = obstacle.prospect >= Prospect.UNSURE
         books = queue.config.strategy != "best_effort"
         hopeful = until in (Until.DEMAND, Until.BOOKING_MOVES)
@@ -121,25 +126,38 @@ class Waiting:
             self.with_leaders.add(queue)
 
     def _index(self, group: Group, until: Until, *, few: bool) -> None:
-        pool, key, queue = self._pool, group.key, group.queue
-        self._forget(group)
-        group.is_parked = True
-        throttle = [(ThrottleLeft(key.array, key.throttle), 1)] if key.throttle else []
+        """Gives the group the rows that it should have now, unless it has them."""
+        key, whole = group.key, False
         if until is Until.THROTTLE:
-            self.index.add(group, [Demand(throttle)], (), 0)
+            demands = [Demand([(ThrottleLeft(key.array, key.throttle), 1)])]
+        elif few:
+            supply = Supply(self._pool, [self._pool.ledger])
+            demands = [each.first_unmet(supply) or Demand() for each in self._demands(group)]
+        else:
+            demands, whole = self._demands(group), True
+        if demands is group.indexed or (demands == group.indexed and not whole):
             return
-        any_split = self._plugins.splits_its_own_way
-        demands = []
-        for option in group.need.options:
-            caps, room, scarcity = demand_of(pool, group.account, option, any_split=any_split)
-            # Only a fixed order can tell whether a group that a start wakes has had its turn.
-            demands.append(Demand([*throttle, *caps], room, scarcity if queue.is_fifo else ()))
-        if few:
-            supply = Supply(pool, [pool.ledger])
-            demands = [demand.first_unmet(supply) or Demand() for demand in demands]
-        elif any(demand.scarcity for demand in demands):
-            self.restless.setdefault(queue, set()).add(group)
-        group.is_indexed_whole = not few
-        own_quota = own_quota_for(group.account, group.need) if queue.config.reclaim else ()
-        limit_ms = 0 if few else key.shape.time_limit_ms or math.inf
+        if group.is_parked:
+            self._forget(group)
+        group.is_parked, group.indexed = True, demands
+        if whole and any(demand.scarcity for demand in demands):
+            self.restless.setdefault(group.queue, set()).add(group)
+        reclaims = group.queue.config.reclaim
+        own_quota = own_quota_for(group.account, group.need) if reclaims else ()
+        limit_ms = (key.shape.time_limit_ms or math.inf) if whole else 0
         self.index.add(group, demands, own_quota, limit_ms)
+
+    def _demands(self, group: Group) -> list[Demand]:
+        if group.demands is None:
+            key, any_split = group.key, self._plugins.splits_its_own_way
+            throttle = [(ThrottleLeft(key.array, key.throttle), 1)] if key.throttle else []
+            found = (
+                demand_of(self._pool, group.account, option, any_split=any_split)
+                for option in group.need.options
+            )
+            # Only a fixed order can tell whether a group that a start wakes has had its turn.
+            group.demands = [
+                Demand([*throttle, *caps], room, scarcity if group.queue.is_fifo else ())
+                for caps, room, scarcity in found
+            ]
+        return group.demands
