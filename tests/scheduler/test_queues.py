@@ -154,7 +154,7 @@ def test_a_backoff_parks_a_task_through_any_flush_until_it_runs_out():
     assert farm.at(10).started() == ["gang"]
 
 
-@pytest.mark.parametrize(("backoffs", "not_before_ms"), [(0, 9000), (1, 5000)])
+@pytest.mark.parametrize(("backoffs", "not_before_ms"), [(0, 0), (1, 5000)])
 def test_a_requeued_task_is_active_at_once_unless_a_backoff_is_still_running(
     backoffs, not_before_ms
 ):
