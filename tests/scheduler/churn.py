@@ -134,7 +134,7 @@ class Churn:
         self.now_ms += rng.choice([0, 1, 1000, 3000, 9000])
         kinds = [self.submit] * 6 + [self._finish] * 6 + [self.exit] * 4 + [self._meddle]
         if self._reconfigures:
-            kinds += [self._change_host, self._operate]
+            kinds += [self._change_host, self._operate, self._maintain]
         return [event for _ in range(rng.randint(0, 4)) for event in rng.choice(kinds)()]
 
     def note(self, result):
@@ -203,6 +203,22 @@ class Churn:
         else:
             self.hosts[name] = random_host(self.rng, name)
         return [events.HostSet(self.hosts[name])]
+
+    def _maintain(self):
+        rng = self.rng
+        start_ms = self.now_ms + rng.choice([0, 4_000, 15_000, 50_000])
+        end_ms = rng.choice([start_ms + 3_000, start_ms + 12_000, start_ms + 30_000, events.NEVER])
+        change = rng.choice(
+            [
+                {"windows": (events.Window(start_ms, end_ms, "fans"),)},
+                {"windows": (events.Window(start_ms, end_ms), events.Window(start_ms + 90_000))},
+                {"windows": (), "set_aside": False, "set_aside_for": ()},
+                {"set_aside": rng.random() < 0.3, "set_aside_for": (rng.choice(USERS),)},
+            ]
+        )
+        names = rng.sample(sorted(self.hosts), min(len(self.hosts), rng.randint(1, 3)))
+        self.hosts |= {name: replace(self.hosts[name], **change) for name in names}
+        return [events.HostSet(self.hosts[name]) for name in names]
 
     def _operate(self):
         rng, luck = self.rng, self.rng.random()

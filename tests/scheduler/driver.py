@@ -11,9 +11,9 @@ from slotwise.scheduler.events import Host, Job, Shape
 _SHAPE_FIELDS = {field.name for field in fields(Shape)}
 
 
-def make_host(name, slots=4, labels=None, accepting=True, **resources):
+def make_host(name, slots=4, labels=None, accepting=True, windows=(), **resources):
     values = {k: (v,) if isinstance(v, str) else v for k, v in (labels or {}).items()}
-    return Host(name, {"slots": slots, **resources}, values, accepting)
+    return Host(name, {"slots": slots, **resources}, values, accepting, windows)
 
 
 class Driver:

@@ -67,6 +67,9 @@ def assert_within_hosts(churn, start):
     for share in start.allocation.hosts:
         host, used = churn.hosts[share.host], total(running, [share.host])
         assert host.accepting
+        end_ms = churn.now_ms + (start.job.shape.time_limit_ms or events.NEVER)
+        assert all(end_ms <= w.start_ms or w.end_ms <= churn.now_ms for w in host.windows)
+        assert start.job.not_before_ms <= churn.now_ms
         there = [other for other in running if amounts(other, [share.host])]
         assert there == [start] or not any(other.job.shape.exclusive for other in there)
         assert all(used[name] <= host.resources[name] for name, _ in share.records)

@@ -35,6 +35,8 @@ CASES = {
     "RESERVED": ({"behind": True}, "reservation of 8 slots on a and 1 more, due in 1m40s"),
     "BEHIND": ({"behind": True, "queue": "strict"}, "queue strict is strict"),
     "BACKOFF": ({"backoffs": 2, "not_before_ms": 21_000}, "backoff 2 ends in 20s"),
+    "BEGIN_TIME": ({"not_before_ms": 21_000}, "its begin time is in 20s"),
+    "MAINTENANCE": ({"host": "b", "window": True}, "maintenance of b, which begins in 4s"),
     "NAMESPACE": ({"queue": "closed"}, "admits namespaces with team=none"),
     "QUEUE_STOPPED": ({"queue": "stopped"}, "queue stopped is stopped"),
     "ARRAY_THROTTLE": ({"array": "7", "throttle": 1}, "1 of 1 running"),
@@ -60,6 +62,8 @@ def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
     job, words = dict(CASES[reason][0]), CASES[reason][1]
     if job.pop("behind", False):
         farm.add("wide", slots=8, queue=job.get("queue", "default"))
+    if job.pop("window", False):
+        farm.host("b", windows=(events.Window(5000),))
     farm.add("job", **job)
     (change,) = [c for c in farm.cycle().reasons if c.group == farm.core.group_of("job")]
     assert change.reason == reason and words in change.message

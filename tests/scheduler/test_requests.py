@@ -63,9 +63,9 @@ def test_every_constraint_must_hold_and_any_of_its_values_will_do():
     assert farm.place(constraints=(("type", ("x86", "ppc")), ("cores", ("16",)))) == {"b": 1}
 
 
-def test_a_host_to_avoid_is_used_only_when_no_other_has_room():
+def test_a_host_to_avoid_is_not_used_while_another_is_merely_full():
     farm = Driver(hosts={"a": 1, "b": 1})
-    assert [farm.place(avoid=("a",)) for _ in range(2)] == [{"b": 1}, {"a": 1}]
+    assert [farm.place(avoid=("a",)) for _ in range(2)] == [{"b": 1}, None]
 
 
 def test_rusage_alternatives_are_tried_in_order():

@@ -173,8 +173,15 @@ def _labels(labels: Iterable[Recording.Label]) -> tuple[tuple[str, tuple[str, ..
 
 
 def _host(message: Recording.Host) -> Host:
-    resources = dict(_records(message.resources))
-    return Host(message.name, resources, dict(_labels(message.labels)), message.accepting)
+    return Host(
+        message.name,
+        dict(_records(message.resources)),
+        dict(_labels(message.labels)),
+        message.accepting,
+        windows=tuple(events.Window(w.start_ms, w.end_ms, w.reason) for w in message.windows),
+        set_aside=message.set_aside,
+        set_aside_for=tuple(message.set_aside_for),
+    )
 
 
 def _other_event(message: Recording.Event) -> Event:

@@ -167,6 +167,9 @@ def _host(host: Host) -> Recording.Host:
         resources=[Recording.Amount(resource=name, amount=n) for name, n in host.resources.items()],
         labels=_labels(host.labels.items()),
         accepting=host.accepting,
+        windows=[Recording.Window(**window._asdict()) for window in host.windows],
+        set_aside=host.set_aside,
+        set_aside_for=host.set_aside_for,
     )
 
 

@@ -59,6 +59,7 @@ class Core:
         self._backlog = Backlog(self._pool, self._plugins)
         self._shared_counts: dict[str, int] = {}
         self._costly = CostlyRound()
+        self._last_cycle_ms = -1
 
     @classmethod
     def restore(
@@ -199,6 +200,7 @@ class Core:
             for queue in backlog.queues.values():
                 backlog.activate_all(queue)
         traced = backlog.jobs if trace is True else trace or ()
+        self._end_windows(now_ms)
         allocator = self._allocator(now_ms)
         budget = Budget(self._stopwatch, cuts)
         most = sys.maxsize if max_starts is None else max_starts
@@ -219,6 +221,7 @@ class Core:
         A start is a job's id and its allocation. An eviction is the victim's id, the id of the job
         that it makes room for, and the action.
         """
+        self._end_windows(now_ms)
         allocator = self._allocator(now_ms)
         cycle = Cycle(
             allocator, self._backlog, Budget(None, None), self._costly, sys.maxsize, trace
@@ -226,13 +229,25 @@ class Core:
         with contextlib.closing(allocator.bookings):
             return cycle.follow(starts, evictions)
 
+    def _next_window_end_ms(self) -> int | None:
+        table = self._pool.table
+        return table.calendar.next_end_ms(self._last_cycle_ms) if table.with_windows else None
+
+    def _end_windows(self, now_ms: int) -> None:
+        end_ms = self._next_window_end_ms()
+        if end_ms is not None and end_ms <= now_ms:
+            self._pool.changes.note_resize()
+        self._last_cycle_ms = now_ms
+
     def _allocator(self, now_ms: int) -> Allocator:
+        self._pool.table.now_ms = now_ms
         return Allocator(self._pool, self._plugins, now_ms, len(self._backlog.with_groups))
 
     def next_wake_ms(self) -> int | None:
         """When time alone could next change a decision."""
         pool = self._pool
         times_ms = [self._backlog.next_backoff_end_ms(), self._costly.wake_ms]
+        times_ms.append(self._next_window_end_ms())
         if self._backlog.any_may_evict():
             times_ms += [*pool.victims.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
         return min((time_ms for time_ms in times_ms if time_ms is not None), default=None)

@@ -10,6 +10,17 @@ from typing import Any, NamedTuple
 
 from slotwise.farmfile.model import SLOTS, Farm
 
+NEVER = 2**62
+"""The end of a job with no time limit, or of a window with no length."""
+
+
+class Window(NamedTuple):
+    """A time of maintenance, in which a host is to run nothing."""
+
+    start_ms: int
+    end_ms: int = NEVER
+    reason: str = ""
+
 
 @dataclass(frozen=True, slots=True)
 class Host:
@@ -20,6 +31,11 @@ class Host:
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     accepting: bool = True
     """False while it drains or does not poll. It still counts as a host that could hold a job."""
+    windows: tuple[Window, ...] = ()
+    set_aside: bool = False
+    """Whether it fails jobs that succeed elsewhere, so that all jobs avoid it."""
+    set_aside_for: tuple[str, ...] = ()
+    """The users whose jobs avoid it for that cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +52,7 @@ class Shape:
     host: str = ""
     """The only host it may use."""
     avoid: tuple[str, ...] = ()
-    """Hosts to use only when no other has room."""
+    """Hosts on which it failed. It uses them only if no others could hold it."""
     queue: str = "default"
     """The local queue."""
     namespace: str = "default"

@@ -8,13 +8,13 @@ Users know a booking as a reservation.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from slotwise.scheduler.events import Allocation, Job
+from slotwise.scheduler.events import NEVER, Allocation, Job
 from slotwise.scheduler.placement.diagnosis import Diagnosis
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.pool import Pool
-from slotwise.scheduler.pool.running import NEVER, Run
+from slotwise.scheduler.pool.running import Run
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
 
 UNKNOWN = NEVER - 1
@@ -120,12 +120,14 @@ class Bookings:
         def fits_after(ended: int) -> bool:
             if (time_ms := time_after(ended)) not in found:
                 forecast.move(projection, time_ms)
+                search.start_ms = time_ms
                 found[time_ms] = search.place(group.need)
             return found[time_ms] is not None
 
         # Starting from last cycle's answer is quick, but sound only if there is just one answer.
         guess = overdue
-        if Diagnosis(pool, self._plugins, shape, group.need, group.account).is_monotone():
+        diagnosis = Diagnosis(pool, self._plugins, shape, group.need, group.account)
+        if diagnosis.is_monotone() and not pool.table.with_windows:
             guess = max(overdue, forecast.ended_by(projection.horizon_ms))
         with TentativeCharges() as earlier:
             for other in self._made:

@@ -8,6 +8,7 @@ from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginError
 from slotwise.scheduler.pool.earmarks import Earmark
+from slotwise.scheduler.pool.hosts import HostTable
 from slotwise.scheduler.pool.ledger import TentativeCharges
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.job_list import age
@@ -34,7 +35,11 @@ def resolve(allocator: Allocator, backlog: Backlog) -> Iterator[tuple[Earmark, A
     for earmark in earmarks:
         _, account, allocation = earmark
         barred = account.refusal or backlog.why_stopped(backlog.queues[account.queue])
-        if barred or not pool.room(account, settled).admits(allocation):
+        if (
+            barred
+            or _meets_a_window(pool.table, earmark)
+            or not pool.room(account, settled).admits(allocation)
+        ):
             yield earmark, None
             continue
         settled.charge(account, allocation, 1)
@@ -50,6 +55,12 @@ def resolve(allocator: Allocator, backlog: Backlog) -> Iterator[tuple[Earmark, A
                 yield earmark, found
             else:
                 no_room_for.add(earmark.job.shape)
+
+
+def _meets_a_window(table: HostTable, earmark: Earmark) -> bool:
+    hosts = [table.column[s.host] for s in earmark.allocation.hosts if s.host in table.with_windows]
+    limit_ms = earmark.job.shape.time_limit_ms
+    return bool(hosts and table.calendar.first_clash(hosts, table.now_ms, limit_ms))
 
 
 def _elsewhere(allocator: Allocator, backlog: Backlog, earmark: Earmark) -> Allocation | None:

@@ -111,6 +111,7 @@ class Evictor:
             pool.changes.total == self._changes_at_start
             and not self._allocator.bookings.in_force
             and not self._backlog.any_order_varies
+            and not pool.table.with_windows
         )
         if CUT_PREFIX + job.id in pool.memory.values:
             return None

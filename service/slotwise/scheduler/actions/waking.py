@@ -1,13 +1,18 @@
 """Which of the indexed groups one cycle must try."""
 
+import functools
+
 import numpy as np
 
 from slotwise.scheduler.actions.backfill import Bookings
 from slotwise.scheduler.actions.eviction import Evictor
+from slotwise.scheduler.pool.ledger import Ledger
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.index import NO_ROWS, Rows
 from slotwise.scheduler.queues.queue import ClusterQueue
+
+_CLOSINGS_GAUGED = 4
 
 
 class Waker:
@@ -29,11 +34,22 @@ class Waker:
                 self._starters = index.fitting()
                 self._evicters = self._evictor.hopeful_rows() if self._evictor else NO_ROWS
             self._as_of = as_of
-            if self._starters.size and self._bookings.in_force:
+            if self._starters.size and (self._bookings.in_force or self._pool.table.with_windows):
                 made = self._bookings.settle_between_tries()
                 due = [(booking.at_ms - self._now_ms, booking.ledger) for booking in made]
+                if self._pool.table.with_windows:
+                    due += self._closings
                 self._starters = index.beside(self._starters, due)
         return index.present(index.joined(self._starters, self._evicters))
+
+    @functools.cached_property
+    def _closings(self) -> list[tuple[int, Ledger]]:
+        """The next windows in the form of bookings: when each is due, with its hosts full."""
+        table, closings = self._pool.table, []
+        for time_ms, columns in table.calendar.closings(self._now_ms, _CLOSINGS_GAUGED):
+            full = functools.partial(Ledger.with_no_slots_on, table, columns)
+            closings.append((time_ms - self._now_ms, table.until_change(tuple(columns), full)))
+        return closings
 
     def first_of(self, queues: set[ClusterQueue]) -> ClusterQueue | None:
         """The queue that is furthest below its share, of those that are worth a turn."""

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from slotwise.common.units import format_amount
+from slotwise.common.units import format_amount, format_duration
 from slotwise.farmfile.model import SLOTS, TASKS
+from slotwise.scheduler.events import NEVER, Allocation
 from slotwise.scheduler.model.trace import RuledOut
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.placement.select import Evaluator, constraint_masks, selection
@@ -39,6 +40,12 @@ def _filters(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
     if not search.every_host:
         yield "not accepting work", room.table.accepting
         yield _CANNOT_KEEP_APART, room.table.taking(search.shape.user)
+        if room.table.with_windows:
+            yield "a maintenance window", search.clear_of_windows()
+        if search.shape.avoid or room.table.set_aside:
+            unavoided = search.unavoided(part)
+            yield "an earlier failure there", unavoided | ~room.table.named(search.shape.avoid)
+            yield "being set aside", unavoided
     if room.account.exclusive:
         yield "exclusive, as other tasks are there", room.vacant()
     for name, passed in search.plugins.filters(search.shape, part.member, Hosts(room)):
@@ -62,6 +69,31 @@ def no_match(search: Search, part: Part) -> str:
         return "the pool has no hosts"
     causes = ", ".join(f"{cause.part} ({cause.hosts})" for cause in ruled_out(search, part))
     return f"all {hosts} hosts are ruled out: {causes}" if hosts > 1 else f"ruled out: {causes}"
+
+
+def maintenance(search: Search, allocation: Allocation) -> str:
+    """Names the window that keeps a job from an allocation which it could otherwise have."""
+    table, limit_ms = search.room.table, search.shape.time_limit_ms
+    columns = [table.column[share.host] for share in allocation.hosts]
+    window = table.calendar.first_clash(columns, table.now_ms, limit_ms)
+    if window is None:
+        return "the hosts that it needs have a maintenance window"
+    host = next(s.host for s in allocation.hosts if window in table.by_name[s.host].windows)
+    what = f"maintenance of {host}" + (f" ({window.reason})" if window.reason else "")
+
+    def span(length_ms: int) -> str:
+        return format_duration(length_ms / 1000)
+
+    if window.start_ms <= table.now_ms:
+        left = f"ends in {span(window.end_ms - table.now_ms)}"
+        return f"{what} is under way, and {left if window.end_ms < NEVER else 'has no set end'}"
+    limit = f"a time limit of {span(limit_ms)}" if limit_ms else "no time limit"
+    length = f"lasts {span(window.end_ms - window.start_ms)}"
+    return (
+        f"with {limit} it could run into {what}, which begins in "
+        f"{span(window.start_ms - table.now_ms)} and "
+        f"{length if window.end_ms < NEVER else 'has no set end'}"
+    )
 
 
 def shortage(search: Search, option: PlacementOption) -> str:

@@ -1,5 +1,6 @@
 """Why a job does not fit, and what to wait for."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
@@ -189,9 +190,10 @@ class Diagnosis:
         return Obstacle(check.reason, check.__str__, Prospect.CAPPED, Until.RELEASE)
 
     def _not_even_when_idle(self, option: PlacementOption) -> Obstacle | None:
-        """The obstacle if closed hosts, limits on hosts or plugins keep it off an idle farm."""
+        """The obstacle if closed hosts, windows, limits or plugins keep it off an idle farm."""
         table = self._pool.table
-        if not (table.closed or table.restricted or self._account.by_host or self._plugins.vetoes):
+        some_closed = table.closed or table.restricted or table.with_windows
+        if not (some_closed or self._account.by_host or self._plugins.vetoes):
             return None
         if self._search(idle=True).place_option(option):
             return None
@@ -204,6 +206,12 @@ class Diagnosis:
         self, option: PlacementOption, *, idle: bool
     ) -> tuple[Reason, Callable[[], str], Prospect]:
         search = self._search(idle=idle)
+        if self._pool.table.with_windows:
+            at_any_time = self._search(idle=idle)
+            at_any_time.windows = False
+            if there := at_any_time.place_option(option):
+                describe = functools.partial(causes.maintenance, search, there)
+                return Reason.MAINTENANCE, describe, Prospect.LACKS_ROOM
         if self._account.by_host or self._account.capped:
             found = self._search(idle=idle, limits=False).place_option(option)
             for check in search.room.checks_on(found) if found else ():

@@ -15,6 +15,7 @@ from slotwise.scheduler.placement.compound import CompoundSearch, CutShortError
 from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
 from slotwise.scheduler.plugins.plugin_set import PluginSet
+from slotwise.scheduler.pool.accounts import UNLIMITED
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.room import Room
@@ -31,7 +32,12 @@ class Search:
     idle = False
     """The ledger is of an empty farm: skip the clauses that more load could make true."""
     every_host = False
-    """Count the hosts that are not accepting, or not from this user."""
+    """Count the hosts that are not accepting, not from this user, avoided, or have a window."""
+    windows = True
+    start_ms: int | None = None
+    """When the job would start, if not now."""
+    allowed: Mask | None = None
+    """The hosts to keep to, in place of those that the job does not avoid."""
     topology = True
     nearest_to: Ledger | None = None
     """Prefer the hosts that come nearest to having room in this ledger."""
@@ -198,11 +204,48 @@ class Search:
             mask = mask & room.table.accepting
         if room.table.restricted and not self.every_host:
             mask = mask & room.table.taking(self.shape.user)
+        if not self.every_host:
+            if room.table.with_windows and self.windows:
+                mask = mask & self.clear_of_windows()
+            if self.shape.avoid or room.table.set_aside:
+                mask = mask & self.unavoided(part)
         if room.account.exclusive:
             mask = mask & room.vacant()
         if room.account.by_host:
             mask = mask & room.takes_a_task()
         return self.unvetoed(part, mask) if self.plugins.places_its_own_way else mask
+
+    def clear_of_windows(self) -> Mask:
+        table = self.room.table
+        start_ms = table.now_ms if self.start_ms is None else self.start_ms
+        return table.calendar.clear_for(start_ms, self.shape.time_limit_ms)
+
+    def unavoided(self, part: Part) -> Mask:
+        """The hosts that are left without those on which it failed and those that are set aside.
+
+        The answer does not depend on the load or the time, so no wait ends unnoticed by it.
+        """
+        if self.allowed is not None:
+            return self.allowed
+        if self.plugins.vetoes or self.plugins.splits_its_own_way:
+            return self._find_unavoided(part.need)
+        return self.room.table.until_change(self.shape, lambda: self._find_unavoided(part.need))
+
+    def _find_unavoided(self, need: Need) -> Mask:
+        """Leaves out as many of those hosts as it can, with the rest still able to hold it."""
+        table, failed = self.room.table, list(self.shape.avoid)
+        set_aside = table.set_aside_for(self.shape.user)
+        empty = table.derived("empty ledger", lambda: Ledger(table))
+        room = Room([empty], self.room.account, dict.fromkeys(self.room.shared, UNLIMITED))
+        search = Search(self.shape, room, self.plugins)
+        search.least, search.windows = True, False
+        choices = [failed + set_aside, set_aside, failed] if failed and set_aside else []
+        for avoided in filter(None, choices or [failed + set_aside]):
+            others = ~table.named(avoided)
+            search.allowed = others & table.calendar.staying()
+            if search.place(need):
+                return others
+        return table.everywhere
 
     def unvetoed(self, part: Part, mask: Mask) -> Mask:
         """Those of the hosts that the plugins' filters pass."""

@@ -4,10 +4,10 @@ import bisect
 import operator
 from collections.abc import Mapping
 
-from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.events import NEVER, Allocation
 from slotwise.scheduler.pool.accounts import Account
 from slotwise.scheduler.pool.ledger import Ledger
-from slotwise.scheduler.pool.running import NEVER, Run
+from slotwise.scheduler.pool.running import Run
 
 _END = operator.itemgetter(0)
 

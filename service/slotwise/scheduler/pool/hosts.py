@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from slotwise.common.dimensions import SUBMITTERS_PROPERTY
 from slotwise.request.model import HOST_NAME
 from slotwise.scheduler.events import Host
+from slotwise.scheduler.pool.calendar import Calendar
 
 Amounts = NDArray[np.int64]
 Columns = NDArray[np.intp]
@@ -39,18 +40,30 @@ class HostTable:
     def __init__(self) -> None:
         self.by_name: dict[str, Host] = {}
         self.layout = 0
-        """A version number, which goes up at any change but that of whether a host accepts work."""
+        """A version number, which goes up when a host joins, leaves, or changes what it has."""
         self.closed: set[str] = set()
         """The hosts that are not accepting."""
         self.restricted: set[str] = set()
         """The hosts that take only some users' jobs."""
+        self.with_windows: set[str] = set()
+        self.set_aside: set[str] = set()
+        """The hosts that are set aside, for everyone or for some users."""
+        self.now_ms = 0
+        """The time from which a search counts a job's time limit."""
         self._derived: dict[Hashable, Any] = {}
+        self._until_change: dict[Hashable, Any] = {}
 
     def put(self, host: Host) -> None:
         old = self.by_name.get(host.name)
         self.by_name[host.name] = host
         (self.closed.discard if host.accepting else self.closed.add)(host.name)
         (self.restricted.add if _SUBMITTERS in host.labels else self.restricted.discard)(host.name)
+        (self.with_windows.add if host.windows else self.with_windows.discard)(host.name)
+        is_set_aside = host.set_aside or host.set_aside_for
+        (self.set_aside.add if is_set_aside else self.set_aside.discard)(host.name)
+        self._until_change.clear()
+        if old and old.windows != host.windows:
+            self._derived.pop("calendar", None)
         if old is None or old.resources != host.resources or old.labels != host.labels:
             self.invalidate()
         elif "accepting" in self._derived:
@@ -58,22 +71,33 @@ class HostTable:
 
     def remove(self, name: str) -> None:
         if self.by_name.pop(name, None):
-            self.closed.discard(name)
-            self.restricted.discard(name)
+            for names in (self.closed, self.restricted, self.with_windows, self.set_aside):
+                names.discard(name)
             self.invalidate()
 
     def invalidate(self) -> None:
         self.layout += 1
         self._derived.clear()
+        self._until_change.clear()
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """A value that depends only on the layout. Callers must not change it."""
         value: T | None = self._derived.get(key)
-        if value is None:
-            if len(self._derived) >= _MAX_DERIVED:
-                self._derived.clear()
-            value = self._derived[key] = build()
-        return value
+        return _keep(self._derived, key, build()) if value is None else value
+
+    def until_change(self, key: Hashable, build: Callable[[], T]) -> T:
+        """As `derived`, for a value that depends on anything about the hosts."""
+        value: T | None = self._until_change.get(key)
+        return _keep(self._until_change, key, build()) if value is None else value
+
+    @property
+    def calendar(self) -> Calendar:
+        hosts = map(self.by_name.__getitem__, self.with_windows)
+        return self.derived("calendar", lambda: Calendar(hosts, self.column))
+
+    def set_aside_for(self, user: str) -> list[str]:
+        hosts = map(self.by_name.__getitem__, self.set_aside)
+        return [host.name for host in hosts if host.set_aside or user in host.set_aside_for]
 
     @property
     def names(self) -> list[str]:
@@ -146,3 +170,10 @@ class HostTable:
         if key == HOST_NAME:
             return self.named(values)
         return self.label(key).where(frozenset(values).__contains__)
+
+
+def _keep(values: dict[Hashable, Any], key: Hashable, value: T) -> T:
+    if len(values) >= _MAX_DERIVED:
+        values.clear()
+    values[key] = value
+    return value

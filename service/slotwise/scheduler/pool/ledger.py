@@ -41,6 +41,13 @@ class Ledger:
         self._fullness: Scores = np.zeros(0)
         self._free_slots = 0
 
+    @classmethod
+    def with_no_slots_on(cls, table: HostTable, columns: Iterable[int]) -> Self:
+        ledger = cls(table)
+        for at in columns:
+            ledger.on_host[table.names[at]][_LOCKS] = 1
+        return ledger
+
     def copy(self) -> "Ledger":
         other = Ledger(self.table)
         other.counts.update(self.counts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slotwise.farmfile.model import Farm
-from slotwise.scheduler.events import Allocation, Host, Job, RunningJob
+from slotwise.scheduler.events import NEVER, Allocation, Host, Job, RunningJob
 from slotwise.scheduler.pool.accounts import Account, Accounts
 from slotwise.scheduler.pool.devices import Devices
 from slotwise.scheduler.pool.earmarks import Earmark, Earmarks
@@ -15,7 +15,7 @@ from slotwise.scheduler.pool.ledger import Ledger
 from slotwise.scheduler.pool.memory import History, Memory
 from slotwise.scheduler.pool.quota import QueueNode
 from slotwise.scheduler.pool.room import Room
-from slotwise.scheduler.pool.running import NEVER, Run, VictimIndex
+from slotwise.scheduler.pool.running import Run, VictimIndex
 
 
 @dataclass(slots=True)

@@ -3,11 +3,8 @@
 import heapq
 
 from slotwise.farmfile.model import Farm
-from slotwise.scheduler.events import Allocation, Job, RunningJob
+from slotwise.scheduler.events import NEVER, Allocation, Job, RunningJob
 from slotwise.scheduler.pool.accounts import Account
-
-NEVER = 2**62
-"""The end of a job with no time limit."""
 
 
 class Run:

@@ -74,6 +74,8 @@ class Part:
         select = tuple(clause.text for clause in member.select)
         self.filter = HostFilter(select, shape.constraints, shape.host)
         self.is_costly = is_costly(shape)
+        self.need: Need
+        """The whole request, which sets this."""
 
     def fewest_hosts(self, slots: int) -> int:
         return math.ceil(slots / self.ptile) if self.ptile else 1
@@ -137,6 +139,8 @@ class Need:
         except InputError as error:
             self.error = str(error)
         self.parts = [part for option in self.options for part in option.parts]
+        for part in self.parts:
+            part.need = self
         self.resources = frozenset(term.resource for part in self.parts for term in part.terms)
 
 
