@@ -314,9 +314,17 @@ class Pairs(Texts):
 class Dependencies(Texts):
     """Tasks to wait for, by id or by their names in a graph."""
 
-    def __init__(self, panel: str, condition: Dependency.Condition.ValueType, help: str) -> None:
+    def __init__(
+        self,
+        panel: str,
+        condition: Dependency.Condition.ValueType,
+        help: str,
+        *,
+        group: int = 0,
+        paired: bool = False,
+    ) -> None:
         super().__init__(panel, "ID", help, field="after")
-        self._condition = condition
+        self._kind = {"condition": condition, "group": group, "paired": paired}
 
     def from_command_line(self, given: list[str]) -> list[str]:
         # A failed `$(slotwise submit ...)` gives an empty value, which stays to be refused.
@@ -327,7 +335,7 @@ class Dependencies(Texts):
     def store(self, message: Any, value: Any) -> None:
         for target in self._texts(value):
             key = "id" if is_task_id(target) else "name"
-            message.after.add(condition=self._condition, **{key: target})
+            message.after.add(**self._kind, **{key: target})
 
 
 class Directory(Option):

@@ -90,6 +90,8 @@ class TaskSpec(SliceSpec):
     mem_limit: Annotated[int | str | None, o.Size(
         LIMIT, "16G", "Kill it if it uses more memory.",
         field="mem_limit_mib", label="Memory limit")] = None
+    cpu_limit: Annotated[Seconds | None, o.Duration(
+        LIMIT, "2h", "Stop it once it has used this much CPU time.", label="CPU limit")] = None
     retries: Annotated[int, o.Count(
         LIMIT, "N", "Further attempts after a failure.", label="Retries")] = 0
     retry_on: Annotated[Strings, o.Endings(
@@ -109,6 +111,15 @@ class TaskSpec(SliceSpec):
         FLOW, Dependency.FAILURE, "Start once it has ended without success.")] = ()
     begin: Annotated[str | datetime | timedelta | None, o.Begin(
         FLOW, "18:00|+2h", "Start no earlier.", field="begin_time", label="Begins")] = None
+    after_start: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.STARTED, "Start once it has started.")] = ()
+    after_one_of: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.SUCCESS, "Start once any of these has succeeded.", group=1)] = ()
+    after_each: Annotated[Strings, o.Dependencies(
+        FLOW, Dependency.SUCCESS, "Start each element once that array's same index has succeeded.",
+        paired=True)] = ()
+    singleton: Annotated[bool, o.Switch(
+        FLOW, "Wait for your earlier tasks of the same name.", label="Singleton")] = False
     hold: Annotated[bool, o.Switch(FLOW, "Wait for `slotwise release`.")] = False
 
     env: Annotated[Mapping[str, str], o.Variables(
@@ -128,6 +139,16 @@ class TaskSpec(SliceSpec):
         field="stdout_file", label="Stdout file")] = ""
     error: Annotated[PathLike, o.StreamPath(
         WORLD, "PATH", "Also write stderr here.", field="stderr_file", label="Stderr file")] = ""
+    make_folders: Annotated[bool, o.Switch(
+        WORLD, "Make the folders of --output and --error.")] = False
+    stdin_file: Annotated[str, o.Text(
+        WORLD, "PATH", "Read stdin from this file on the bot.", label="Stdin file")] = ""
+    script: Annotated[str, o.Text(
+        WORLD, "TEXT", "Save this as a private file; `{script}` in the command is its path.")] = ""
+    prologue: Annotated[str, o.Text(
+        WORLD, "LINE", "Run this in a shell first; its failure is the task's.")] = ""
+    epilogue: Annotated[str, o.Text(
+        WORLD, "LINE", "Run this in a shell after the command, however that ended.")] = ""
     merge_streams: Annotated[bool, o.Switch(
         WORLD, "Send stderr to stdout, in the order written.",
         label="Streams", shown="merged")] = False

@@ -12,7 +12,7 @@ from slotwise.terminal.output import to_json
 from slotwise.v1.task_pb2 import Attempt, Dependency
 
 _NAMES_SHOWN = 10
-_AFTER = {Dependency.ANY: "ends", Dependency.FAILURE: "fails"}
+_AFTER = {Dependency.ANY: "ends", Dependency.FAILURE: "fails", Dependency.STARTED: "starts"}
 
 
 def task_json(task: Task) -> dict[str, object]:
@@ -51,7 +51,12 @@ def array_progress(task: Task) -> str:
 
 
 def dependencies(task: Task) -> str:
-    return some_of([f"{one.id} {_AFTER.get(one.condition, 'succeeds')}" for one in task.after])
+    groups: dict[int, list[str]] = {}
+    for position, one in enumerate(task.after):
+        what = f"its element of {one.id}" if one.paired else one.id
+        event = _AFTER.get(one.condition, "succeeds")
+        groups.setdefault(one.group or -position, []).append(f"{what} {event}")
+    return some_of([" or ".join(alternatives) for alternatives in groups.values()])
 
 
 def detail(task: Task) -> str:

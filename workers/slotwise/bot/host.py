@@ -87,6 +87,11 @@ def _temporary_folder() -> Path:
 def _labels() -> dict[str, list[str]]:
     machine = platform.machine()
     labels = {"os": [platform.system()], "arch": [machine], "type": [machine.upper()]}
+    if (platform.system(), machine) == ("Linux", "x86_64"):
+        labels["type"].append("LINUX64")
+    # Requests that were written for other schedulers test these three.
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    labels |= {"ncores": [str(cores)], "status": ["ok"], "server": ["1"]}
     with suppress(OSError):
         release = platform.freedesktop_os_release()
         labels["distro"] = [release["ID"] + release.get("VERSION_ID", "").partition(".")[0]]

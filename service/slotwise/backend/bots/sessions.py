@@ -9,6 +9,7 @@ from slotwise.backend.model.records import Bot, Lease, Poll
 from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, check_description
 from slotwise.backend.model.wire import host_of
 from slotwise.backend.reservations import assignments
+from slotwise.backend.state.load import hear_load
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.common.errors import printable, quoted
 from slotwise.common.ids import instance_name
@@ -42,6 +43,7 @@ def open_session(state: PoolState, message: bots_pb2.BotSession, token_id: int) 
     bot.token_id = token_id
     _describe(state, bot, message)
     _hear(state, bot)
+    hear_load(state, bot, message.load)
     arm(state, bot)
     log.info("a bot joined", bot=name)
     return bot
@@ -127,6 +129,7 @@ def update(
     mask = {path.partition(".")[0] for path in request.update_mask.paths} - {"*"}
     reported = _redescribe(state, bot, message, mask)
     _hear(state, bot)
+    hear_load(state, bot, message.load)
     if bot.poll:
         state.answers.add_replaced(bot, bot.poll)
     bot.poll = poll

@@ -197,6 +197,9 @@ class Bot:
     leases: dict[str, Lease] = field(default_factory=dict)
     lost_leases: dict[str, Lease] = field(default_factory=dict)
     strays_told: tuple[str, ...] = ()
+    load: dict[str, float] = field(default_factory=dict)
+    load_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Its load as the scheduler is to see it. Neither of the two is stored."""
     in_core: Host | None = None
     """The host as the scheduler was last told of it."""
     on_change: "Callable[[Bot], None] | None" = None

@@ -5,6 +5,7 @@ from dataclasses import replace
 import structlog
 
 from slotwise.backend.reservations import assignments
+from slotwise.backend.state.load import refresh_load
 from slotwise.backend.state.pool import PoolState
 from slotwise.scheduler.events import HostRemoved, HostSet
 from slotwise.scheduler.model.decisions import Evict
@@ -17,6 +18,7 @@ MAX_STARTS = 1000
 
 
 def schedule(state: PoolState, max_starts: int | None = MAX_STARTS) -> None:
+    refresh_load(state)
     _report_hosts(state)
     if not state.regrouping.is_over(state.awake_ms):
         return
@@ -36,6 +38,8 @@ def _report_hosts(state: PoolState) -> None:
     """Tells the scheduler of changed hosts. A change undone within a tick costs it nothing."""
     for bot in state.bots.take_changed():
         host = replace(bot.host, accepting=bot.accepting) if bot.session else None
+        if host and bot.load_labels:
+            host = replace(host, labels={**bot.load_labels, **host.labels})
         if host != bot.in_core:
             bot.in_core = host
             state.scheduler.tell(HostSet(host) if host else HostRemoved(bot.name), state.now_ms)

@@ -34,6 +34,7 @@ def describe_bot(bot: Bot) -> pools_pb2.Bot:
         used=_used([bot]),
         running=len(bot.leases),
         version=bot.description.version,
+        load=bot.load if bot.session else None,
     )
     view.last_seen_time.FromMilliseconds(bot.last_seen_ms)
     return view

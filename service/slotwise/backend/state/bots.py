@@ -17,6 +17,8 @@ class BotTable(dict[str, Bot]):
         self.drain_deadlines: Deadlines[Bot] = Deadlines()
         self.changed: dict[Bot, None] = {}
         """The bots whose host may differ from what the scheduler was last told."""
+        self.load_due_ms = 0
+        """When the scheduler may next be told of the hosts' load, on the awake clock."""
         self._journal = journal
         for bot in loaded.values():
             bot.on_change = self._note_change

@@ -8,6 +8,7 @@ from slotwise.backend.model.requirements import Requirement
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.unparsed import UnparsedReservations
+from slotwise.common.load import names_load_index
 
 
 class ReservationTable(dict[str, Reservation]):
@@ -21,22 +22,30 @@ class ReservationTable(dict[str, Reservation]):
         self.deadlines: Deadlines[Reservation] = Deadlines()
         self.gang_deadlines: Deadlines[Reservation] = Deadlines()
         """When each gang must be ready, on the awake clock."""
+        self.load_readers: set[str] = set()
+        """The ids of those whose request names a load index."""
         self._journal = journal
         self._ended: dict[str, bool] = {}
         self._arrivals = 0
         # Every reservation shares this one bound method, as there may be millions.
         self._note_change = journal.note_reservation
         for reservation in loaded.values():
-            reservation.on_change = self._note_change
+            self._adopt(reservation)
 
     def add(self, reservation: Reservation) -> None:
         self[reservation.job.id] = reservation
-        reservation.on_change = self._note_change
+        self._adopt(reservation)
         reservation.note_change()
+
+    def _adopt(self, reservation: Reservation) -> None:
+        reservation.on_change = self._note_change
+        if (request := reservation.job.shape.request) and names_load_index(request):
+            self.load_readers.add(reservation.job.id)
 
     def forget(self, reservation: Reservation) -> None:
         reservation_id, changes = reservation.job.id, self._journal.changes
         del self[reservation_id]
+        self.load_readers.discard(reservation_id)
         reservation.on_change = None
         changes.reservations.pop(reservation_id, None)
         if reservation.stored:

@@ -17,6 +17,7 @@ _PUBLIC_OPTIONS = """
     interactive tty
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
+    cpu_limit singleton make_folders
     warning_signal make_cwd exclusive no_rerun merge_streams""".split()  # noqa: SIM905
 PRIVATE_OPTIONS = frozenset(
     field.name

@@ -71,7 +71,7 @@ _LEFTOVERS = {
     "output": f"key {_KEYS}",
     "task_result": f"key {_KEYS}",
     "collected_total": f"key {_KEYS}",
-    "dependency": f"task_key = id << {INDEX_BITS}",
+    "dependency": f"task_key {_KEYS}",
 }
 # What else is done with a table's rows as they go.
 _WITH_DELETED = {

@@ -8,7 +8,7 @@ from typing import Final
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import quoted
-from slotwise.common.ids import DEFAULT, parse_task_id
+from slotwise.common.ids import DEFAULT, format_task_id, parse_task_id
 from slotwise.farmfile.channels import recipient
 from slotwise.server.errors import denied, invalid, not_found, reading
 from slotwise.server.tokens import Caller
@@ -16,11 +16,11 @@ from slotwise.server.turns import aside, in_slices, turn
 from slotwise.tasks.checks import check_text
 from slotwise.tasks.files.inputs import check_inputs
 from slotwise.tasks.queries.finder import FEW_KEYS
-from slotwise.tasks.queries.views import read_views
+from slotwise.tasks.queries.views import View, read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
-from slotwise.tasks.submit.validation import MAX_TASK_BYTES, check_task
+from slotwise.tasks.submit.validation import MAX_DEPENDENCIES, MAX_TASK_BYTES, check_task
 from slotwise.v1.task_pb2 import Dependency, Task
 
 _QUICK_BYTES = 2**15
@@ -50,7 +50,7 @@ class Admission:
         queue = rules.queue_name(task.namespace, task.queue)
         if task.after:
             async with turn(caller.name, heavy=len(task.after) > FEW_KEYS):
-                await self._check_dependencies(task, caller)
+                await self._check_dependencies(task, array, caller)
         if task.inputs:
             async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
                 await check_inputs(self._store, task.inputs, task.user)
@@ -63,7 +63,9 @@ class Admission:
         new.fingerprint = _fingerprint(sent, encoded)
         return new
 
-    async def _check_dependencies(self, task: Task, caller: Caller) -> None:
+    async def _check_dependencies(
+        self, task: Task, array: ArraySpec | None, caller: Caller
+    ) -> None:
         ids = {parse_task_id(one.id): one.id async for one in in_slices(task.after) if one.id}
         views = await read_views(self._store, ids) if ids else {}
         async for key, task_id in in_slices(ids.items()):
@@ -71,6 +73,33 @@ class Admission:
                 raise not_found("task.after", f"there is no task {task_id}")
         for after in task.after:
             after.condition = after.condition or Dependency.SUCCESS
+        if paired := [views[parse_task_id(one.id)] for one in task.after if one.paired]:
+            _check_pairs(array, paired)
+            task.after.sort(key=lambda one: not one.paired)
+
+
+def _check_pairs(array: ArraySpec | None, others: Sequence[View]) -> None:
+    if not array:
+        raise invalid("task.after", "only an array can be paired with another")
+    if array.size * len(others) > MAX_DEPENDENCIES:
+        raise invalid("task.after", f"it may pair at most {MAX_DEPENDENCIES:,} elements")
+    for other in others:
+        task_id, theirs = format_task_id(other.key), other.spec.array
+        if not (other.is_array and theirs):
+            raise invalid("task.after", f"task {task_id} is not an array, so it can't be paired")
+        for index in array.indices():
+            if index not in theirs:
+                raise invalid("task.after", f"array {task_id} has no element {index} to pair")
+
+
+def _default_namespace(rules: PoolRules, queue: str, caller: Caller) -> str:
+    """The first of the token's namespaces that the queue admits, with `default` ahead."""
+    usual = DEFAULT if caller.sees(DEFAULT) else caller.namespaces[0]
+    for namespace in (usual, *caller.namespaces) if len(caller.namespaces) > 1 else ():
+        name = rules.farm.cluster_queue(namespace, queue)
+        if name and rules.farm.admits(name, namespace):
+            return namespace
+    return usual
 
 
 def _check(task: Task) -> ArraySpec | None:
@@ -81,7 +110,7 @@ def _check(task: Task) -> ArraySpec | None:
 
 async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry: bool) -> None:
     if not task.namespace:
-        task.namespace = DEFAULT if caller.sees(DEFAULT) else caller.namespaces[0]
+        task.namespace = _default_namespace(rules, task.queue or DEFAULT, caller)
     elif not caller.sees(task.namespace):
         raise denied(f"task.namespace: this token is confined to {', '.join(caller.namespaces)}")
     task.queue = task.queue or DEFAULT

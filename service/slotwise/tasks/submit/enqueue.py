@@ -17,6 +17,7 @@ from slotwise.tasks.store.new_tasks import insert_tasks, is_race_for_request_key
 from slotwise.tasks.store.rows import UNMADE, ArrayRow, TaskState, ToRun, seconds_of, set_time
 from slotwise.tasks.store.specs import Spec
 from slotwise.tasks.store.tasks import TaskStore
+from slotwise.tasks.submit.singletons import NewNamesakeError, confirm_edges, singleton_edges
 from slotwise.tasks.transitions.arrays import make_elements, make_rest_later
 from slotwise.tasks.transitions.dependencies import add_dependencies
 from slotwise.tasks.transitions.locking import change_tasks
@@ -69,6 +70,8 @@ async def enqueue(store: TaskStore, submissions: Sequence[Submission]) -> None:
             new_ids = await store.new_ids.allot(len(everything), request_keys, len(submissions))
         try:
             return await _enqueue(store, submissions, new_ids)
+        except NewNamesakeError:
+            pass
         except Exception as error:
             if not is_race_for_request_key(error):
                 raise
@@ -81,8 +84,16 @@ async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids:
     fresh = _assign_numbers(submissions, numbers, known)
     dependants = [new for new in fresh if new.task.after]
     edges = {edge async for new in in_slices(dependants) for edge in _edges(new)}
-    async with _change(store, {edge.on_key for edge in edges}, now) as change:
-        rows = [_add_task(change, new) async for new in in_slices(fresh)]
+    has_singleton = any(new.task.singleton for new in fresh)
+    keyed = [(task_key(new.number), new.task) for new in fresh] if has_singleton else []
+    if has_singleton:
+        edges |= await singleton_edges(store.database, keyed)
+    blocked = {edge.key for edge in edges}
+    locked = {edge.on_key for edge in edges}
+    async with _change(store, locked if locked or has_singleton else None, now) as change:
+        if has_singleton:
+            await confirm_edges(change, keyed, edges)
+        rows = [_add_task(change, new, blocked) async for new in in_slices(fresh)]
         add_dependencies(change, edges)
         inputs = {
             (new.number, file.sha256) for new in fresh for file in new.task.inputs if file.sha256
@@ -93,9 +104,9 @@ async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids:
 
 
 @asynccontextmanager
-async def _change(store: TaskStore, locked: set[int], now: float) -> AsyncIterator[Change]:
+async def _change(store: TaskStore, locked: set[int] | None, now: float) -> AsyncIterator[Change]:
     """A change for new tasks. With nothing to lock, its one statement is the transaction."""
-    if locked:
+    if locked is not None:
         async with change_tasks(store, locked) as change:
             yield change
     else:
@@ -141,10 +152,19 @@ def _edges(new: NewTask) -> list[Edge]:
         # An element's index stays, where a retry waits for one element of a retried array.
         dependency.id = str(other.number) + "".join(dependency.id.partition("[")[1:])
     key = task_key(new.number)
-    return [Edge(key, parse_task_id(one.id), one.condition, one.group) for one in new.task.after]
+    offsets = [index + 1 for index in new.array.indices()] if new.array and _is_paired(new) else []
+    return [
+        Edge(key + offset, parse_task_id(one.id) + offset, one.condition, one.group)
+        for one in new.task.after
+        for offset in (offsets if one.paired else [0])
+    ]
 
 
-def _add_task(change: Change, new: NewTask) -> dict[str, object]:
+def _is_paired(new: NewTask) -> bool:
+    return any(one.paired for one in new.task.after)
+
+
+def _add_task(change: Change, new: NewTask, blocked: set[int]) -> dict[str, object]:
     task = new.task
     task.id = str(new.number)
     set_time(task.create_time, change.now)
@@ -158,7 +178,7 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
         task_key(new.number), TaskState.WAITING, task.user, task.pool, task.queue, task.priority
     )
     row.set_queue(task.queue, new.queue or task.queue)
-    row.held, row.blocked = task.hold, bool(task.after)
+    row.held, row.blocked = task.hold, row.key in blocked
     change.add(row)
     new.view = View(row.key, spec, row, [])
     if isinstance(row, ArrayRow):
@@ -166,7 +186,9 @@ def _add_task(change: Change, new: NewTask) -> dict[str, object]:
         spec.array = new.array
         row.queued_at = change.now
         row.array_counts = {UNMADE: new.array.size}
-        make_elements(change, row, max(0, _ELEMENTS_MADE_AT_ONCE - len(change.rows)))
+        # An element that has dependencies of its own needs its row before they are decided.
+        most = new.array.size if _is_paired(new) else _ELEMENTS_MADE_AT_ONCE - len(change.rows)
+        make_elements(change, row, max(0, most))
         make_rest_later(change, row)
     else:
         join_queue(change, row)

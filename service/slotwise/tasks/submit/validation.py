@@ -13,6 +13,7 @@ from slotwise.common.dimensions import BOT_KEY, parse_dimension
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import MAX_ARRAY_INDEX, parse_task_id
 from slotwise.common.inputs import check_entries
+from slotwise.common.scripts import MAX_SCRIPT_BYTES, SCRIPT_WORD
 from slotwise.common.signals import signal_name
 from slotwise.common.units import MAX_AMOUNT
 from slotwise.request.grammar import MAX_REQUEST_LENGTH
@@ -49,6 +50,7 @@ MAX_RECIPIENTS = 8
 MAX_DEPENDENCIES = 10_000
 MAX_PATH_LENGTH = 4096
 _MAX_EXIT_CODE = 255
+MAX_HOOK_LENGTH = 30_000
 
 _FIRST_OUTPUT_FIELD = Task.ID_FIELD_NUMBER
 
@@ -82,6 +84,12 @@ def check_task(task: Task) -> None:
         raise invalid("task.retry_on", "it chooses what is retried, so it needs retries")
     if task.notify_on and not task.notify:
         raise invalid("task.notify_on", "it needs a channel to notify")
+    if task.singleton and not task.name:
+        raise invalid("task.singleton", "it needs a name, by which to find the tasks to wait for")
+    if task.script and SCRIPT_WORD not in task.command:
+        raise invalid("task.script", f"the command must have the word {SCRIPT_WORD}, for its path")
+    if task.stdin_file and (task.interactive or task.tty):
+        raise invalid("task.stdin_file", "an interactive task reads its client's stdin")
     if task.inputs and task.cwd:
         raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
     if task.merge_streams and task.stderr_file.path:
@@ -186,7 +194,11 @@ def _dependencies(after: Sequence[Dependency]) -> None:
         if bool(dependency.id) == bool(dependency.name):
             raise InputError("each needs an id or a name, and not both")
         if dependency.condition not in Dependency.Condition.values():
-            raise InputError("the condition must be SUCCESS, ANY or FAILURE")
+            raise InputError("the condition must be SUCCESS, ANY, FAILURE or STARTED")
+        if dependency.group < 0:
+            raise InputError("a group can't be negative")
+        if dependency.paired and (dependency.group or dependency.name):
+            raise InputError("a paired one needs an id, and can't be one of several alternatives")
         check_text(dependency.name)
         if dependency.id:
             parse_task_id(dependency.id)
@@ -238,6 +250,10 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "env": _environment,
     "env_templates": _templates,
     "cwd": _path,
+    "script": lambda script: check_text(script, MAX_SCRIPT_BYTES),
+    "stdin_file": _path,
+    "prologue": lambda line: check_text(line, MAX_HOOK_LENGTH),
+    "epilogue": lambda line: check_text(line, MAX_HOOK_LENGTH),
     "submit_dir": _path,
     "submit_dir_stamp": _stamp,
     "submit_env": _environment,

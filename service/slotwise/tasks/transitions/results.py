@@ -133,6 +133,7 @@ def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
         attempt.run_time.CopyFrom(result.run_time)
     attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
     attempt.killed_by_mem_limit |= result.killed_by_mem_limit
+    attempt.killed_by_cpu_limit |= result.killed_by_cpu_limit
     attempt.output_truncated |= result.output_truncated
     for file in result.collected:
         attempt.collected.append(file)

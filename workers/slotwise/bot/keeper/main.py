@@ -4,7 +4,9 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
@@ -15,6 +17,7 @@ from slotwise.bot.keeper.errors import StartError
 from slotwise.bot.keeper.files.custody import Custody
 from slotwise.bot.keeper.files.directory import CommandDirectory
 from slotwise.bot.keeper.files.streams import OutputStreams
+from slotwise.bot.keeper.hooks import epilogue_limits, epilogue_process, first_command
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.bot.keeper.marks import set_mark
 from slotwise.bot.keeper.monitor import CommandMonitor
@@ -104,7 +107,7 @@ class Keeper:
             world.enter(identity)
             cwd = directory.enter(identity)
             env = world.environment(identity, in_scratch=directory.is_scratch) | {"PWD": cwd}
-            process = ProcessSpec(list(task.command), env, identity, streams.open(identity))
+            process = ProcessSpec(first_command(task, env), env, identity, streams.open(identity))
             tethered = Tethered(spawn, process)
             if self._client:
                 pid: int | None = tethered.start_first(*self._client)
@@ -135,10 +138,8 @@ class Keeper:
         )
         monitor.run(announces_scratch=directory.is_scratch and pid is not None)
         tethered.close()
-        streams.close()
-        killed_for_memory = driver.close() and monitor.ending == wire.EXITED
         ended = wire.CommandEnded(
-            ending=wire.OUT_OF_MEMORY if killed_for_memory else monitor.ending,
+            ending=monitor.ending,
             errors=streams.errors,
             notices=directory.notices + monitor.notices,
             used_scratch=directory.is_scratch,
@@ -148,6 +149,19 @@ class Keeper:
             limit_seconds=monitor.clock.limit if monitor.ending == wire.OUT_OF_TIME else 0.0,
             peak_memory_bytes=tree.peak_memory_bytes,
         )
+        if task.epilogue and pid is not None:
+            last = epilogue_process(task, process, ended, was_evicted=monitor.was_evicted)
+            ended.notices.extend(
+                self._run_epilogue(spawn, last, epilogue_limits(task, ended), streams)
+            )
+        streams.close()
+        # The kernel may have killed the epilogue, which is no fault of a command that succeeded.
+        if (
+            driver.close()
+            and ended.ending == wire.EXITED
+            and (ended.exit_code or not task.epilogue)
+        ):
+            ended = ended._replace(ending=wire.OUT_OF_MEMORY)
         world.leave()
         if task.collect:
             # Few tasks need this module, and it would add megabytes to every keeper.
@@ -156,6 +170,25 @@ class Keeper:
             with acting_as(identity):
                 ended = add_collected(ended, task.collect)
         return ended._replace(left_scratch=True) if directory.leave() else ended
+
+    def _run_epilogue(
+        self,
+        spawn: Callable[[ProcessSpec], int],
+        process: ProcessSpec,
+        limits: dict[str, Any],
+        streams: OutputStreams,
+    ) -> list[str]:
+        """Runs it to its end, and returns a notice if it failed."""
+        tethered = Tethered(spawn, process)
+        try:
+            tree = ProcessTree(spawn(process), self._settings.mark, tethered.note_exit)
+        except (StartError, OSError) as error:
+            return [f"its epilogue did not start: {error}"]
+        task = view_task(limits, self._settings.task_defaults)
+        monitor = CommandMonitor(task, 0, tree, streams, tethered, self._socket, self._child_exits)
+        monitor.run(announces_scratch=False)
+        tethered.close()
+        return [f"its epilogue ended with exit code {tree.exit_code}"] if tree.exit_code else []
 
     def _read(self, request: wire.ReadFile) -> wire.FileData:
         from slotwise.bot.keeper.files.collect import read_file

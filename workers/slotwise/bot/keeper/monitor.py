@@ -61,6 +61,7 @@ class CommandMonitor:
         self._sample_at = now + _SAMPLE_SECONDS
         self._samples = 0
         self.ending = wire.EXITED
+        self.was_evicted = False
         self.notices: list[str] = []
 
     def run(self, *, announces_scratch: bool) -> None:
@@ -193,7 +194,7 @@ class CommandMonitor:
             self._is_ending = True
             self.clock.set_suspended(False)
             if self._tree.exit_code is None:
-                self.ending = ending
+                self.ending, self.was_evicted = ending, evicts
             else:
                 self._name_stragglers()
             warns = evicts and warning.name and not warning.time_limit_only
@@ -232,6 +233,9 @@ class CommandMonitor:
         limit_bytes, started = self._task.mem_limit_mib * 2**20, time.process_time()
         if self._tree.uses_more_memory_than(limit_bytes or _NEVER):
             self._end(wire.OUT_OF_MEMORY, 0)
+        cpu_limit = seconds(self._task.cpu_limit)
+        if cpu_limit and self._tree.cpu_seconds_so_far() > cpu_limit:
+            self._end(wire.OUT_OF_CPU)
         pause_seconds = min(
             _SAMPLE_SECONDS * (1 if limit_bytes else self._samples), _MAX_SAMPLE_SECONDS
         )

@@ -80,9 +80,10 @@ class ProcessTree:
 
     def measure(self) -> tuple[int, float]:
         """Returns the bytes of memory that it holds now, and its CPU seconds so far."""
-        pids = self._pids()
-        ticks = sum(map(_cpu_ticks, pids))
-        return held_bytes(pids), self.cpu_seconds + ticks / os.sysconf("SC_CLK_TCK")
+        return held_bytes(self._pids()), self.cpu_seconds_so_far()
+
+    def cpu_seconds_so_far(self) -> float:
+        return self.cpu_seconds + sum(map(_cpu_ticks, self._pids())) / os.sysconf("SC_CLK_TCK")
 
     def names(self) -> list[str]:
         """Returns each process's program. Arguments are left out, as they may hold secrets."""

@@ -12,6 +12,7 @@ EXITED = "exited"
 STOPPED = "stopped"
 OUT_OF_TIME = "out of time"
 OUT_OF_MEMORY = "out of memory"
+OUT_OF_CPU = "out of CPU time"
 NOT_STARTED = "not started"
 SETUP_FAILED = "setup failed"
 
@@ -71,7 +72,7 @@ class RunCommand(NamedTuple):
     scratch_dir: str
     """The directory to run in if `cwd` won't do. It exists already only if it holds inputs."""
     stream_paths: dict[int, str]
-    """The file that each stream is copied to, if it has one."""
+    """The file that each stream is copied to, or that stdin comes from, if it has one."""
     straggler_seconds: float
     """How long the processes that a command leaves behind may go on."""
     claimed_at: float

@@ -87,6 +87,9 @@ class CommandWorld:
         for name, text, mode, _ in self._request.tmp_files:
             self._add_file(name, text.encode(), mode)
         if owner:
+            # The folder is handed over last, so the user can plant no link meanwhile.
+            for name, *_ in self._request.tmp_files:
+                os.chown(f"{self._tmp_dir}/{name}", owner.uid, owner.gid)
             os.chown(self._tmp_dir, owner.uid, owner.gid, follow_symlinks=False)
 
     def _add_file(self, name: str, content: bytes, mode: int) -> None:

@@ -9,7 +9,7 @@ from slotwise.v1.task_pb2 import Task
 
 # These can be large, and no keeper reads them.
 _NOT_SENT = frozenset(
-    {"env", "env_templates", "inputs", "slices", "after", "attempts", "task_to_run"}
+    {"env", "env_templates", "script", "inputs", "slices", "after", "attempts", "task_to_run"}
 )
 
 

@@ -9,6 +9,7 @@ import grpc
 import structlog
 
 from slotwise.bot.attempt import AttemptRunner, ClaimedAttempt, StopRequest
+from slotwise.bot.load import LoadMeter
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.attempts_client import AttemptsClient
 from slotwise.bot.protocol.backend_link import BackendLink
@@ -56,6 +57,7 @@ class BotLoop:
     ) -> None:
         self._settings = settings
         self._worker = worker
+        self._load = LoadMeter()
         self._metadata = bearer(settings.token)
         self._backend = BackendLink(api, settings)
         self._wake = asyncio.Event()
@@ -219,6 +221,7 @@ class BotLoop:
         session.name, session.bot_id = self._session_name, self._settings.name
         session.version = VERSION
         session.worker.CopyFrom(self._worker)
+        session.load.update(self._load.read())
         if self._leaving.is_set():
             session.status, session.status_message = bots_pb2.BOT_TERMINATING, "shutting down"
         elif self._is_resuming and self._session_name:

@@ -4,11 +4,13 @@ import os
 import sys
 
 from slotwise.bot.attempt import ClaimedAttempt
+from slotwise.bot.keeper.wire import TemporaryFile
 from slotwise.bot.running.launchers import launcher_variables
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.settings import BotSettings
 from slotwise.common.command_tokens import command_token
 from slotwise.common.ids import parse_task_id
+from slotwise.common.scripts import SCRIPT_VARIABLE
 
 _CREDENTIALS = frozenset({"PGPASSWORD", "PGPASSFILE", "CREDENTIALS_DIRECTORY"})
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -40,15 +42,15 @@ def task_environment(
     attempt: ClaimedAttempt, facts: AttemptFacts, visible_gpus: list[str] | None
 ) -> dict[str, str]:
     """What goes on top of the inherited environment. Later entries win."""
-    placement = attempt.placement
+    placement, templates = attempt.placement, attempt.task.env_templates
     hosts, slots = placement.allocation.hosts, facts.slots
     gpus = hosts[placement.rank].devices.get("gpu") if hosts else None
     return {
         "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
         "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
         **launcher_variables(attempt),
-        **attempt.task.env,
-        **{name: facts.variable(one) for name, one in attempt.task.env_templates.items()},
+        **{name: value for name, value in attempt.task.env.items() if name not in templates},
+        **{name: facts.variable(one) for name, one in templates.items() if not one.as_file},
         **placement.annotations,
         "SLOTWISE_TASK_ID": attempt.task_id,
         "SLOTWISE_ATTEMPT": str(attempt.number),
@@ -62,3 +64,16 @@ def task_environment(
             for number in (gpus.numbers if gpus else ())
         ),
     }
+
+
+def task_files(attempt: ClaimedAttempt, facts: AttemptFacts) -> tuple[TemporaryFile, ...]:
+    """The task's script, and its variables that are files. A dot keeps each from `rm $TMPDIR/*`."""
+    task = attempt.task
+    files: list[TemporaryFile] = [
+        (f".slotwise-variable-{number}", facts.variable(template) + "\n", 0o600, (name,))
+        for number, (name, template) in enumerate(task.env_templates.items())
+        if template.as_file
+    ]
+    if task.script:
+        files.append((".slotwise-script", task.script, 0o700, (SCRIPT_VARIABLE,)))
+    return tuple(files)

@@ -31,6 +31,10 @@ def result_of(
     elif ending == wire.OUT_OF_MEMORY:
         message = f"killed at its memory limit of {format_mebibytes(attempt.task.mem_limit_mib)}"
         result = Attempt(state=Attempt.FAILED, message=message, killed_by_mem_limit=True)
+    elif ending == wire.OUT_OF_CPU:
+        limit = format_duration(attempt.task.cpu_limit.ToNanoseconds() / 1e9)
+        message = f"reached its CPU time limit of {limit}"
+        result = Attempt(state=Attempt.FAILED, message=message, killed_by_cpu_limit=True)
     else:
         result = Attempt(
             state=Attempt.FAILED if ending == wire.NOT_STARTED else Attempt.SETUP_FAILED
@@ -63,7 +67,8 @@ def _left_in_scratch(attempt: ClaimedAttempt, request: wire.RunCommand) -> list[
     place = (
         f"on {hosts[attempt.placement.rank].host if hosts else 'the bot'}, in {request.scratch_dir}"
     )
-    paths = sorted({path for path in request.stream_paths.values() if not os.path.isabs(path)})
+    written = {path for stream, path in request.stream_paths.items() if stream != wire.STDIN}
+    paths = sorted(path for path in written if not os.path.isabs(path))
     notices = [f"{quoted(path)} is {place}" for path in paths]
     # The attempt itself names only the first host's scratch directory.
     if attempt.placement.rank and not (notices or attempt.task.inputs):

@@ -22,7 +22,7 @@ from slotwise.bot.output import OutputBudget
 from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
-from slotwise.bot.running.environment import task_environment
+from slotwise.bot.running.environment import task_environment, task_files
 from slotwise.bot.running.launchers import launcher_files
 from slotwise.bot.running.results import keeps_files, result_of
 from slotwise.bot.running.shortage import ShortageGuard
@@ -190,7 +190,7 @@ class CommandRunner:
             outbox_path=self.work_dir.outbox.entry_path(attempt),
             ticket=ticket_of(attempt),
             tmp_dir=account.tmp_dir(self._temporary.new_path()),
-            tmp_files=launcher_files(attempt),
+            tmp_files=launcher_files(attempt) + task_files(attempt, facts),
             oom_score=self._guard.oom_score(attempt),
         )
 
@@ -205,7 +205,8 @@ def _has_files_to_store(ended: wire.CommandEnded, result: Attempt) -> bool:
 
 def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str]:
     task, rank = attempt.task, attempt.placement.rank
-    paths = {}
+    has_stdin = task.stdin_file and not attempt.stands_by
+    paths = {wire.STDIN: facts.fill(task.stdin_file)} if has_stdin else {}
     for stream, file in ((wire.STDOUT, task.stdout_file), (wire.STDERR, task.stderr_file)):
         if file.path and not attempt.stands_by:
             path = facts.fill(file.path)

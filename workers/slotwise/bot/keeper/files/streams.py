@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from slotwise.bot.keeper.errors import describe, start_error
 from slotwise.bot.keeper.identity import Identity, acting_as
-from slotwise.bot.keeper.wire import STDERR, STDOUT, OutputWritten
+from slotwise.bot.keeper.wire import STDERR, STDIN, STDOUT, OutputWritten
 
 if TYPE_CHECKING:
     from slotwise.v1.task_pb2 import Task
@@ -24,7 +24,7 @@ class OutputStreams:
         self._identity: Identity | None = None
         self._files: dict[int, int] = {}
         # With these held open, a command's exit wakes the keeper once, not also for each pipe.
-        self._writing_ends: list[int] = []
+        self._commands_ends: list[int] = []
         self.pipes: dict[int, int] = {}
         """The stream that each pipe carries, by the descriptor of its reading end."""
         self.errors: list[str] = []
@@ -34,11 +34,13 @@ class OutputStreams:
         self._identity = identity
         # The user must own the pipes too, or the command could not open /dev/stdout.
         with acting_as(identity):
+            stdin = {STDIN: self._open_input(self._paths[STDIN])} if STDIN in self._paths else {}
             for stream, path in self._paths.items():
-                self._open_file(stream, path)
+                if stream != STDIN:
+                    self._open_file(stream, path)
             stdout = self._open_pipe(STDOUT)
             stderr = stdout if self._share_a_pipe() else self._open_pipe(STDERR)
-        return {STDOUT: stdout, STDERR: stderr}
+        return stdin | {STDOUT: stdout, STDERR: stderr}
 
     def read(self, pipe: int) -> OutputWritten:
         """Takes what is in a pipe, and copies it to the stream's file if there is one."""
@@ -48,13 +50,25 @@ class OutputStreams:
         return output
 
     def close(self) -> None:
-        for descriptor in (*self.pipes, *self._writing_ends, *self._files.values()):
+        for descriptor in (*self.pipes, *self._commands_ends, *self._files.values()):
             with suppress(OSError):
                 os.close(descriptor)
+
+    def _open_input(self, path: str) -> int:
+        try:
+            # Opening a FIFO must not make the keeper wait.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            raise start_error("open the input file", path, error) from None
+        self._commands_ends.append(descriptor)
+        os.set_blocking(descriptor, True)
+        return descriptor
 
     def _open_file(self, stream: int, path: str) -> None:
         file = self._task.stdout_file if stream == STDOUT else self._task.stderr_file
         try:
+            if self._task.make_folders and (folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
             self._files[stream] = os.open(
                 path, _FILE_FLAGS | (0 if file.append else os.O_TRUNC), 0o666
             )
@@ -74,7 +88,7 @@ class OutputStreams:
     def _open_pipe(self, stream: int) -> int:
         reader, writer = os.pipe()
         self.pipes[reader] = stream
-        self._writing_ends.append(writer)
+        self._commands_ends.append(writer)
         return writer
 
     def _copy_to_file(self, stream: int, data: bytes) -> None:
