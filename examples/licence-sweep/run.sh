@@ -10,5 +10,5 @@ answer=$(bsub < sweep.lsf)
 job=$(echo "$answer" | sed 's/^Job <\([0-9]*\)>.*/\1/')
 bjobs "$job"
 
-bsub -K -w "done($job)" -oo summary.out "cat corner.$job.*.out"
+bsub -K -N -w "done($job)" -oo summary.out "grep -h ^corner corner.$job.*.out"
 cat summary.out

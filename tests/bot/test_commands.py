@@ -125,7 +125,7 @@ async def test_credentials_are_stripped(tmp_path, monkeypatch):
 async def test_the_bots_variables_outrank_the_submitters(host):
     given = {"SLOTWISE_RANK": "9", "CUDA_VISIBLE_DEVICES": "7", "LSB_JOBID": "1", "MINE": "é"}
     from_bsub = Task(array="7")
-    add_lsf_variables(from_bsub)
+    add_lsf_variables(from_bsub, is_interactive=False)
     fields = {"env": given, "name": "sweep", "queue": "short"}
     fields["env_templates"] = from_bsub.env_templates
     fields["submit_dir"] = "/where/it/came/from"

@@ -105,7 +105,7 @@ def test_bsub_says_where_a_job_ran_and_where_its_log_is(slotwise, monkeypatch):
     assert "as the bot cannot enter '/only/here': No such file" in said
     bot, folder = re.search(r"'log' is on (\w+), in (.*)", said).groups()
     assert f"ran on {bot}, in the scratch directory {folder}" in said
-    assert Path(folder, "log").read_text() == "hi\n"
+    assert Path(folder, "log").read_text().startswith("hi\n")
 
 
 def write_script(path, modified):

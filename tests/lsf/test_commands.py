@@ -1,6 +1,9 @@
 import json
 import os
 import re
+import signal
+import sys
+import time
 from pathlib import Path
 
 from tests.support.farm import run_cli
@@ -19,7 +22,7 @@ def test_a_job_has_lsfs_variables_and_the_submitters_but_not_the_token(slotwise,
     monkeypatch.setenv("COPY", os.environ["SLOTWISE_TOKEN"])
     script = "echo $LSB_JOBID $LSB_JOBINDEX $LSB_DJOB_NUMPROC $LSB_MCPU_HOSTS $MINE $COPY"
     job = bsub(slotwise, "-K", stdin=f"#BSUB -J a[4-5] -n 2 -o %J.%I\n{script}\necho err >&2\n")
-    assert sorted(Path(f"{job}.5").read_text().splitlines()) == [f"{job} 5 2 bot1 2 mine", "err"]
+    assert Path(f"{job}.5").read_text().splitlines()[:2] == [f"{job} 5 2 bot1 2 mine", "err"]
 
 
 def test_other_users_cannot_read_a_script(slotwise, farm):
@@ -39,13 +42,20 @@ def test_a_shell_reads_the_command_and_k_gives_its_exit_code(slotwise):
 def test_o_appends_and_oo_replaces(slotwise):
     for name in "out", "err":
         Path(name).write_text("old\n")
-    bsub(slotwise, "-K", "-o", "out", "-eo", "err", "echo a; echo b >&2")
+    bsub(slotwise, "-K", "-N", "-o", "out", "-eo", "err", "echo a; echo b >&2")
     assert (Path("out").read_text(), Path("err").read_text()) == ("old\na\n", "b\n")
 
 
 def test_a_directory_named_after_the_job_is_made(slotwise, tmp_path):
-    job = bsub(slotwise, "-K", "-cwd", "runs/%J_%I", "-o", "out", "-m", "bot1", "pwd")
-    assert Path(f"runs/{job}_0/out").read_text() == f"{tmp_path}/runs/{job}_0\n"
+    job = bsub(slotwise, "-K", "-cwd", "run/%U/%J_%P.%I", "-P", "a%J", "-m", "bot1", "pwd >out")
+    folder = tmp_path / f"run/alice/{job}_a%J.0"
+    assert (folder / "out").read_text() == f"{folder}\n"
+
+
+def test_the_folders_of_output_files_are_made(slotwise, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    job = bsub(slotwise, "-K", "-N", "-o", "new/", "-e", "~/logs/x.%J", "echo a; echo b >&2")
+    assert Path(f"new/{job}.out").read_text() + Path(f"home/logs/x.{job}").read_text() == "a\nb\n"
 
 
 def test_jobs_wait_for_others_by_id_name_and_pattern(slotwise):
@@ -110,7 +120,7 @@ def test_bkill_with_sigkill_gives_no_grace(slotwise):
 def test_bkill_by_name_takes_the_last_job_and_with_0_all(slotwise):
     jobs = [bsub(slotwise, "-H", "-J", name, "true") for name in ("x", "x", "x", "y")]
     slotwise("bkill", "-J", "", 0, code=255)
-    slotwise("bkill", "-s", "STOP", jobs[0], code=255)
+    slotwise("bkill", "-s", "USR1", jobs[0], code=255)
     assert re.findall(r"\d+", slotwise("bkill", "-J", "x").out) == jobs[2:3]
     assert re.findall(r"\d+", slotwise("bkill", "-J", "x", 0).out) == jobs[:2]
 
@@ -123,3 +133,129 @@ def test_the_links_act_as_their_commands_and_replace_nothing(slotwise, farm):
     Path("bjobs").write_text("the real one")
     slotwise("lsf-links", ".", code=1)
     assert Path("bjobs").read_text() == "the real one" and not Path("bsub").exists()
+
+
+def field(slotwise, job, name):
+    return slotwise("bjobs", "-noheader", "-o", name, job).out.strip()
+
+
+def test_a_script_runs_from_a_real_private_file(slotwise):
+    script = f"""#!{sys.executable}
+import multiprocessing, os
+def square(number): return number * number
+if __name__ == "__main__":
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        print(pool.map(square, [3]), os.stat(__file__).st_mode & 0o77, __file__)
+"""
+    job = bsub(slotwise, "-K", stdin=script)
+    squares, others_rights, path = slotwise("logs", job).out.split()
+    assert (squares, others_rights) == ("[9]", "0") and not Path(path).exists()
+
+
+def test_the_commands_before_and_after_the_input_file_and_the_report(slotwise):
+    Path("in").write_text("fed\n")
+    hooks = ["-E", "cat; echo before", "-Ep", "cat; echo after $LSB_JOBEXIT_STAT"]
+    line = "cat - $LSB_DJOB_HOSTFILE; exit 3"
+    job = bsub(slotwise, "-K", "-J", "$(id)", "-i", "in", "-o", "out", *hooks, line, code=3)
+    lines = Path("out").read_text().splitlines()
+    assert lines[:4] == ["before", "fed", "bot1", "after 768"]
+    assert f"Subject: Job {job}: <$(id)> in cluster <slotwise> Exited" in lines
+    assert lines[lines.index("Resource usage summary:") - 2] == "Exited with exit code 3."
+    assert field(slotwise, job, "exit_code exit_reason") == "3 -"
+    assert "Exited with exit code 3." in slotwise("bjobs", "-l", job).out
+    bsub(slotwise, "-K", "-oo", "out", "-L", "/bin/sh", "true")
+    assert "\nSuccessfully completed.\n" in Path("out").read_text()
+    bsub(slotwise, "-K", "-E", "exit 5", "touch ran", code=5)
+    assert not Path("ran").exists()
+
+
+def test_a_job_that_is_ended_says_why_in_its_report_and_in_bjobs(slotwise, farm):
+    endless = "touch started.$LSB_JOBID; sleep 600"
+    hungry = f"{sys.executable} -c 'import time; held = b\"x\" * 2**27; time.sleep(600)'"
+    jobs = {
+        "TERM_MEMLIMIT": bsub(slotwise, "-o", "%J", "-M", "50", hungry),
+        "TERM_OWNER": (killed := bsub(slotwise, "-o", "%J", endless)),
+        "TERM_RUNLIMIT": (late := bsub(slotwise, "-o", "%J", "-W", "5", endless)),
+    }
+    wait_until(lambda: len(list(Path().glob("started.*"))) == 2)
+    slotwise("bkill", killed)
+    used_seconds = time.time() - farm.client().get(late).start_time.seconds
+    farm.client().move(late, time_limit=used_seconds + 2)
+    farm.client().wait_all(jobs.values())
+    for reason, job in jobs.items():
+        assert f"\n{reason}: job killed" in Path(job).read_text()
+        assert field(slotwise, job, "stat exit_reason").startswith(f"EXIT {reason}: ")
+    assert field(slotwise, late, "exit_code") == str(128 + signal.SIGUSR2)
+    assert field(slotwise, jobs["TERM_MEMLIMIT"], "max_mem").endswith(" Mbytes")
+
+
+def test_a_cpu_limit_ends_a_job(slotwise):
+    job = slotwise.submit("--cpu-limit", "0.1s", "--", "sh", "-c", "while :; do :; done")
+    slotwise("wait", job, code=1)
+    assert field(slotwise, job, "exit_reason").startswith("TERM_CPULIMIT")
+
+
+def test_a_running_job_is_watched_signalled_stopped_and_resumed(slotwise):
+    line = "trap 'exit 7' USR1; echo hi; touch ready; while :; do sleep 0.1; done"
+    job = bsub(slotwise, "-H", "-g", "/team/night", line)
+    follower = bsub(slotwise, "-w", f"done({job}) || started({job})", "true")
+    assert "Not yet started" in slotwise("bpeek", job, code=255).err
+    assert slotwise("bresume", "-g", "/team", 0).out == f"Job <{job}> is being resumed\n"
+    slotwise("bwait", "-w", f"started({job}) && done({follower})")
+    wait_until(lambda: slotwise("bpeek").out == "<< output from stdout >>\nhi\n")
+    slotwise("bstop", job)
+    assert slotwise("bjobs", "-s", "-noheader", "-o", "id stat").out == f"{job} USUSP\n"
+    slotwise("bkill", "-s", "CONT", job)
+    slotwise("bwait", "-w", f"ended({job})", "-t", 0, code=2)
+    assert slotwise("bkill", "-s", "USR1", job).out == f"Job <{job}> is being signaled\n"
+    assert "never satisfied" in slotwise("bwait", "-w", f"done({job})", code=1).err
+    assert field(slotwise, job, "exit_code") == "7"
+
+
+def test_brequeue_holds_a_job_for_another_run(slotwise):
+    job = bsub(slotwise, "sleep 600")
+    slotwise("bwait", "-w", f"started({job})")
+    slotwise("brequeue", "-H", job)
+    wait_until(lambda: field(slotwise, job, "stat") == "PSUSP")
+
+
+def test_an_interactive_job_gets_stdin_and_gives_its_output_and_code(farm):
+    done = farm.cli("bsub", "-Is", "tr a-z A-Z; exit 4", input="hi\n", check=False)
+    assert (done.returncode, done.stdout.splitlines()[1:]) == (4, ["HI"])
+    assert "<<Starting on bot1>>" in done.stderr
+
+
+def test_blaunch_starts_a_process_for_each_slot(slotwise):
+    line = f"export A=a; {sys.executable} -Pm slotwise.cli blaunch 'echo $A$LSF_PM_TASKID' | sort"
+    assert slotwise("logs", bsub(slotwise, "-K", "-n", 2, line)).out == "a1\na2\n"
+
+
+def test_bjobs_sums_up_an_array_and_names_a_missing_job_in_json(slotwise):
+    job = bsub(slotwise, "-H", "-J", "sum[1-3]", "true")
+    slotwise("bkill", f"{job}[2]")
+    row = slotwise("bjobs", "-A", "-noheader", job).out.split()
+    assert row == [job, "sum[1-3]", "alice", *"30001002"]
+    answer = slotwise("bjobs", "-json", "-o", "stat", 99999999)
+    assert not answer.err and "not found" in json.loads(answer.out)["RECORDS"][0]["ERROR"]
+
+
+def test_tools_find_the_same_unit_wherever_they_look(slotwise, monkeypatch):
+    def settings(*words):
+        return dict(line.strip().split(" = ") for line in slotwise(*words).out.splitlines()[1:])
+
+    cluster = slotwise("lsclusters").out.splitlines()[1].split()[0]
+    folder = settings("badmin", "showconf", "mbd")["LSF_CONFDIR"]
+    assert Path(folder, "lsbatch", cluster, "configdir/lsb.params").is_file()
+    slotwise("lsf-links", "bin")
+    monkeypatch.setenv("LSF_ENVDIR", "bin/lsf-conf")
+    Path("bin/lsf-conf/lsf.conf").write_text("LSF_UNIT_FOR_LIMITS=GB\n")
+    for words in "badmin showconf mbd", "lsadmin showconf lim", "bparams -a":
+        assert settings(*words.split())["LSF_UNIT_FOR_LIMITS"] == "GB"
+    assert field(slotwise, bsub(slotwise, "-H", "-M", 2, "true"), "memlimit") == "2048 M"
+
+
+def test_a_job_runs_again_after_the_exit_codes_that_it_names_and_waits_for_its_time(slotwise):
+    job = bsub(slotwise, "-K", "-r", "-Q", "all ~3", "exit $((SLOTWISE_ATTEMPT + 1))", code=3)
+    assert [one["exit_code"] for one in slotwise.json("show", job)["attempts"]] == [2, 3]
+    job = bsub(slotwise, "-b", f"{time.localtime().tm_year + 2}:1:1:0:00", "true")
+    wait_until(lambda: "BEGIN_TIME" in field(slotwise, job, "pend_reason"))

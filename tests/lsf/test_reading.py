@@ -1,16 +1,17 @@
 """What bsub makes of its options and scripts, short of submitting them."""
 
 import io
-import os
-import subprocess
+from datetime import datetime
 
 import pytest
 
 from slotwise.client import InputError
-from slotwise.compat.lsf.bsub import read_job
-from slotwise.compat.lsf.conditions import parse_conditions
+from slotwise.compat.lsf.conditions import dependencies, parse_condition
 from slotwise.compat.lsf.environment import job_environment
-from slotwise.compat.lsf.scripts import script_command
+from slotwise.compat.lsf.resources import with_scopes
+from slotwise.compat.lsf.submission import read_job
+from slotwise.compat.lsf.timing import begin_time
+from slotwise.farmfile.load import load_farm
 from slotwise.v1.task_pb2 import Dependency
 
 
@@ -18,7 +19,8 @@ from slotwise.v1.task_pb2 import Dependency
 def job(offline, monkeypatch):
     def job(*words, script="true"):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(script.encode())))
-        return read_job(words)[0]
+        task, job.options, job.remarks = read_job(words)
+        return task
 
     return job
 
@@ -40,14 +42,14 @@ END
 @pytest.mark.parametrize("script", [SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n"), "\n" + SCRIPT])
 def test_a_scripts_options_are_read(job, script):
     task = job(script=script)
-    assert (task.name, task.array, task.queue) == ("sim", "1-9:2%2", "normal")
+    assert (task.name, task.array, job.options["-q"]) == ("sim", "1-9:2%2", ["normal"])
     assert (task.time_limit.seconds, task.exclusive) == (5400, False)
     (needs,) = task.slices
     assert (needs.slots, needs.max_slots) == (2, 4)
     assert needs.request == "span[hosts=1] select[type=='a # b']"
     assert task.stdout_file == task.stderr_file
     assert (task.stdout_file.path, task.stdout_file.append) == ("run#1.%J.%I", False)
-    assert task.command[0] == "/bin/bash" and "\r" not in task.env["SLOTWISE_SCRIPT_0"]
+    assert task.command[0] == "/bin/bash" and "\r" not in task.script
 
 
 def test_rn_forbids_a_rerun(job):
@@ -57,20 +59,23 @@ def test_rn_forbids_a_rerun(job):
 
 def test_the_command_line_overrides_the_script(job):
     task = job("-q", "fast", "-R", "span[ptile=1]", "-o", "log", "-x", script=SCRIPT)
-    assert (task.queue, task.slices[0].request, task.exclusive) == ("fast", "span[ptile=1]", True)
+    assert (job.options["-q"], task.slices[0].request, task.exclusive) == (
+        ["fast"],
+        "span[ptile=1]",
+        True,
+    )
     assert (task.stdout_file.path, task.stdout_file.append) == ("log", True)
 
 
 @pytest.mark.parametrize("line", ["#bsub -x", "# BSUB -x"])
-def test_a_line_that_only_looks_like_options_is_pointed_out(job, capsysbinary, line):
+def test_a_line_that_only_looks_like_options_is_pointed_out(job, line):
     assert not job(script=f"{line}\ntrue").exclusive
-    assert b"line 1 is taken as a comment" in capsysbinary.readouterr().err
+    assert "line 1 is taken as a comment" in job.remarks[0]
 
 
-def test_a_variable_that_only_lsf_sets_is_pointed_out(job, capsysbinary):
-    job(script="# $LS_JOBPID\ncd $LS_SUBCWD\nmpirun -hostfile ${LSB_DJOB_HOSTFILE} ./a $LSB_JOBID")
-    said = capsysbinary.readouterr().err
-    assert said == b"The job reads $LSB_DJOB_HOSTFILE, which Slotwise does not set.\n"
+def test_a_variable_that_only_lsf_sets_is_pointed_out(job):
+    job(script="# $LS_JOBPID\nmpirun -hostfile ${LSB_AFFINITY_HOSTFILE} ./a $LSB_JOBID")
+    assert job.remarks == ["the job reads $LSB_AFFINITY_HOSTFILE, which Slotwise does not set"]
 
 
 @pytest.mark.parametrize(("given", "mebibytes"), [("4000", 4000), ("2GB", 2048), ("512M!", 512)])
@@ -96,16 +101,18 @@ def test_gpus_become_part_of_the_request(job, given, amount):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["-Is"], "does not support the option '-Is'"),
-        (["-We", "10"], "does not support the option '-We'"),
-        (["-outdir", "x"], "does not support the option '-outdir'"),
+        (["-XF"], "does not support the option '-XF'"),
+        (["-U", "r"], "does not support the option '-U'"),
+        (["-core_isolation", "1"], "does not support the option '-core_isolation'"),
         (["-app", "x"], "does not support the option '-app'"),
-        (["-gpu", "num=1:gmodel=V100"], "does not support 'gmodel=v100'"),
-        (["-q", "a b"], "-q takes one queue"),
+        (["-gpu", "num=1:gmem=8G"], "does not support 'gmem=8G'"),
+        (["-nnodes", "2", "-n", "3"], "must be a multiple"),
         (["-W", "1:00:00"], "-W takes minutes"),
         (["-n", "many"], "-n: 'many'"),
         (["-J", "a[1-"], "-J: "),
-        (["-o", "a", "-oo", "b"], "not both"),
+        (["-L", "/bin/csh"], "-L takes one of"),
+        (["-b", "2:30:8:00"], "-b takes"),
+        (["-Q", "EXCLUDE(1)"], "-Q takes"),
         (["-q"], "-q needs a value"),
     ],
 )
@@ -118,7 +125,7 @@ def test_what_is_not_supported_is_refused_by_name(job, words, cause):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ("\n#BSUB -N\ntrue", "line 2: bsub does not support the option '-N'"),
+        ("\n#BSUB -k x\ntrue", "line 2: bsub does not support the option '-k'"),
         ("#BSUB -J my job\ntrue", "line 1: 'job' is not an option"),
         ('#BSUB -J "a\ntrue', "line 1: this #BSUB line has no closing quotation"),
         ("#BSUB -n 1\n", "No command is specified"),
@@ -130,22 +137,39 @@ def test_a_bad_script_is_refused_with_its_line(job, script, cause):
     assert cause in str(raised.value)
 
 
-def test_conditions():
-    assert parse_conditions('(done(12) && ended("a b*"))&&exit( 3[1-2] ) && build && 7') == [
-        (Dependency.SUCCESS, "12"),
-        (Dependency.ANY, '"a b*"'),
-        (Dependency.FAILURE, "3[1-2]"),
-        (Dependency.SUCCESS, "build"),
-        (Dependency.SUCCESS, "7"),
+def test_and_binds_tighter_than_or():
+    assert parse_condition(
+        '(done(12) && ended("a b*"))&&exit( 3[1-2] ) || build && started(7)'
+    ) == (
+        "||",
+        [
+            (
+                "&&",
+                [
+                    ("&&", [(Dependency.SUCCESS, "12"), (Dependency.ANY, '"a b*"')]),
+                    (Dependency.FAILURE, "3[1-2]"),
+                ],
+            ),
+            ("&&", [(Dependency.SUCCESS, "build"), (Dependency.STARTED, "7")]),
+        ],
+    )
+
+
+def test_alternatives_become_groups_that_must_each_be_met():
+    after = dependencies(None, parse_condition("(1 && 2 || 3) && 4[*]"))
+    assert [(one.id, one.group, one.paired) for one in after] == [
+        *(("1", 1, False), ("3", 1, False), ("2", 2, False), ("3", 2, False), ("4", 0, True))
     ]
+    with pytest.raises(InputError, match="over 10,000 dependencies"):
+        dependencies(None, parse_condition("1[1-100] || 2[1-100]"))
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("done(1) || done(2)", "support ||"),
+        ("(" * 40 + "1" + ")" * 40, "cannot read"),
         ("!done(1)", "support !"),
-        ("started(1)", "support 'started'"),
+        ("post_done(1)", "support 'post_done'"),
         ("exit(1, != 2)", "exit code"),
         ("done(1) done(2)", "cannot read"),
         ("done(1) &&", "cannot read"),
@@ -154,7 +178,7 @@ def test_conditions():
 )
 def test_a_condition_that_cannot_be_honoured_is_refused(text, cause):
     with pytest.raises(InputError) as raised:
-        parse_conditions(text)
+        parse_condition(text)
     assert cause in str(raised.value)
 
 
@@ -172,22 +196,59 @@ def test_the_environment_is_chosen_and_never_has_the_token(monkeypatch, setting,
     monkeypatch.setattr(
         "os.environ", {"A": "1", "B": "2", "HOME": "/h", "LSB_JOBID": "9", **secrets}
     )
-    assert job_environment(setting, "s3cret") == expected
+    assert job_environment([setting], "s3cret", []) == expected
 
 
 @pytest.mark.parametrize(
-    "script",
-    [
-        "cat; echo ok",
-        "#!/bin/sh -e\ncat; echo ok",
-        "#!/usr/bin/env python3\nprint('ok')",
-        "# é\n" * 50_000 + "echo ok",
-        "#!/bin/bash\nshopt -s extglob\ncase ok in +(o)k) echo 'ok';; esac # \"$(`",
-        "env | grep SLOTWISE_SCRIPT_ || echo ok",
-        "#!/bin/sh -e\nenv | grep SLOTWISE_SCRIPT_ || echo ok",
-    ],
-    ids=["plain", "an argument", "no shell", "long", "quotes", "unset", "unset for a file"],
+    ("conf", "mebibytes", "request_text"),
+    [("# a\r\nLSF_UNIT_FOR_LIMITS = 'gb'\r\n", 2048 * 1024, "mem>8GB"), ("A=1", 2, "mem>8")],
 )
-def test_a_script_runs_under_its_own_interpreter(script):
-    command, env = script_command(script)
-    assert subprocess.check_output(command, env={**os.environ, **env}, input=b"") == b"ok\n"
+def test_the_unit_is_that_of_lsf_conf(job, monkeypatch, tmp_path, conf, mebibytes, request_text):
+    (tmp_path / "lsf.conf").write_text(conf)
+    monkeypatch.setenv("LSF_ENVDIR", str(tmp_path))
+    task = job("-M", "2048", "-R", "mem>8")
+    assert (task.mem_limit_mib, task.slices[0].request) == (mebibytes, request_text)
+
+
+def test_a_file_is_a_script_unless_it_can_run_from_its_own_path(job, tmp_path):
+    (path := tmp_path / "job.sh").write_text("#!/bin/bash -e\n#BSUB -n 3\necho $1\n")
+    task = job("job.sh", "a b")
+    assert task.command == ["/bin/bash", "-e", "{script}", "a b"] and task.slices[0].slots == 3
+    path.chmod(0o700)
+    task = job("./job.sh", "a b")
+    assert task.command == ["/bin/sh", "-c", "./job.sh 'a b'"] and task.slices[0].slots == 3
+
+
+def test_the_run_limit_brings_sigusr2_and_ten_minutes_later_the_end(job):
+    warning = job("-W", "5").warning_signal
+    assert (warning.name, warning.before.seconds, warning.overtime.seconds) == ("USR2", 0, 600)
+    warning = job("-W", "5", "-wa", "URG", "-wt", "2").warning_signal
+    assert (warning.name, warning.before.seconds, warning.overtime.seconds) == ("URG", 120, 0)
+
+
+def test_hosts_priority_cpu_time_and_a_quoted_request(job):
+    task = job("-nnodes", "2", "-sp", "90", "-c", "1:00", "-R", "'rusage[vcs=1]'")
+    assert (task.slices[0].slots, task.slices[0].request) == (2, "rusage[vcs=1] span[ptile=1]")
+    assert (task.exclusive, task.priority, task.cpu_limit.seconds) == (True, 110, 3600)
+    assert job("-nnodes", "2", "-n", "6").slices[0].request == "span[ptile=3]"
+
+
+def test_memory_is_for_each_host_unless_the_farm_file_or_the_request_says():
+    request = "select[mem=5] rusage[mem=1.5GB:tmp=10, swp=2/task:vcs=1]"
+    per_host = "select[mem=5] rusage[mem=1.5GB/host:tmp=10/host, swp=2/task:vcs=1]"
+    assert with_scopes(request, load_farm("")) == per_host
+    farm = load_farm("resources: {mem: {per: slot}}")
+    assert with_scopes(request, farm) == per_host.replace("GB/host", "GB")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("8:5", "08:05"),
+        ("31:8:00", datetime(2030, 5, 31, 8)),
+        ("2:29:8:00", datetime(2032, 2, 29, 8)),
+        ("2020:1:2:3:04", datetime(2020, 1, 2, 3, 4)),
+    ],
+)
+def test_a_begin_time_is_the_next_that_fits(text, expected):
+    assert begin_time(text, datetime(2030, 4, 10)) == expected

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -21,8 +22,12 @@ PROGRAMS = {name: front_end for front_end in FRONT_ENDS for name in front_end.pr
 """Called by one of these names, through a link, `slotwise` is that program."""
 
 
+def _load_module(front_end: FrontEnd, name: str) -> ModuleType:
+    return importlib.import_module(f"slotwise.compat.{front_end.scheduler.lower()}.{name}")
+
+
 def _load_program(name: str) -> Callable[[Sequence[str]], int]:
-    module = importlib.import_module(f"slotwise.compat.{PROGRAMS[name].scheduler.lower()}.{name}")
+    module = _load_module(PROGRAMS[name], PROGRAMS[name].modules.get(name, name))
     program: Callable[[Sequence[str]], int] = getattr(module, name)
     return program
 
@@ -48,8 +53,8 @@ def program_command(name: str) -> Callable[..., None]:
 
 
 def links_summary(front_end: FrontEnd) -> str:
-    *most, last = front_end.programs
-    return f"Make links named {', '.join(most)} and {last}"
+    first, second, *_ = front_end.programs
+    return f"Make links named {first}, {second} and so on"
 
 
 def links_command(front_end: FrontEnd) -> Callable[..., None]:
@@ -80,5 +85,6 @@ def _make_links(front_end: FrontEnd, folder: Path | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for link in missing:
         link.symlink_to(program)
-    names = ", ".join(front_end.programs)
-    say(f"{names} are in {folder}. Keep it ahead of {front_end.scheduler}'s own in PATH.")
+    say(f"The links are in {folder}. Keep it ahead of {front_end.scheduler}'s own in PATH.")
+    if front_end.installer:
+        _load_module(front_end, front_end.installer).install(folder)

@@ -1,5 +1,6 @@
 """What a front end tells the command line about itself."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -16,3 +17,7 @@ class FrontEnd(NamedTuple):
     """
     failure_code: int
     """The exit code of a program that raises `InputError` or `SlotwiseError`."""
+    modules: Mapping[str, str] = {}
+    """The module of each program that shares one, and so is not in a module of its own name."""
+    installer: str = ""
+    """A module whose `install(folder)` adds what else belongs beside the links."""

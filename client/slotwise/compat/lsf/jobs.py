@@ -1,52 +1,40 @@
 """Finding tasks the way LSF finds jobs."""
 
 import fnmatch
-import itertools
+import os
 import re
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from slotwise.client import Client, Task, task_filter
 from slotwise.common.arrays import parse_array
-from slotwise.common.errors import InputError, quoted
-from slotwise.common.ids import parse_task_id
+from slotwise.common.errors import InputError, printable, quoted
+from slotwise.compat.jobs import recent_jobs
+from slotwise.compat.options import Options, last
 
-UNFINISHED = ("WAITING", "PENDING", "RUNNING")
-FINISHED = tuple(name for name, number in Task.State.items() if number >= Task.SUCCEEDED)
 PROJECT_TAG = "project="
 HOST_TAG = "from-host="
+GROUP_TAG = "group="
+FILTERS = ("-u", "-J", "-q", "-P", "-g")
+"""The options that choose jobs, in every command that has them."""
 
 # LSF forgets a job an hour after its end, and scripts that reuse job names count on that.
 _REMEMBERED_SECONDS = 3600
-_FINISHED_JOBS_SEARCHED = 10_000
 
 
-def find_jobs(
-    client: Client,
-    *,
-    user: str = "",
-    name: str = "",
-    queue: str = "",
-    project: str = "",
-    with_finished: bool = False,
-) -> list[Task]:
-    """The jobs that match, oldest first. An empty `user` is the caller; `name` may have `*`."""
+def find_jobs(client: Client, options: Options, *, with_finished: bool = False) -> list[Task]:
+    """The jobs that the `FILTERS` match, oldest first. They are the caller's, unless -u says."""
+    user, name, queue, project, group = (last(options, option) for option in FILTERS)
+    tags = {PROJECT_TAG: project, GROUP_TAG: group.rstrip("/")}
     where = task_filter(
         user="" if user == "all" else user or client.user_name(),
         name="" if "*" in name else name,
         queue=queue,
-        tags=[PROJECT_TAG + project] if project else [],
-        states=UNFINISHED,
+        bot=last(options, "-m"),
+        tags=[prefix + value for prefix, value in tags.items() if value],
     )
-    found = {task.id: task for task in client.list_tasks(where)}
-    if with_finished:
-        where.states[:] = task_filter(states=FINISHED).states
-        for task in itertools.islice(client.list_tasks(where), _FINISHED_JOBS_SEARCHED):
-            if task.end_time.seconds > time.time() - _REMEMBERED_SECONDS:
-                found[task.id] = task
+    jobs = recent_jobs(client, where, _REMEMBERED_SECONDS if with_finished else 0)
     pattern = re.sub(r"([\[?])", r"[\1]", name or "*")
-    named = (task for task in found.values() if fnmatch.fnmatchcase(task.name, pattern))
-    return sorted(named, key=lambda task: parse_task_id(task.id))
+    return [task for task in jobs if fnmatch.fnmatchcase(task.name, pattern)]
 
 
 def expand_id(text: str) -> Iterator[str]:
@@ -57,3 +45,16 @@ def expand_id(text: str) -> Iterator[str]:
     if match[2] is None:
         return iter([str(int(match[1]))])
     return (f"{int(match[1])}[{index}]" for index in parse_array(match[2]).indices())
+
+
+def default_queues() -> list[str]:
+    return os.environ.get("LSB_DEFAULTQUEUE", "").split()
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, has_headings: bool = True
+) -> None:
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if has_headings else lines[1:]:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
