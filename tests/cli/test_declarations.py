@@ -13,6 +13,7 @@ from slotwise.cli.taskfile import read_task_file
 from slotwise.client import SliceSpec, Task, TaskSpec
 from slotwise.client import options as o
 from slotwise.client.specs import OPTIONS, SLICE_OPTIONS, to_message
+from slotwise.common.errors import InputError
 
 # What is typed after the flag, and the same value in Python, for each type of option.
 EXAMPLES = {
@@ -32,6 +33,7 @@ EXAMPLES = {
     o.Indexes: ("1-3", "1-3"),
     o.SlotRange: ("2,4", "2,4"),
     o.Requests: ("span[hosts=1]", "span[hosts=1]"),
+    o.Gpus: ("0.50", 0.5),
     o.Pairs: ("os=Linux", {"os": "Linux"}),
     o.Dependencies: ("12", "12"),
     o.Directory: ("a", "a"),
@@ -71,6 +73,19 @@ def test_an_option_means_the_same_in_every_form(offline, name):
     if name in SLICE_OPTIONS:
         in_slice = given_fields({"slices": [" ".join(words)]})
         assert outcome(TaskSpec(["go"], **in_slice)) == expected
+
+
+def test_gpus_join_the_request_and_a_slice_overrides_each_apart():
+    slices = [SliceSpec(), SliceSpec(gpus=4), SliceSpec(request="select[big]")]
+    task = to_message(TaskSpec(["go"], request="rusage[mem=1G]", gpus=2, slices=slices))
+    assert [one.request for one in task.slices] == [
+        "rusage[mem=1G] rusage[gpu=2]",
+        "rusage[mem=1G] rusage[gpu=4]",
+        "select[big] rusage[gpu=2]",
+    ]
+    for gpus, cause in {1.5: "neither a whole", "0.0005": "thousandth", "-1": "not a num"}.items():
+        with pytest.raises(InputError, match=cause):
+            to_message(TaskSpec(["go"], gpus=gpus))
 
 
 def test_every_field_that_a_submitter_can_set_has_an_option():

@@ -15,7 +15,13 @@ from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.moments import parse_future
 from slotwise.common.signals import signal_name
-from slotwise.common.units import format_duration, format_mebibytes, parse_duration, parse_mebibytes
+from slotwise.common.units import (
+    format_duration,
+    format_mebibytes,
+    parse_duration,
+    parse_mebibytes,
+    parse_task_gpus,
+)
 from slotwise.v1.task_pb2 import Dependency
 
 _TASK_ID = re.compile(r"[0-9]+(\[[0-9]+\])?")
@@ -300,6 +306,16 @@ class Requests(Texts):
             message.request = merge_requests(requests)
         elif requests:
             message.request = requests[0]
+
+
+class Gpus(Requests):
+    """A number of GPUs, which is added to the request that is already stored."""
+
+    typed_as = str
+
+    def store(self, message: Any, value: Any) -> None:
+        usage = f"rusage[gpu={parse_task_gpus(str(value))}]"
+        super().store(message, filter(None, [message.request, usage]))
 
 
 class Pairs(Texts):

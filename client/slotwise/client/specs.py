@@ -7,7 +7,7 @@ from the annotations here. A new option is a field of the message and a field of
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Annotated
 
@@ -41,6 +41,8 @@ class SliceSpec:
         PLACE, "N[,MAX]", "Slots, or the least and the most.", flags="--slots -n")] = None
     request: Annotated[Strings, o.Requests(
         PLACE, "REQUEST", "Such as `rusage[mem=4G]`; repeatable.", flags="--request -R")] = ()
+    gpus: Annotated[float | str | None, o.Gpus(
+        PLACE, "N", "GPUs on each host; below 1, a share of one.", field="request")] = None
     dimensions: Annotated[Strings | Mapping[str, str], o.Pairs(
         PLACE, "KEY=VALUE", "A label the bot must have; repeatable.", flags="--dimension -d")] = ()
     expire: Annotated[Seconds | None, o.Duration(
@@ -180,7 +182,9 @@ def to_message(spec: TaskSpec, token: str = "") -> Task:
         _store(shared, spec, SLICE_OPTIONS)
         for position, own in enumerate(spec.slices):
             task.slices.append(shared)
-            _store(task.slices[-1], own, SLICE_OPTIONS, "slices", position)
+            if own.gpus is not None or spec.gpus is not None:
+                task.slices[-1].ClearField("request")
+            _store(task.slices[-1], _inheriting(own, spec), SLICE_OPTIONS, "slices", position)
     except UnicodeError as error:
         given = quoted(getattr(error, "object", ""))
         raise InputError(f"{given} is not UTF-8, as all of a task's text must be") from None
@@ -194,6 +198,12 @@ def to_message(spec: TaskSpec, token: str = "") -> Task:
     elif not export and not spec.inputs:
         task.submit_env.update(choosing_variables())
     return task
+
+
+def _inheriting(own: SliceSpec, spec: TaskSpec) -> SliceSpec:
+    """A slice's request and GPUs are stored as one text, but each overrides only its own kind."""
+    gpus = spec.gpus if own.gpus is None else own.gpus
+    return own if gpus is None else replace(own, request=own.request or spec.request, gpus=gpus)
 
 
 def _export_all(task: Task, token: str) -> None:

@@ -10,6 +10,9 @@ MAX_AMOUNT = 2**40
 MAX_DURATION_SECONDS = 100 * 365 * 86400
 MEMORY_RESOURCES = frozenset({"mem", "tmp", "swp"})
 """The resources that are counted in MiB."""
+GPU = "gpu"
+"""The one resource whose amounts need not be whole."""
+PARTS_PER_GPU = 1000
 
 _NUMBER = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -89,15 +92,55 @@ def canonical_resource(name: str) -> str:
 def parse_amount(resource: str, text: str) -> int:
     """How much of a resource: a whole count, or a size in MiB for memory or with a unit."""
     match = _SIZE.fullmatch(text.strip().lower())
-    if resource in MEMORY_RESOURCES or (match and match[2] and resource not in ("slots", "gpu")):
+    if resource in MEMORY_RESOURCES or (match and match[2] and resource not in ("slots", GPU)):
         return parse_mebibytes(text)
     if not match or match[2] or not float(match[1]).is_integer():
         raise InputError(f"{quoted(text)} is not a whole number of 0 or more")
     return _within_limit(int(float(match[1])), text)
 
 
-def format_amount(resource: str, amount: int) -> str:
-    return format_mebibytes(amount) if resource in MEMORY_RESOURCES else str(amount)
+def parse_gpus(text: str) -> float:
+    """A number of GPUs, to the thousandth. A whole number is an `int`."""
+    if not re.fullmatch(_NUMBER, text.strip()):
+        raise InputError(f"{quoted(text)} is not a number of GPUs, such as 2 or 0.5")
+    whole, _, decimals = text.strip().partition(".")
+    if decimals[3:].strip("0"):
+        raise InputError(f"{quoted(text)} is finer than a thousandth of a GPU")
+    count = _within_limit(int(whole or 0), text)
+    return from_count(GPU, count * PARTS_PER_GPU + int(decimals[:3].ljust(3, "0")))
+
+
+def parse_task_gpus(text: str) -> float:
+    """What a task may ask for: whole GPUs, or a share of one."""
+    gpus = parse_gpus(text)
+    if gpus > 1 and gpus % 1:
+        raise InputError(f"{quoted(text)} is neither a whole number of GPUs nor a share below 1")
+    return gpus
+
+
+def to_count(resource: str, amount: float) -> int:
+    """An amount as a whole number, which adds up exactly: GPUs are counted in thousandths."""
+    return round(amount * PARTS_PER_GPU if resource == GPU else amount)
+
+
+def from_count(resource: str, count: int) -> float:
+    """The reverse of `to_count`. A whole amount is an `int`, so that it prints as one."""
+    if resource != GPU:
+        return count
+    return count / PARTS_PER_GPU if count % PARTS_PER_GPU else count // PARTS_PER_GPU
+
+
+def format_amount(resource: str, amount: float) -> str:
+    if resource in MEMORY_RESOURCES:
+        return format_mebibytes(round(amount))
+    return format_count(resource, to_count(resource, amount))
+
+
+def format_count(resource: str, count: int) -> str:
+    """As `format_amount`, for what `to_count` gives."""
+    if resource in MEMORY_RESOURCES:
+        return format_mebibytes(count)
+    return str(from_count(resource, count))
 
 
 def _within_limit(amount: int, text: str) -> int:
