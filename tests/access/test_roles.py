@@ -30,6 +30,8 @@ POOLS = {
     "Pools/ListBots": READERS,
     "Pools/DrainBot": ADMIN,
     "Pools/UndrainBot": ADMIN,
+    "Pools/BatchDrainBots": ADMIN,
+    "Pools/BatchUndrainBots": ADMIN,
     "Pools/GetPoolUsage": READERS | {"licences"},
     "Pools/StopQueue": ADMIN,
     "Pools/ResumeQueue": ADMIN,

@@ -350,6 +350,7 @@ ALLOWED = {
     **dict.fromkeys(["GetFarm", "ListBots", "GetPoolUsage", "ListPendingReasons"], READERS),
     **dict.fromkeys(["ExplainWait", "CheckDemand"], READERS),
     **dict.fromkeys(["ApplyFarm", "SetSharedCount", "DrainBot", "UndrainBot"], frozenset()),
+    **dict.fromkeys(["BatchDrainBots", "BatchUndrainBots"], frozenset()),
     **dict.fromkeys(["StopQueue", "ResumeQueue", "ExportRecording"], frozenset()),
 }
 

@@ -440,7 +440,7 @@ class BatchDrainBotsResponse(_message.Message):
     """For a window: how many running tasks have no time limit that ends before it."""
     @_builtins.property
     def bots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot]:
-        """In order of name, and without their dimensions and resources."""
+        """In order of name. Past 500 of them, each has only `name`, `state` and `running`."""
 
     def __init__(
         self,

@@ -67,6 +67,16 @@ class PoolsStub:
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.UndrainBotRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_pools__pb2.Bot.FromString,
                 _registered_method=True)
+        self.BatchDrainBots = channel.unary_unary(
+                '/slotwise.v1.Pools/BatchDrainBots',
+                request_serializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
+                _registered_method=True)
+        self.BatchUndrainBots = channel.unary_unary(
+                '/slotwise.v1.Pools/BatchUndrainBots',
+                request_serializer=slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
+                _registered_method=True)
         self.GetPoolUsage = channel.unary_unary(
                 '/slotwise.v1.Pools/GetPoolUsage',
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.GetPoolUsageRequest.SerializeToString,
@@ -149,6 +159,19 @@ class PoolsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BatchDrainBots(self, request, context):
+        """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BatchUndrainBots(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetPoolUsage(self, request, context):
         """The queues, shared resources and limits, with their use.
         """
@@ -225,6 +248,16 @@ def add_PoolsServicer_to_server(servicer, server):
                     servicer.UndrainBot,
                     request_deserializer=slotwise_dot_v1_dot_pools__pb2.UndrainBotRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_pools__pb2.Bot.SerializeToString,
+            ),
+            'BatchDrainBots': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchDrainBots,
+                    request_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.SerializeToString,
+            ),
+            'BatchUndrainBots': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchUndrainBots,
+                    request_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.SerializeToString,
             ),
             'GetPoolUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPoolUsage,
@@ -426,6 +459,60 @@ class Pools:
             '/slotwise.v1.Pools/UndrainBot',
             slotwise_dot_v1_dot_pools__pb2.UndrainBotRequest.SerializeToString,
             slotwise_dot_v1_dot_pools__pb2.Bot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchDrainBots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Pools/BatchDrainBots',
+            slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsRequest.SerializeToString,
+            slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchUndrainBots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Pools/BatchUndrainBots',
+            slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.SerializeToString,
+            slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
             options,
             channel_credentials,
             insecure,

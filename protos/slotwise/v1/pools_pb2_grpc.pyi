@@ -46,6 +46,9 @@ class PoolsStub:
     DrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]
     UndrainBot: _grpc.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]
     """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
+    BatchDrainBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.BatchDrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]
+    """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window."""
+    BatchUndrainBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]
     GetPoolUsage: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]
     """The queues, shared resources and limits, with their use."""
     StopQueue: _grpc.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]
@@ -73,6 +76,9 @@ class PoolsAsyncStub(PoolsStub):
     DrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.DrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
     UndrainBot: _aio.UnaryUnaryMultiCallable[_pools_pb2.UndrainBotRequest, _pools_pb2.Bot]  # type: ignore[assignment]
     """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
+    BatchDrainBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.BatchDrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]  # type: ignore[assignment]
+    """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window."""
+    BatchUndrainBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]  # type: ignore[assignment]
     GetPoolUsage: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]  # type: ignore[assignment]
     """The queues, shared resources and limits, with their use."""
     StopQueue: _aio.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -133,6 +139,21 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pools_pb2.Bot, _abc.Awaitable[_pools_pb2.Bot]]:
         """Also drops the bot's maintenance windows, and brings it back if it was set aside."""
+
+    @_abc_1.abstractmethod
+    def BatchDrainBots(
+        self,
+        request: _pools_pb2.BatchDrainBotsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pools_pb2.BatchDrainBotsResponse, _abc.Awaitable[_pools_pb2.BatchDrainBotsResponse]]:
+        """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window."""
+
+    @_abc_1.abstractmethod
+    def BatchUndrainBots(
+        self,
+        request: _pools_pb2.BatchUndrainBotsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pools_pb2.BatchDrainBotsResponse, _abc.Awaitable[_pools_pb2.BatchDrainBotsResponse]]: ...
 
     @_abc_1.abstractmethod
     def GetPoolUsage(

@@ -32,6 +32,8 @@ class PoolsService:
     list_bots = _passed_on("ListBots", *READERS)
     drain_bot = _passed_on("DrainBot")
     undrain_bot = _passed_on("UndrainBot")
+    batch_drain_bots = _passed_on("BatchDrainBots")
+    batch_undrain_bots = _passed_on("BatchUndrainBots")
     get_pool_usage = _passed_on("GetPoolUsage", *READERS, Role.LICENCES)
     stop_queue = _passed_on("StopQueue")
     resume_queue = _passed_on("ResumeQueue")

@@ -33,6 +33,8 @@ class BackendSettings(ListenSettings):
     """How long a bot that has gone away still lets reservations be created for it."""
     licence_hold: Seconds = 300.0
     """How long a lost bot's licences, limits, quota and throttles stay taken, unless it rejoins."""
+    set_aside: Timeout = 300.0
+    """How long a bot that fails tasks is first set aside. Relapses double it, up to 16 times."""
     ended_retention: Timeout = 3600.0
     """How long ended reservations and tombstones are kept."""
     bot_retention: Timeout = 86400.0

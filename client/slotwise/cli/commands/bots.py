@@ -1,6 +1,6 @@
 """`slotwise bots`."""
 
-from slotwise.cli.operating import PoolOption, pages
+from slotwise.cli.operating import PoolOption, describe_window, pages
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount
 from slotwise.terminal.connect import connect
@@ -31,7 +31,7 @@ def _row(bot: Bot) -> tuple[object, ...]:
         " ".join(others) or "-",
         format_time(bot.last_seen_time),
         " ".join(pair for pair in bot.dimensions if pair != f"id={bot.name}") or "-",
-        bot.message,
+        "; ".join(filter(None, [bot.message, *map(describe_window, bot.windows)])),
     )
 
 

@@ -26,7 +26,7 @@ def why(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Say why a task waits, or why it waited."""
+    """Say why a task waits and when it may start, or why it waited."""
     request = ExplainTaskRequest(id=id.strip())
     if at is not None:
         request.time.FromDatetime(parse_past(at, datetime.now().astimezone()))
@@ -48,6 +48,7 @@ def print_explanation(why: Explanation) -> None:
             ("Held by", ", ".join(why.holders)),
             ("Reserved hosts", ", ".join(why.reserved_hosts)),
             ("Reserved start", format_time(why.reserved_start_time)),
+            ("Estimated start", _estimate(why)),
             ("Note", "it no longer waits; this held it longest" if is_over else ""),
             *(("Note", note) for note in why.notes),
         ],
@@ -58,6 +59,12 @@ def print_explanation(why: Explanation) -> None:
         print_table(("FROM", "FOR", "REASON", "DETAIL"), map(_span_row, why.timeline))
     if why.trace:
         print("", *map(printable, why.trace.splitlines()), sep="\n")
+
+
+def _estimate(why: Explanation) -> str:
+    if why.HasField("estimated_start_time"):
+        return f"{format_time(why.estimated_start_time)}, {why.estimate_note}"
+    return why.estimate_note and f"not known: {why.estimate_note}"
 
 
 def _hosts(count: int) -> str:

@@ -251,7 +251,7 @@ def _due_times_ms(state: PoolState, bot: Bot) -> Iterator[int]:
         yield bot.heard_ms + ms(settings.session_timeout)
         if bot.polling_until_ms is not None:
             yield bot.polling_until_ms
-    elif not (bot.draining or bot.lost_leases or bot.lately_online):
+    elif not bot.stays_listed:
         yield bot.heard_ms + ms(settings.bot_retention)
     if bot.lately_online and not bot.online and bot.online_ms is not None:
         yield bot.online_ms + ms(settings.online_window)
@@ -282,7 +282,7 @@ def review(state: PoolState, bot: Bot) -> None:
     gone_ms = 0 if bot.online or bot.online_ms is None else awake_ms - bot.online_ms
     if bot.lately_online and not bot.online and gone_ms >= ms(settings.online_window):
         bot.lately_online = False
-    in_use = bot.session or bot.draining or bot.lost_leases or bot.lately_online
+    in_use = bot.session or bot.stays_listed
     if in_use or silent_ms < ms(settings.bot_retention):
         if not (bot.poll and bot in state.answers.bots):
             arm(state, bot)

@@ -11,6 +11,6 @@ def bot_state(bot: Bot) -> pools_pb2.Bot.State.ValueType:
         return pools_pb2.Bot.OFFLINE
     if status in (bots_pb2.UNHEALTHY, bots_pb2.INITIALIZING, bots_pb2.BOT_STATUS_UNSPECIFIED):
         return pools_pb2.Bot.UNHEALTHY
-    if bot.draining or status != bots_pb2.OK:
+    if bot.draining or bot.in_window or status != bots_pb2.OK:
         return pools_pb2.Bot.DRAINING if bot.leases else pools_pb2.Bot.DRAINED
     return pools_pb2.Bot.BUSY if bot.leases else pools_pb2.Bot.IDLE

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from slotwise.backend.bots import sessions
+from slotwise.backend.bots import drains, sessions
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.model import wire
-from slotwise.backend.model.records import Assignment, Bot, Charge, Reservation
+from slotwise.backend.model.records import Assignment, Bot, Charge, Maintenance, Reservation
 from slotwise.backend.model.requirements import Requirement, requirement_of
 from slotwise.backend.parsing.parser import wait_for_all
 from slotwise.backend.reservations import assignments, queueing
@@ -23,6 +23,7 @@ from slotwise.backend.state.matches import BotMatcher
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.backend.state.reservations import ReservationTable
 from slotwise.backend.state.scheduler import SchedulerFeed
+from slotwise.backend.state.suspects import Suspects
 from slotwise.backend.store.archive import Archive
 from slotwise.backend.store.changes import ValueKind
 from slotwise.backend.store.reads import BotRow, ReservationRow, ValueRow
@@ -31,7 +32,7 @@ from slotwise.farmfile.load import load_farm
 from slotwise.recording.recorder import Recorder
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.events import RunningJob, Snapshot
+from slotwise.scheduler.events import RunningJob, Snapshot, Window
 from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.v1.scheduling_pb2 import Revocation
 
@@ -83,7 +84,11 @@ def restore_bot(row: BotRow) -> Bot:
     bot = Bot(row.name, row.token_id, description, host, row.session, row.last_seen_ms)
     bot.draining, bot.drain_deadline_ms = row.draining, row.drain_deadline_ms
     bot.lately_online = row.lately_online
-    bot.in_core = replace(host, accepting=False) if row.session else None
+    bot.maintenance = tuple(
+        Maintenance(Window(*window), *rest) for window, *rest in json.loads(row.maintenance or "[]")
+    )
+    windows = tuple(one.window for one in bot.maintenance)
+    bot.in_core = replace(host, accepting=False, windows=windows) if row.session else None
     return bot
 
 
@@ -177,6 +182,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
             reservations=ReservationTable(reservations, leader.unparsed, journal),
             bots=bot_table,
             matcher=BotMatcher(bot_table),
+            suspects=Suspects(ms(settings.set_aside), bot_table.mark_name_changed),
             recorded_bytes=recorded_bytes,
             now_ms=now_ms,
             awake_ms=term.awake_ms(),
@@ -218,5 +224,4 @@ def _resume_bots(state: PoolState) -> None:
         bot.heard_ms = state.awake_ms - away_ms
         bot.online_ms = state.awake_ms if bot.lately_online else None
         sessions.arm(state, bot)
-        if bot.drain_deadline_ms is not None:
-            state.bots.drain_deadlines.arm(bot, bot.drain_deadline_ms)
+        drains.arm(state, bot)

@@ -191,6 +191,7 @@ class Leader:
             (None if state.regrouping.absent else state.core.next_wake_ms(), now_ms),
             (state.reservations.deadlines.next_ms(), now_ms),
             (state.bots.drain_deadlines.next_ms(), now_ms),
+            (state.suspects.deadlines.next_ms(), now_ms),
             (state.bots.deadlines.next_ms(), awake_ms),
             (state.reservations.gang_deadlines.next_ms(), awake_ms),
         )
@@ -274,6 +275,8 @@ def _review_deadlines(state: PoolState) -> None:
     for reservation in state.reservations.gang_deadlines.take_due(state.awake_ms, _TICK_WEIGHT):
         assignments.time_out_gang(state, reservation)
     for bot in state.bots.drain_deadlines.take_due(state.now_ms, _TICK_WEIGHT):
-        drains.enforce(state, bot)
+        drains.review(state, bot)
+    for streak in state.suspects.deadlines.take_due(state.now_ms, _TICK_WEIGHT):
+        state.suspects.review(streak, state.now_ms)
     for reservation in state.reservations.deadlines.take_due(state.now_ms, _TICK_WEIGHT):
         queueing.review(state, reservation)

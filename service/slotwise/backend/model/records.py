@@ -13,7 +13,7 @@ from slotwise.backend.model.requirements import Requirement
 from slotwise.backend.model.stored import stored_fields
 from slotwise.backend.parsing.parser import RequestParse
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
-from slotwise.scheduler.events import Allocation, Host, Job
+from slotwise.scheduler.events import Allocation, Host, Job, Window
 from slotwise.v1 import scheduling_pb2
 
 _KEPT_BODIES_BYTES = 16 * 1024 * 1024
@@ -169,8 +169,23 @@ class Poll:
     refusal: Exception | None = None
 
 
+class Maintenance(NamedTuple):
+    """One of a bot's maintenance windows."""
+
+    window: Window
+    deadline_ms: int | None = None
+    """When what still runs is evicted, if ever."""
+    has_begun: bool = False
+
+
 @stored_fields(
-    "token_id", "description", "session", "draining", "drain_deadline_ms", "lately_online"
+    "token_id",
+    "description",
+    "session",
+    "draining",
+    "drain_deadline_ms",
+    "maintenance",
+    "lately_online",
 )
 @dataclass(eq=False)
 class Bot:
@@ -186,6 +201,8 @@ class Bot:
     It is stored only along with some other change, so that a heartbeat writes nothing."""
     draining: bool = False
     drain_deadline_ms: int | None = None
+    maintenance: tuple[Maintenance, ...] = ()
+    """The windows that have not ended, from the earliest."""
     heard_ms: int = 0
     online_ms: int | None = None
     """When it was last online, if ever."""
@@ -212,6 +229,15 @@ class Bot:
     @property
     def online(self) -> bool:
         return bool(self.session) and self.description.status in (bots_pb2.OK, bots_pb2.MAINTENANCE)
+
+    @property
+    def in_window(self) -> bool:
+        return bool(self.maintenance) and self.maintenance[0].has_begun
+
+    @property
+    def stays_listed(self) -> bool:
+        """Whether something about it must be remembered even while it has no session."""
+        return bool(self.draining or self.maintenance or self.lost_leases or self.lately_online)
 
     @property
     def accepting(self) -> bool:

@@ -176,6 +176,9 @@ def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
     assignment = lease.assignment
     if lease.awaited:
         ending = _reported(lease, report)
+        if report.HasField("succeeded") and len(assignment.leases) == 1:
+            note = state.suspects.note_success if report.succeeded else state.suspects.note_failure
+            note(lease.host, lease.reservation.job, state.now_ms)
         if assignment.decided:
             decided = assignment.outcome
             if decided and not decided.HasField("result") and ending.HasField("result"):
@@ -246,5 +249,7 @@ def release(state: PoolState, lease: Lease) -> None:
         state.scheduler.tell(MemberEnded(reservation.job.id, lease.host), state.now_ms)
     else:
         finished = assignment.outcome is not None and assignment.outcome.status.code == code_pb2.OK
+        if finished:
+            state.run_times.add(reservation.job.shape, state.now_ms - assignment.started_ms)
         state.scheduler.tell(JobEnded(reservation.job.id, finished), state.now_ms)
         state.reservations.forget(reservation)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import structlog
 
+from slotwise.backend.model.records import Bot
 from slotwise.backend.reservations import assignments
 from slotwise.backend.state.load import refresh_load
 from slotwise.backend.state.pool import PoolState
-from slotwise.scheduler.events import HostRemoved, HostSet
+from slotwise.scheduler.events import Host, HostRemoved, HostSet
 from slotwise.scheduler.model.decisions import Evict
 from slotwise.v1.scheduling_pb2 import Eviction
 
@@ -37,12 +38,22 @@ def schedule(state: PoolState, max_starts: int | None = MAX_STARTS) -> None:
 def _report_hosts(state: PoolState) -> None:
     """Tells the scheduler of changed hosts. A change undone within a tick costs it nothing."""
     for bot in state.bots.take_changed():
-        host = replace(bot.host, accepting=bot.accepting) if bot.session else None
+        host = _host_of(state, bot) if bot.session else None
         if host and bot.load_labels:
             host = replace(host, labels={**bot.load_labels, **host.labels})
         if host != bot.in_core:
             bot.in_core = host
             state.scheduler.tell(HostSet(host) if host else HostRemoved(bot.name), state.now_ms)
+
+
+def _host_of(state: PoolState, bot: Bot) -> Host:
+    return replace(
+        bot.host,
+        accepting=bot.accepting,
+        windows=tuple(one.window for one in bot.maintenance),
+        set_aside=bool(state.suspects.for_everyone(bot.name)),
+        set_aside_for=tuple(streak.user for streak in state.suspects.against(bot.name)),
+    )
 
 
 def _evict(state: PoolState, decision: Evict) -> None:

@@ -1,13 +1,10 @@
 """Explaining a wait from the recording, without taking time from the bots."""
 
 import asyncio
-import contextlib
-import pickle
-import sys
-from subprocess import PIPE
 
 from slotwise.backend.model.wire import milliseconds
 from slotwise.backend.rpc import replaying
+from slotwise.backend.rpc.children import answer_in_child
 from slotwise.backend.rpc.replaying import ReplayQuestion
 from slotwise.backend.store.archive import Archive
 from slotwise.server.tokens import Caller
@@ -74,22 +71,8 @@ class WaitReplayer:
         if len(stored) <= _IN_PROCESS_BYTES:
             reply = await asyncio.to_thread(replaying.answer, question)
         else:
-            reply = await _answer_in_child(question)
+            answered = await answer_in_child(replaying.__name__, question)
+            reply = answered or _note("replaying the past failed; see the backend's log")
         if not whole:
             reply.notes.append("only the start of the wait was read; `slotwise record` has it all")
         return reply
-
-
-async def _answer_in_child(question: ReplayQuestion) -> pools_pb2.Explanation:
-    """Replays in a child process, as a thread would compete with the leader's loop."""
-    child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", replaying.__name__, stdin=PIPE, stdout=PIPE
-    )
-    try:
-        output, _ = await child.communicate(pickle.dumps(tuple(question)))
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            child.kill()
-    if child.returncode:
-        return _note("replaying the past failed; see the backend's log")
-    return pools_pb2.Explanation.FromString(output)

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -11,6 +11,8 @@ from slotwise.backend.leader import configuration
 from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation, wire
 from slotwise.backend.rpc import reports
+from slotwise.backend.rpc.future import StartEstimator
+from slotwise.backend.rpc.out_of_service import window_of
 from slotwise.backend.rpc.past import WaitReplayer
 from slotwise.backend.rpc.reasons import ReasonLister, name_lost_bots, placed_reason
 from slotwise.backend.rpc.replaying import MAX_SECONDS
@@ -47,6 +49,7 @@ class PoolsService:
         self._archive = Archive(database, self._pool)
         self._replayer = WaitReplayer(self._archive)
         self._reasons = ReasonLister()
+        self._estimator = StartEstimator()
 
     def _leader(self, pool: str) -> Leader:
         if (pool or DEFAULT) != self._pool:
@@ -104,13 +107,32 @@ class PoolsService:
         check_duration(request.deadline, "deadline")
         within_ms = wire.milliseconds(request.deadline) if request.HasField("deadline") else None
         return await self._leader(request.pool).change(
-            lambda state: reports.describe_bot(drains.drain(state, request.bot, within_ms))
+            lambda state: reports.describe_bot(state, drains.drain(state, drains.find(state, request.bot), within_ms))
         )
 
     @allow()
     async def undrain_bot(self, request: pools_pb2.UndrainBotRequest, call: Call) -> pools_pb2.Bot:
         return await self._leader(request.pool).change(
-            lambda state: reports.describe_bot(drains.undrain(state, request.bot))
+            lambda state: reports.describe_bot(state, drains.undrain(state, drains.find(state, request.bot)))
+        )
+
+    @allow()
+    async def batch_drain_bots(
+        self, request: pools_pb2.BatchDrainBotsRequest, call: Call
+    ) -> pools_pb2.BatchDrainBotsResponse:
+        _check_bots(request.bots)
+        check_duration(request.deadline, "deadline")
+        return await self._leader(request.pool).change(lambda state: _drain_all(state, request))
+
+    @allow()
+    async def batch_undrain_bots(
+        self, request: pools_pb2.BatchUndrainBotsRequest, call: Call
+    ) -> pools_pb2.BatchDrainBotsResponse:
+        _check_bots(request.bots)
+        return await self._leader(request.pool).change(
+            lambda state: reports.describe_drained(state, 
+                [drains.undrain(state, bot) for bot in drains.matching(state, request.bots)]
+            )
         )
 
     @allow(*READERS, Role.LICENCES)
@@ -158,17 +180,25 @@ class PoolsService:
         present = await leader.ask(
             lambda state: _explain_present(state, request.reservation_id, call.caller)
         )
-        if not request.task_id:
-            return present
-        if self._current.settings.recording:
-            is_aside = present.reason and not request.HasField("trace_time")
-            seconds = _TIMELINE_ASIDE_SECONDS if is_aside else MAX_SECONDS
-            now_ms = leader.term.now_ms()
-            reply = await self._replayer.explain(request, call.caller, now_ms, seconds)
-        else:
-            reply = pools_pb2.Explanation(notes=["recording is off, so the past is not known"])
-        reply.MergeFrom(present)
+        parts = []
+        if request.task_id:
+            parts.append(self._explain_past(request, call.caller, is_aside=bool(present.reason)))
+        if present.place_in_queue:
+            parts.append(self._estimator.estimate(leader, request.reservation_id))
+        reply = pools_pb2.Explanation()
+        for part in (*await asyncio.gather(*parts), present):
+            reply.MergeFrom(part)
         return reply
+
+    async def _explain_past(
+        self, request: pools_pb2.ExplainWaitRequest, caller: Caller, *, is_aside: bool
+    ) -> pools_pb2.Explanation:
+        if not self._current.settings.recording:
+            return pools_pb2.Explanation(notes=["recording is off, so the past is not known"])
+        is_aside &= not request.HasField("trace_time")
+        seconds = _TIMELINE_ASIDE_SECONDS if is_aside else MAX_SECONDS
+        now_ms = self._current.leader.term.now_ms()
+        return await self._replayer.explain(request, caller, now_ms, seconds)
 
     @allow(*READERS)
     async def check_demand(
@@ -208,6 +238,28 @@ class PoolsService:
             for start in range(0, len(page), _EXPORT_MESSAGE_BYTES):
                 yield pools_pb2.RecordingChunk(data=page[start : start + _EXPORT_MESSAGE_BYTES])
         yield pools_pb2.RecordingChunk(data=frames.end_mark())
+
+
+def _check_bots(names: Sequence[str]) -> None:
+    if not names:
+        raise invalid("bots", "name at least one")
+    check_batch("bots", names)
+    for name in names:
+        validation.check_name("bots", name)
+
+
+def _drain_all(
+    state: PoolState, request: pools_pb2.BatchDrainBotsRequest
+) -> pools_pb2.BatchDrainBotsResponse:
+    bots = drains.matching(state, request.bots)
+    within_ms = wire.milliseconds(request.deadline) if request.HasField("deadline") else None
+    if not request.HasField("window"):
+        return reports.describe_drained(state, [drains.drain(state, bot, within_ms) for bot in bots])
+    window = window_of(request.window, state.now_ms)
+    drains.add_window(state, bots, window, within_ms)
+    reply = reports.describe_drained(state, bots)
+    reply.overrunning = drains.count_overrunning(bots, window)
+    return reply
 
 
 def _explain_present(

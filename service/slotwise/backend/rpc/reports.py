@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 from slotwise.backend.bots.status import bot_state
 from slotwise.backend.model.records import Bot
+from slotwise.backend.rpc import out_of_service
 from slotwise.backend.state.pool import PoolState
 from slotwise.scheduler.model.views import LimitView
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
+
+_MAX_DESCRIBED = 500
 
 
 def _used(bots: Sequence[Bot]) -> Counter[str]:
@@ -20,8 +23,8 @@ def _used(bots: Sequence[Bot]) -> Counter[str]:
     return used
 
 
-def describe_bot(bot: Bot) -> pools_pb2.Bot:
-    message = bot.description.status_message
+def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
+    message = bot.description.status_message or out_of_service.note_on(state, bot)
     if bot.session is None:
         message = "drained; it takes no work when it returns" if bot.draining else ""
     labels = sorted(bot.host.labels.items())
@@ -34,16 +37,28 @@ def describe_bot(bot: Bot) -> pools_pb2.Bot:
         used=_used([bot]),
         running=len(bot.leases),
         version=bot.description.version,
+        windows=out_of_service.windows_of(bot),
         load=bot.load if bot.session else None,
     )
     view.last_seen_time.FromMilliseconds(bot.last_seen_ms)
     return view
 
 
+def describe_drained(state: PoolState, bots: Sequence[Bot]) -> pools_pb2.BatchDrainBotsResponse:
+    if len(bots) <= _MAX_DESCRIBED:
+        return pools_pb2.BatchDrainBotsResponse(bots=[describe_bot(state, bot) for bot in bots])
+    return pools_pb2.BatchDrainBotsResponse(
+        bots=[
+            pools_pb2.Bot(name=bot.name, state=bot_state(bot), running=len(bot.leases))
+            for bot in bots
+        ]
+    )
+
+
 def list_bots(state: PoolState, after: str, count: int) -> pools_pb2.ListBotsResponse:
     names = sorted(name for name in state.bots if name > after)
     return pools_pb2.ListBotsResponse(
-        bots=[describe_bot(state.bots[name]) for name in names[:count]],
+        bots=[describe_bot(state, state.bots[name]) for name in names[:count]],
         next_page_token=names[count - 1] if len(names) > count else "",
     )
 
@@ -78,10 +93,11 @@ def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
         capacity.update(bot.host.resources)
     reply = pools_pb2.PoolUsage(capacity=capacity, used=_used(online), bots_online=len(online))
     for bot in state.bots.values():
-        if bot.accepting and bot.session:
+        if bot.accepting and bot.session and not bot.in_window:
             reply.bots_in_service += 1
         else:
             reply.bots_out_of_service[_why_out_of_service(bot)] += 1
+    reply.set_aside.extend(out_of_service.set_aside(state, caller))
     open_queues = _open_queues(state, caller)
     for queue in state.core.queues(state.now_ms):
         line = reply.queues.add(

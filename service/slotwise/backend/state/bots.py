@@ -40,6 +40,10 @@ class BotTable(dict[str, Bot]):
     def mark_changed(self, bot: Bot) -> None:
         self.changed[bot] = None
 
+    def mark_name_changed(self, name: str) -> None:
+        if name in self:
+            self.mark_changed(self[name])
+
     def take_changed(self) -> dict[Bot, None]:
         taken, self.changed = self.changed, {}
         return taken

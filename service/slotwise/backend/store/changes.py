@@ -223,4 +223,5 @@ def _bot_row(pool: str, bot: Bot) -> dict[str, object]:
         "lately_online": bot.lately_online,
         "draining": bot.draining,
         "drain_deadline_ms": bot.drain_deadline_ms,
+        "maintenance": json.dumps(bot.maintenance) if bot.maintenance else None,
     }

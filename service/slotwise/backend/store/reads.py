@@ -34,6 +34,7 @@ class BotRow(NamedTuple):
     lately_online: bool
     draining: bool
     drain_deadline_ms: int | None
+    maintenance: str | None
 
 
 class ValueRow(NamedTuple):

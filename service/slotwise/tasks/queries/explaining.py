@@ -83,7 +83,9 @@ class Explainer:
         )
         if row and row.state == TaskState.WAITING and at is None:
             reason = (await self._waiting_reasons([row]))[row.key]
-            return pools_pb2.Explanation(reason=reason.reason, message=reason.message)
+            return pools_pb2.Explanation(
+                reason=reason.reason, message=reason.message, estimate_note="it is not queued yet"
+            )
         if task.suspended and at is None:
             message = f"suspended until `slotwise resume {task.id}`"
             return pools_pb2.Explanation(reason=SUSPENDED, message=message)

@@ -60,6 +60,12 @@ def _pool_warnings(pool: str, usage: PoolUsage, farm_has_bots: bool) -> Iterator
         causes = sorted(usage.bots_out_of_service.items())
         bots = ", ".join(f"{count:,} {cause}" for cause, count in causes) or "none has joined"
         yield f"no bot is in service in the pool {pool} ({bots}){_and_waiting(pending)}"
+    for one in usage.set_aside:
+        whom = f"the tasks of {one.user}" if one.user else "everyone's tasks"
+        yield (
+            f"the bot {one.bot} of the pool {pool} is set aside for {whom}: {one.evidence}; "
+            f"it is tried again in {format_duration(one.time_left.ToSeconds())}"
+        )
     for queue in usage.queues:
         if queue.stopped and queue.pending:
             waiting = _and_waiting(queue.pending)

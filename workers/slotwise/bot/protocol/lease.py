@@ -34,6 +34,7 @@ LOST_GRACE_SECONDS = 5.0
 
 # Output waits this long for more, or for the result.
 _LINGER_SECONDS = 0.05
+_OWN_ENDINGS = (Attempt.SUCCEEDED, Attempt.FAILED, Attempt.TIMED_OUT, Attempt.SETUP_FAILED)
 _MAX_BYTES_WITH_RESULT = 2**16
 _FIRST_RECLAIM_SECONDS = 0.01
 _MAX_RECLAIM_SECONDS = 0.25
@@ -184,6 +185,8 @@ class LeaseHandler:
         else:
             result = await self._run_command(attempt)
         settled = await self._deliver(attempt, result)
+        if result.state in _OWN_ENDINGS:
+            self.entry.succeeded = result.state == Attempt.SUCCEEDED
         self.entry.ends_gang = runs_once or (in_gang and result.state != Attempt.SUCCEEDED)
         self._complete(settled=settled)
 
