@@ -8,6 +8,7 @@ from slotwise.backend.model.records import Bot, Charge, Reservation
 from slotwise.backend.state.bots import BotTable
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.reservations import ReservationTable
+from slotwise.scheduler.events import Job, Shape
 from slotwise.backend.state.unparsed import UnparsedReservations
 from slotwise.remoteworkers import bots_pb2
 
@@ -35,7 +36,7 @@ def test_a_bot_is_stored_when_it_changes_but_not_for_a_heartbeat(loaded):
 
 
 def test_a_reservation_is_stored_when_its_assignment_or_a_lease_changes():
-    journal, reservation = Journal(), Reservation(SimpleNamespace(id="r"), 0, None, b"")
+    journal, reservation = Journal(), Reservation(Job("r", Shape()), 0, None, b"")
     table = ReservationTable({"r": reservation}, UnparsedReservations(), journal)
     assignment = reservation.assign(SimpleNamespace(hosts=[SimpleNamespace(host="ant")]), 0)
     assert journal.take().reservations == {"r": reservation}

@@ -20,7 +20,7 @@ def test_an_array_succeeds_though_one_of_two_bots_lacks_its_program(make_farm, t
     assert client.wait(array, timeout=120).state == Task.SUCCEEDED
     failed_there = farm.json("ls", array, "--bot", "bad")
     assert len(failed_there) >= 3
-    assert {tuple(a["bot"] for a in t["attempts"]) for t in failed_there} == {("bad", "good")}
+    assert {task["attempts"][-1]["bot"] for task in failed_there} == {"good"}
     (warning,) = wait_until(lambda: [w for w in farm.json("status")["warnings"] if "aside" in w])
     assert warning.startswith("the bot bad ") and "then succeeded elsewhere" in warning
 

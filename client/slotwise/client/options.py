@@ -125,7 +125,7 @@ class Begin(Option):
 
     def store(self, message: Any, value: str | datetime | timedelta) -> None:
         if not isinstance(value, datetime | timedelta):
-            value = parse_future(*check_texts([value], self.name), datetime.now().astimezone())
+            value = parse_future(check_texts([value], self.name)[0], datetime.now().astimezone())
         if isinstance(value, timedelta):
             store_duration(message.begin_after, max(value, timedelta()))
         else:

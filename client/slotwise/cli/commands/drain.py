@@ -60,7 +60,9 @@ def drain(
     which = f"{reply.bots[0].name} has" if len(reply.bots) == 1 else f"{len(reply.bots)} bots have"
     say(f"{which} {describe_window(request.window)}.")
     if reply.overrunning:
-        fate = "are left to finish, as there is no --deadline" if deadline is None else "face eviction"
+        fate = (
+            "are left to finish, as there is no --deadline" if deadline is None else "face eviction"
+        )
         say(f"Running tasks that may not end before it: {reply.overrunning}. They {fate}.")
 
 

@@ -107,13 +107,17 @@ class PoolsService:
         check_duration(request.deadline, "deadline")
         within_ms = wire.milliseconds(request.deadline) if request.HasField("deadline") else None
         return await self._leader(request.pool).change(
-            lambda state: reports.describe_bot(state, drains.drain(state, drains.find(state, request.bot), within_ms))
+            lambda state: reports.describe_bot(
+                state, drains.drain(state, drains.find(state, request.bot), within_ms)
+            )
         )
 
     @allow()
     async def undrain_bot(self, request: pools_pb2.UndrainBotRequest, call: Call) -> pools_pb2.Bot:
         return await self._leader(request.pool).change(
-            lambda state: reports.describe_bot(state, drains.undrain(state, drains.find(state, request.bot)))
+            lambda state: reports.describe_bot(
+                state, drains.undrain(state, drains.find(state, request.bot))
+            )
         )
 
     @allow()
@@ -130,8 +134,8 @@ class PoolsService:
     ) -> pools_pb2.BatchDrainBotsResponse:
         _check_bots(request.bots)
         return await self._leader(request.pool).change(
-            lambda state: reports.describe_drained(state, 
-                [drains.undrain(state, bot) for bot in drains.matching(state, request.bots)]
+            lambda state: reports.describe_drained(
+                state, [drains.undrain(state, bot) for bot in drains.matching(state, request.bots)]
             )
         )
 
@@ -254,7 +258,9 @@ def _drain_all(
     bots = drains.matching(state, request.bots)
     within_ms = wire.milliseconds(request.deadline) if request.HasField("deadline") else None
     if not request.HasField("window"):
-        return reports.describe_drained(state, [drains.drain(state, bot, within_ms) for bot in bots])
+        return reports.describe_drained(
+            state, [drains.drain(state, bot, within_ms) for bot in bots]
+        )
     window = window_of(request.window, state.now_ms)
     drains.add_window(state, bots, window, within_ms)
     reply = reports.describe_drained(state, bots)

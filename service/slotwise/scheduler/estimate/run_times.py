@@ -20,8 +20,8 @@ class RunTimes:
     def add(self, shape: Shape, ran_ms: int) -> None:
         recent = self._recent
         for kind in (shape.user, shape.time_limit_ms), (shape.user, _ANY_LIMIT):
-            times_ms = recent[kind] = recent.pop(kind, None) or deque(maxlen=_RECENT)
-            times_ms.append(ran_ms)
+            recent[kind] = recent.pop(kind) if kind in recent else deque(maxlen=_RECENT)
+            recent[kind].append(ran_ms)
         while len(recent) > _MAX_KINDS:
             del recent[next(iter(recent))]
 
@@ -36,8 +36,8 @@ class RunTimes:
         Jobs with its time limit are like it. If the user has had none, all of theirs are.
         """
         user, limit_ms = shape.user, shape.time_limit_ms
-        like = self._recent.get((user, limit_ms)) or self._recent.get((user, _ANY_LIMIT), ())
-        longer = [ran_ms for ran_ms in like if ran_ms > so_far_ms]
+        like = self._recent.get((user, limit_ms)) or self._recent.get((user, _ANY_LIMIT))
+        longer = [ran_ms for ran_ms in like or () if ran_ms > so_far_ms]
         if not longer:
             return None
         return min(round(median(longer)), limit_ms) if limit_ms else round(median(longer))
