@@ -346,7 +346,7 @@ READERS = {"user", "viewer"}
 ALLOWED = {
     **dict.fromkeys(["CreateBotSession", "UpdateBotSession"], frozenset({"bot"})),
     **{f"{verb}Reservation": {"worker"} for verb in ("Create", "Get", "Cancel")},
-    **{f"Batch{verb}Reservations": {"worker"} for verb in ("Create", "Get", "Cancel")},
+    **{f"Batch{verb}Reservations": {"worker"} for verb in ("Create", "Get", "Cancel", "Retime")},
     **dict.fromkeys(["GetFarm", "ListBots", "GetPoolUsage", "ListPendingReasons"], READERS),
     **dict.fromkeys(["ExplainWait", "CheckDemand"], READERS),
     **dict.fromkeys(["ApplyFarm", "SetSharedCount", "DrainBot", "UndrainBot"], frozenset()),

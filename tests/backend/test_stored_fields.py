@@ -8,9 +8,9 @@ from slotwise.backend.model.records import Bot, Charge, Reservation
 from slotwise.backend.state.bots import BotTable
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.reservations import ReservationTable
-from slotwise.scheduler.events import Job, Shape
 from slotwise.backend.state.unparsed import UnparsedReservations
 from slotwise.remoteworkers import bots_pb2
+from slotwise.scheduler.events import Job, Shape
 
 
 @pytest.mark.parametrize("loaded", [True, False])
