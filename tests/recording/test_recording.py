@@ -216,7 +216,7 @@ def test_another_schedulers_recording_keeps_its_decisions_waits_and_what_ifs():
     waits = {line["task"]: line["reason"] for line in lines if line["event"] == "pend"}
     assert (waits["ann[1]"], waits["urgent"]) == ("HOST_RESOURCES", "AWAITING_EVICTION")
     before, after = slotwise("replay", path, "--add-hosts", "h:2", "--json").lines
-    assert (before["max_wait"], after["max_wait"]) == (1055, 0)
+    assert (before["fit"]["recorded"]["max_wait"], after["max_wait"]) == (1055, 0)
     assert Replay(Recording.open(path)).trace("bo[3]", 2).allocation
 
     verdict = slotwise("replay", path, "--verify", "--json")

@@ -36,14 +36,16 @@ def test_an_unchanged_farm_reproduces_the_recorded_figures(tmp_path, seed):
         "replay", tmp_path / "r", "--farm", tmp_path / "farm.yaml", "--json"
     ).lines
     assert original["evictions"] > 0
-    assert (before["run"], after["run"]) == ("recorded", "what-if")
-    assert figures(original) == figures(before) == figures(after)
+    assert (before["run"], after["run"]) == ("unchanged", "what-if")
+    assert figures(original) == figures(before["fit"]["recorded"]) == figures(after)
+    assert figures(before) == figures(after) and before["fit"]["close_share"] == 1
 
 
 def test_a_new_farm_is_shown_beside_the_old(backfill, tmp_path):
     (tmp_path / "farm.yaml").write_text("queues: {default: {strategy: strict}}")
-    row = slotwise("replay", backfill, "--farm", tmp_path / "farm.yaml").out.splitlines()[-1]
-    assert re.split(r"\s\s+", row)[:4] == ["default", "4 -> 4", "4 -> 4", "1m2s -> 1m38s"]
+    lines = slotwise("replay", backfill, "--farm", tmp_path / "farm.yaml").out.splitlines()
+    row = next(line for line in lines if line.startswith("default"))
+    assert re.split(r"\s\s+", row)[:5] == ["default", "loses", "4", "0", "1m2s -> 1m38s"]
 
 
 def test_hosts_can_be_added_and_removed(backfill):

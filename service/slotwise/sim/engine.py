@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import logging
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from slotwise.scheduler.events import (
     RunningJob,
 )
 from slotwise.sim.tally import Tally
-from slotwise.sim.workload import Task, Workload
+from slotwise.sim.workload import Clearance, Task, Workload
 
 _INSTANTS_BETWEEN_REPORTS = 500
 _MAX_IDLE_WAKES = 1000
@@ -62,6 +62,7 @@ def simulate(
             record(b"".join(chunk.data for chunk in engine.recorder.take()))
         if progress:
             progress(engine.tasks_over)
+    engine.note_stranded()
     if record:
         record(frames.end_mark())
     return tally
@@ -90,6 +91,15 @@ class _Engine:
         self._changes = deque(workload.changes)
         self._cycles_ms = None if workload.cycles_ms is None else deque(workload.cycles_ms)
         self._tasks = dict(workload.present)
+        self._clearances = deque(workload.clearances)
+        self._later_tries: list[tuple[int, int, Task, Job]] = []
+        self._on_host: defaultdict[str, dict[str, RunningJob]] = defaultdict(dict)
+        """By host, the jobs started there that a clearance could evict, unless they have ended."""
+        self._done_ms: Counter[Task] = Counter()
+        """The progress of each task that resumes."""
+        self._started_ms: dict[str, int] = {}
+        """When each running job of such a task started."""
+        self._exiting: set[str] = set()
         self._waiting: set[str] = set()
         self._timers: list[_Timer] = []
         self._order = itertools.count()
@@ -115,6 +125,10 @@ class _Engine:
             self._fire(heapq.heappop(self._timers))
         while self._changes and self._changes[0][0] <= now_ms:
             self._change(self._changes.popleft()[1])
+        while self._clearances and self._clearances[0].time_ms <= now_ms:
+            self._clear(self._clearances.popleft())
+        while self._later_tries and self._later_tries[0][0] <= now_ms:
+            self._add(*heapq.heappop(self._later_tries)[2:])
         while self._arrivals and self._arrivals[0].at_ms <= now_ms:
             task = self._arrivals.popleft()
             self._add(task, task.job)
@@ -125,14 +139,21 @@ class _Engine:
             self._cycle()
         return True
 
+    def note_stranded(self) -> None:
+        """Tells the tally why each task that is still waiting can't start."""
+        for job_id in self._waiting:
+            if why := self._core.reason_of(job_id):
+                self._tally.entry(self._tasks[job_id]).obstacle = why.message
+
     def _next_time_ms(self) -> int | None:
         while self._timers and self._is_stale(self._timers[0]):
             heapq.heappop(self._timers)
         times = []
         if self._timers:
             times.append(self._timers[0].time_ms)
-        if self._changes:
-            times.append(self._changes[0][0])
+        for upcoming in (self._changes, self._clearances, self._later_tries):
+            if upcoming:
+                times.append(upcoming[0][0])
         if self._arrivals:
             times.append(self._arrivals[0].at_ms)
         if self._cycles_ms:
@@ -157,6 +178,7 @@ class _Engine:
         for evict in result.evictions:
             task = self._tasks[evict.victim.id]
             self._tally.evict(task)
+            self._exiting.add(evict.victim.id)
             self._set_timer(self._now_ms + task.grace_ms, "exit", evict.victim)
         if self._narrator:
             self._narrator.cycle(self._core, result, self._now_ms)
@@ -177,8 +199,15 @@ class _Engine:
         job, task = run.job, self._tasks[run.job.id]
         self._waiting.discard(job.id)
         self._tally.start(task, queue_of(self._core.farm, job), run.allocation, self._now_ms)
-        self._set_timer(run.started_at_ms + task.runs_ms, "finish", job)
+        left_ms = task.runs_ms
+        if task.resumes:
+            left_ms -= self._done_ms[task]
+            self._started_ms[job.id] = run.started_at_ms
+        self._set_timer(run.started_at_ms + left_ms, "finish", job)
+        for share in run.allocation.hosts if self._clearances else ():
+            self._on_host[share.host][job.id] = run
         if run.evicted_for:
+            self._exiting.add(job.id)
             self._set_timer(self._now_ms + task.grace_ms, "exit", job)
 
     def _set_timer(self, time_ms: int, action: str, job: Job) -> None:
@@ -188,16 +217,41 @@ class _Engine:
         return timer.job.id not in (self._waiting if timer.action == "withdraw" else self._tasks)
 
     def _fire(self, timer: _Timer) -> None:
-        if self._is_stale(timer):
-            return
-        job, task = timer.job, self._tasks.pop(timer.job.id)
+        if not self._is_stale(timer):
+            self._end(timer.job, timer.action)
+
+    def _end(self, job: Job, action: str) -> None:
+        task, now_ms = self._tasks.pop(job.id), self._now_ms
         self._waiting.discard(job.id)
-        self._apply(JobEnded(job.id, finished=timer.action == "finish" and task.finishes))
-        if timer.action == "exit":
-            self._add(task, replace(job, id=f"{job.id}+", queued_at_ms=self._now_ms))
+        self._exiting.discard(job.id)
+        self._apply(JobEnded(job.id, finished=action == "finish" and task.finishes))
+        if task.resumes:
+            self._done_ms[task] += now_ms - self._started_ms.pop(job.id, now_ms)
+        if action == "exit":
+            self._add(task, replace(job, id=f"{job.id}+", queued_at_ms=now_ms))
+            return
+        self._tally.end(task, now_ms)
+        if action == "finish" and task.after_run:
+            pause_ms, later = task.after_run
+            self._try_again(task, later, now_ms + pause_ms)
+        elif action == "withdraw" and task.after_withdrawal:
+            self._try_again(task, task.after_withdrawal, task.after_withdrawal.at_ms)
         else:
-            self._tally.end(task, self._now_ms)
             self.tasks_over += 1
+
+    def _try_again(self, task: Task, later: Task, time_ms: int) -> None:
+        keeps_its_place = later.job.queued_at_ms <= task.job.queued_at_ms
+        job = later.job if keeps_its_place else replace(later.job, queued_at_ms=time_ms)
+        heapq.heappush(self._later_tries, (time_ms, next(self._order), later, job))
+
+    def _clear(self, clearance: Clearance) -> None:
+        for job_id, run in self._on_host.pop(clearance.host, {}).items():
+            task = self._tasks.get(job_id)
+            if task in clearance.spared:
+                self._on_host[clearance.host][job_id] = run
+            elif task and job_id not in self._exiting:
+                self._tally.evict(task)
+                self._end(run.job, "exit")
 
     def _change(self, event: Event) -> None:
         self._apply(event)

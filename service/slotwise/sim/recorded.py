@@ -1,8 +1,10 @@
 """Reads what happened in a recording as a workload that can be run again, and as a tally."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import median_low
+from typing import NamedTuple
 
 from slotwise.recording.decode import Batch, Checkpoint
 from slotwise.recording.narrator import name_of
@@ -12,7 +14,7 @@ from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, Event, Host, Job, RunningJob, Shape, Snapshot
 from slotwise.sim.engine import queue_of, simulate
 from slotwise.sim.tally import Tally
-from slotwise.sim.workload import Task, Workload
+from slotwise.sim.workload import Clearance, Task, Workload
 
 FALLBACK_RUN_MS = 60_000
 
@@ -29,7 +31,7 @@ def read_run(recording: Recording) -> RecordedRun:
     entries = recording.entries()
     first = next(entries)
     assert isinstance(first, Checkpoint)
-    reader = _Reader(first)
+    reader = _Reader(first, is_simulated=not recording.header.pool)
     for entry in entries:
         if isinstance(entry, Batch):
             reader.batch(entry)
@@ -41,17 +43,48 @@ def read_run(recording: Recording) -> RecordedRun:
         replay = Replay(recording, len(recording.segments) - 1)
         while replay.step():
             pass
-        rest = Workload(replay.core.snapshot(), (), reader.now_ms, reader.live)
+        rest = Workload(_only(replay.core.snapshot(), reader.live), (), reader.now_ms, reader.live)
         simulate(replace(rest, cycles_ms=() if fixed else None), tally=reader.tally)
     cycles_ms = recording.cycle_times_ms if fixed else None
     workload = Workload(
-        first.snapshot, reader.arrivals, first.time_ms, reader.present, reader.changes, cycles_ms
+        _only(first.snapshot, reader.present),
+        reader.arrivals,
+        first.time_ms,
+        reader.present,
+        reader.changes,
+        cycles_ms,
+        clearances=sorted(reader.clearances, key=lambda one: one.time_ms),
     )
     return RecordedRun(workload, reader.tally, assumptions)
 
 
+def _only(snapshot: Snapshot, live: Mapping[str, Task]) -> Snapshot:
+    """The snapshot without the jobs that a later try of their task has replaced."""
+    return replace(
+        snapshot,
+        pending=tuple(job for job in snapshot.pending if job.id in live),
+        running=tuple(run for run in snapshot.running if run.job.id in live),
+    )
+
+
+class _Ending(NamedTuple):
+    """How a task's latest job ended. What that meant shows only if the task comes back."""
+
+    task: Task
+    time_ms: int
+    ran_ms: int | None
+    """None if it was waiting."""
+    finished: bool
+    is_victim: bool
+    """Whether the scheduler evicted it."""
+    clearances: list[Clearance]
+    """One for each of its hosts that was out of service."""
+
+
 class _Reader:
-    def __init__(self, first: Checkpoint) -> None:
+    def __init__(self, first: Checkpoint, *, is_simulated: bool) -> None:
+        self._is_simulated = is_simulated
+        self.clearances: list[Clearance] = []
         self.now_ms = first.time_ms
         self.tally = Tally()
         self.live: dict[str, Task] = {}
@@ -63,8 +96,16 @@ class _Reader:
         self._used_ids: set[str] = set()
         self._started_ms: dict[str, int] = {}
         self._evicted_ms: dict[str, int] = {}
-        self._victims: dict[str, Task] = {}
-        """Those that have exited and are not queued again yet, by name."""
+        self._tries: list[Task] = []
+        self._latest_id: dict[tuple[str, int], str] = {}
+        """The id of each task's latest job. This and `_endings` are keyed by `_identity`."""
+        self._endings: dict[tuple[str, int], _Ending] = {}
+        self._replaced: set[str] = set()
+        """The jobs that still held room when their task was queued again."""
+        self._allocations: dict[str, Allocation] = {}
+        self._on_host: defaultdict[str, set[Task]] = defaultdict(set)
+        self._cut_runs_ms: defaultdict[Task, list[int]] = defaultdict(list)
+        """The lengths of the runs that evictions cut short."""
         self._graces: dict[Task, int] = {}
         self._timed: set[Task] = set()
         """The tasks whose run time is known."""
@@ -134,26 +175,61 @@ class _Reader:
                 self._stopped.discard(queue)
         return self.changes.append((self.now_ms, event))
 
+    def _identity(self, job: Job) -> tuple[str, int]:
+        """What the jobs of one task share. A scenario may give two tasks the same name."""
+        return name_of(job), job.sequence if self._is_simulated else 0
+
     def _task_for(self, job: Job) -> Task:
-        task = self.live.get(job.id) or self._victims.pop(name_of(job), None)
-        if task is None:
-            unique_id = (
-                job.id if job.id not in self._used_ids else f"{job.id}/{len(self._used_ids)}"
-            )
-            self._used_ids.add(unique_id)
-            task = Task(replace(job, id=unique_id), self.now_ms, runs_ms=0)
-            self.arrivals.append(task)
-        elif (job.shape, job.priority) != (task.job.shape, task.job.priority):
+        task = self.live.get(job.id) or self._arrive(job)
+        if (job.shape, job.priority) != (task.job.shape, task.job.priority):
             task.job = replace(task.job, shape=job.shape, priority=job.priority)
         task.withdrawn_at_ms = None
         self.live[job.id] = task
         return task
 
+    def _arrive(self, job: Job) -> Task:
+        """The task behind a new job: a new one, one that was evicted, or a later try of one."""
+        identity = self._identity(job)
+        if (earlier_id := self._latest_id.get(identity)) in self.live:
+            self._replaced.add(earlier_id)
+            self._end(earlier_id, finished=False)
+        self._latest_id[identity] = job.id
+        ending = self._endings.pop(identity, None)
+        if ending and self._take_back_evicted(ending, job):
+            return ending.task
+        unique_id = job.id if job.id not in self._used_ids else f"{job.id}/{len(self._used_ids)}"
+        self._used_ids.add(unique_id)
+        task = Task(replace(job, id=unique_id), self.now_ms, runs_ms=0)
+        self._tries.append(task)
+        if ending is None:
+            self.arrivals.append(task)
+            return task
+        task.origin = ending.task.origin or ending.task
+        if ending.ran_ms is None:
+            ending.task.after_withdrawal = task
+        else:
+            ending.task.after_run = self.now_ms - ending.time_ms, task
+        return task
+
+    def _take_back_evicted(self, ending: _Ending, job: Job) -> bool:
+        """Whether the task was evicted. Only the scheduler's evictions are recorded as such."""
+        if ending.is_victim or ending.ran_ms is None or not ending.clearances:
+            return ending.is_victim
+        task = ending.task
+        if ending.finished and job.queued_at_ms <= task.job.queued_at_ms:
+            return False
+        self.clearances += ending.clearances
+        self.tally.evict(task)
+        self._cut_short(task, ending.ran_ms)
+        return True
+
     def _add(self, job: Job) -> None:
-        if job.id not in self._started_ms:
+        if job.id not in self._started_ms and job.id not in self._replaced:
             self.tally.queue(self._task_for(job), queue_of(self._farm, job), self.now_ms)
 
     def _find_running(self, run: RunningJob) -> None:
+        if run.job.id in self._replaced:
+            return
         self._task_for(run.job)
         self._start(run.job.id, run.allocation, min(run.started_at_ms, self.now_ms))
         if run.evicted_for:
@@ -162,28 +238,62 @@ class _Reader:
     def _start(self, job_id: str, allocation: Allocation, started_ms: int) -> None:
         if task := self.live.get(job_id):
             self._started_ms.setdefault(job_id, started_ms)
+            self._allocations[job_id] = allocation
+            for share in allocation.hosts:
+                self._on_host[share.host].add(task)
             self.tally.start(task, queue_of(self._farm, task.job), allocation, self.now_ms)
 
     def _end(self, job_id: str, *, finished: bool) -> None:
-        task = self.live.pop(job_id, None)
+        task, now_ms = self.live.pop(job_id, None), self.now_ms
         if task is None:
             return
-        self.tally.end(task, self.now_ms)
-        started_ms, evicted_ms = (
-            self._started_ms.pop(job_id, None),
-            self._evicted_ms.pop(job_id, None),
-        )
+        self.tally.end(task, now_ms)
+        started_ms = self._started_ms.pop(job_id, None)
+        evicted_ms = self._evicted_ms.pop(job_id, None)
+        ran_ms = None if started_ms is None else now_ms - started_ms
+        is_victim = evicted_ms is not None and not finished
         if evicted_ms is not None:
-            self._graces[task] = max(self._graces.get(task, 0), self.now_ms - evicted_ms)
-        if started_ms is None:
-            task.withdrawn_at_ms = self.now_ms
-        elif evicted_ms is None or finished:
-            task.runs_ms, task.finishes = self.now_ms - started_ms, finished
-            self._timed.add(task)
+            self._graces[task] = max(self._graces.get(task, 0), now_ms - evicted_ms)
+        if ran_ms is None:
+            task.withdrawn_at_ms = now_ms
+        elif is_victim:
+            self._cut_short(task, ran_ms)
+            task.withdrawn_at_ms = now_ms
         else:
-            task.runs_ms = max(task.runs_ms, self.now_ms - started_ms + 1)
-            task.withdrawn_at_ms = self.now_ms
-            self._victims[name_of(task.job)] = task
+            self._time(task, ran_ms, finished=finished)
+        self._endings[self._identity(task.job)] = _Ending(
+            task, now_ms, ran_ms, finished, is_victim, self._leave_hosts(job_id, task)
+        )
+
+    def _leave_hosts(self, job_id: str, task: Task) -> list[Clearance]:
+        allocation = self._allocations.pop(job_id, None)
+        names = [share.host for share in allocation.hosts] if allocation else []
+        for name in names:
+            self._on_host[name].discard(task)
+        return [
+            Clearance(self.now_ms, name, frozenset(self._on_host[name]))
+            for name in names
+            if not self._is_in_service(name)
+        ]
+
+    def _is_in_service(self, name: str) -> bool:
+        host = self._hosts.get(name)
+        if host is None or not host.accepting:
+            return False
+        return not any(one.start_ms <= self.now_ms < one.end_ms for one in host.windows)
+
+    def _cut_short(self, task: Task, ran_ms: int) -> None:
+        self._cut_runs_ms[task].append(ran_ms)
+        self._timed.discard(task)
+        task.runs_ms, task.finishes, task.resumes = max(self._cut_runs_ms[task]) + 1, True, False
+
+    def _time(self, task: Task, ran_ms: int, *, finished: bool) -> None:
+        """Notes a whole run. One far shorter than an earlier part must have taken up from it."""
+        cut_runs_ms = self._cut_runs_ms.get(task, ())
+        longest_ms = max(cut_runs_ms, default=-1)
+        task.finishes, task.resumes = finished, 2 * ran_ms < longest_ms
+        task.runs_ms = sum(cut_runs_ms) + ran_ms if task.resumes else max(ran_ms, longest_ms + 1)
+        self._timed.add(task)
 
     def assume_the_unknown(self) -> list[str]:
         """Fills in the run times and graces that the recording never showed, and says how."""
@@ -197,16 +307,20 @@ class _Reader:
         medians = {shape: median_low(times) for shape, times in samples.items()}
         usual_grace_ms = median_low(self._graces.values()) if self._graces else 0
         bases: Counter[str] = Counter()
-        for task in self.tally.tasks:
+        for task in reversed(self._tries):
             task.grace_ms = self._graces.get(task, usual_grace_ms)
-            if task not in self._timed:
+            if later := task.after_withdrawal:
+                # Had this try started, it would have done the work of the next.
+                task.runs_ms = max(task.runs_ms, later.runs_ms)
+                task.finishes, task.after_run = later.finishes, later.after_run
+            elif task not in self._timed:
                 basis, runs_ms = _estimate(task.job.shape, medians)
                 task.runs_ms = max(task.runs_ms, runs_ms)
                 bases[basis] += 1
         return [
             f"{count:,} task{'s' * (count > 1)} never finished in the recording; assumed to run "
             f"for {basis}, or as long as seen if that is longer"
-            for basis, count in bases.items()
+            for basis, count in reversed(bases.items())
         ]
 
 

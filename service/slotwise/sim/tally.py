@@ -1,7 +1,8 @@
 """Keeps the account of a run, simulated or recorded, and works out its figures."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class TaskTally:
     """The waits and runs of one task."""
 
     queue: str
+    user: str
     since_ms: int
     counted: bool = True
     """False for a task that was running at the start, whose wait is not known."""
@@ -27,10 +29,19 @@ class TaskTally:
     slots: int = 0
     waited_ms: int = 0
     """All the time it spent pending before a start, after evictions too."""
+    withdrawn_wait_ms: int = 0
+    """The waits that ended with no start. They count if a later try starts."""
     ran_ms: int = 0
     """The length of the task's latest run."""
     slot_ms: int = 0
     evictions: int = 0
+    obstacle: str = ""
+    """Why it still waited when nothing more could happen."""
+
+    @property
+    def is_served(self) -> bool:
+        """False if it never started, or was left waiting for good after an eviction."""
+        return self.started and self.state != "pending"
 
     @property
     def bounded_slowdown(self) -> float:
@@ -48,13 +59,15 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    """The summary of a run. Waits are in seconds, over the tasks that started."""
+    """The summary of a run. Waits are in seconds, over the tasks that started; None if none did."""
 
     tasks: int
     started: int
-    mean_wait: float
-    max_wait: float
-    mean_bounded_slowdown: float
+    never_started: int
+    """This also counts a task that was evicted and left waiting for good."""
+    mean_wait: float | None
+    max_wait: float | None
+    mean_bounded_slowdown: float | None
     utilization: float
     """The share of all slots in use, from the first arrival until the last task's end."""
     evictions: int
@@ -78,25 +91,32 @@ class Tally:
         self._mark(now_ms)
 
     def queue(self, task: Task, queue: str, now_ms: int) -> None:
-        entry = self.tasks.setdefault(task, TaskTally(queue, now_ms, state="over"))
+        entry = self._enter(task, queue, now_ms, counted=True)
         entry.queue = queue
         if entry.state != "pending":
             self._move(entry, "pending", now_ms)
 
     def start(self, task: Task, queue: str, allocation: Allocation, now_ms: int) -> None:
-        if task not in self.tasks:
-            self.tasks[task] = TaskTally(queue, now_ms, counted=False, state="over")
-        entry = self.tasks[task]
+        entry = self._enter(task, queue, now_ms, counted=False)
         if entry.state != "running":
             entry.slots = allocation.slots
             entry.started = True
             self._move(entry, "running", now_ms)
 
     def evict(self, task: Task) -> None:
-        self.tasks[task].evictions += 1
+        self.entry(task).evictions += 1
 
     def end(self, task: Task, now_ms: int) -> None:
-        self._move(self.tasks[task], "over", now_ms)
+        self._move(self.entry(task), "over", now_ms)
+
+    def entry(self, task: Task) -> TaskTally:
+        return self.tasks[task.origin or task]
+
+    def _enter(self, task: Task, queue: str, now_ms: int, *, counted: bool) -> TaskTally:
+        first = task.origin or task
+        if first not in self.tasks:
+            self.tasks[first] = TaskTally(queue, task.job.shape.user, now_ms, counted, "over")
+        return self.tasks[first]
 
     def levels(self) -> list[Level]:
         """The farm's load over time, from the first arrival until the last task's end."""
@@ -104,15 +124,17 @@ class Tally:
         return [level for level in self._levels if first_ms <= level.time_ms <= self._last_ms]
 
     def figures(self) -> Figures:
-        return _figures(list(self.tasks.values()), self._capacity_ms())
+        return figures_of(list(self.tasks.values()), self.capacity_ms())
 
-    def figures_by_queue(self) -> dict[str, Figures]:
-        capacity_ms = self._capacity_ms()
-        tasks = sorted(self.tasks.values(), key=lambda entry: entry.queue)
-        by_queue = itertools.groupby(tasks, key=lambda entry: entry.queue)
-        return {queue: _figures(list(group), capacity_ms) for queue, group in by_queue}
+    def figures_by(self, key: Callable[[TaskTally], str]) -> dict[str, Figures]:
+        capacity_ms = self.capacity_ms()
+        groups = defaultdict(list)
+        for entry in self.tasks.values():
+            groups[key(entry)].append(entry)
+        return {name: figures_of(groups[name], capacity_ms) for name in sorted(groups)}
 
-    def _capacity_ms(self) -> int:
+    def capacity_ms(self) -> int:
+        """The farm's slots, multiplied by the time for which it had them."""
         steps = itertools.pairwise(self.levels())
         # A removed host's tasks run on, so what is busy counts as capacity too.
         return sum(max(a.capacity, a.busy) * (b.time_ms - a.time_ms) for a, b in steps)
@@ -121,7 +143,10 @@ class Tally:
         elapsed_ms = now_ms - entry.since_ms
         if entry.state == "pending":
             self._pending -= 1
-            entry.waited_ms += elapsed_ms if state == "running" else 0
+            entry.withdrawn_wait_ms += elapsed_ms
+            if state == "running":
+                entry.waited_ms += entry.withdrawn_wait_ms
+                entry.withdrawn_wait_ms = 0
         elif entry.state == "running":
             self._busy -= entry.slots
             entry.ran_ms = elapsed_ms
@@ -140,15 +165,20 @@ class Tally:
         self._levels.append(Level(now_ms, self._capacity, self._busy, self._pending))
 
 
-def _figures(tasks: Sequence[TaskTally], capacity_ms: int) -> Figures:
+def figures_of(
+    tasks: Sequence[TaskTally], capacity_ms: int, timed: Sequence[TaskTally] | None = None
+) -> Figures:
+    """Waits and slowdown are those of `timed`, or by default of all the tasks that started."""
     started = [entry for entry in tasks if entry.counted and entry.started]
-    waits = [entry.waited_ms / 1000 for entry in started] or [0.0]
+    timed = started if timed is None else timed
+    waits = [entry.waited_ms / 1000 for entry in timed]
     return Figures(
         tasks=sum(entry.counted for entry in tasks),
         started=len(started),
-        mean_wait=fmean(waits),
-        max_wait=max(waits),
-        mean_bounded_slowdown=fmean([entry.bounded_slowdown for entry in started] or [1.0]),
+        never_started=sum(entry.counted and not entry.is_served for entry in tasks),
+        mean_wait=fmean(waits) if waits else None,
+        max_wait=max(waits, default=None),
+        mean_bounded_slowdown=fmean(entry.bounded_slowdown for entry in timed) if waits else None,
         utilization=sum(entry.slot_ms for entry in tasks) / (capacity_ms or 1),
         evictions=sum(entry.evictions for entry in tasks),
     )

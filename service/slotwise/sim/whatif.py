@@ -1,14 +1,15 @@
-"""Runs a recording's arrivals and run times under another configuration."""
+"""A what-if: a recording's arrivals and run times, simulated with and without a change."""
 
 import fnmatch
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
+from slotwise.farmfile.diff import diff_farms
 from slotwise.farmfile.model import Farm
-from slotwise.recording.narrator import name_of
+from slotwise.recording.narrator import Line, name_of
 from slotwise.scheduler.events import (
     Event,
     FarmApplied,
@@ -19,7 +20,11 @@ from slotwise.scheduler.events import (
     QueueStopped,
     SharedCountSet,
 )
-from slotwise.sim.workload import MAX_HOSTS, Workload
+from slotwise.sim.comparison import Comparison
+from slotwise.sim.engine import simulate
+from slotwise.sim.recorded import RecordedRun
+from slotwise.sim.wording import counted, listed
+from slotwise.sim.workload import MAX_HOSTS, Task, Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +36,73 @@ class WhatIf:
     """Names, or patterns such as `gpu*`."""
 
 
-def alter(workload: Workload, change: WhatIf) -> Workload:
-    seen = itertools.chain(
-        workload.start.hosts,
-        (event.host for _, event in workload.changes if isinstance(event, HostSet)),
-    )
-    hosts = {host.name: host for host in seen}
+@dataclass(frozen=True, slots=True)
+class Answer:
+    change: list[str]
+    """What was changed, in lines for an operator to read. Empty if nothing was."""
+    effect: Comparison
+    """The unchanged farm beside the changed one, both simulated."""
+    fit: Comparison
+    """The recording beside its simulation."""
+    assumptions: list[str]
+
+
+def answer(
+    recorded: RecordedRun,
+    change: WhatIf,
+    *,
+    tell: Callable[[Line], None] | None = None,
+    progress: Callable[[int], None] = lambda _: None,
+) -> Answer:
+    """`tell` follows the changed farm, and `progress` gets the percentage that is done."""
+    workload, assumptions = recorded.workload, recorded.assumptions
+    changed, unchanged = _alter(workload, change), workload
+    farms = _farms(workload)
+    if change.farm and any(farm != farms[-1] for farm in farms):
+        # The new file holds from the start, so the one that it is compared with must too.
+        if _homeless(workload, farms[-1]) is None:
+            unchanged = _with_farm(workload, farms[-1])
+            note = "the farm file changed during the recording; the last one holds from the start"
+        else:
+            note = "the farm file changed during the recording, and does in the unchanged farm too"
+        assumptions = [*assumptions, note]
+    runs = [workload, changed] if unchanged is workload else [workload, unchanged, changed]
+    tasks = len(workload.arrivals) + len(workload.present) or 1
+
+    def progress_of(run: int) -> Callable[[int], None]:
+        return lambda over: progress(100 * (run * tasks + over) // (len(runs) * tasks))
+
+    tallies = [
+        simulate(run, tell=tell if run is changed else None, progress=progress_of(number))
+        for number, run in enumerate(runs)
+    ]
+    effect, fit = Comparison(*tallies[-2:]), Comparison(recorded.tally, tallies[0])
+    return Answer(_describe(workload, change), effect, fit, assumptions)
+
+
+def _farms(workload: Workload) -> list[Farm]:
+    applied = [event.farm for _, event in workload.changes if isinstance(event, FarmApplied)]
+    return [workload.start.farm, *applied]
+
+
+def _hosts(workload: Workload) -> dict[str, Host]:
+    later = (event.host for _, event in workload.changes if isinstance(event, HostSet))
+    return {host.name: host for host in itertools.chain(workload.start.hosts, later)}
+
+
+def _describe(workload: Workload, change: WhatIf) -> list[str]:
+    hosts = _hosts(workload)
+    lines = diff_farms(_farms(workload)[-1], change.farm) if change.farm else []
+    for name, count in (_read_addition(text, hosts) for text in change.add_hosts):
+        lines.append(f"+ {counted(count, 'host')} like {name}")
+    removed = {name for pattern in change.remove_hosts for name in _matching(pattern, hosts)}
+    if removed:
+        lines.append(f"- {counted(len(removed), 'host')}: {listed(sorted(removed))}")
+    return lines
+
+
+def _alter(workload: Workload, change: WhatIf) -> Workload:
+    hosts = _hosts(workload)
     removed = {name for pattern in change.remove_hosts for name in _matching(pattern, hosts)}
     # Tasks already running on a removed host finish there.
     at_start: list[Event] = [
@@ -63,30 +129,44 @@ def _no_host(name: str, hosts: dict[str, Host]) -> InputError:
     return InputError(f"the recording has no host {quoted(name)}{did_you_mean(name, hosts)}")
 
 
+def _read_addition(text: str, hosts: dict[str, Host]) -> tuple[str, int]:
+    match = None if text in hosts else re.fullmatch(r"(.+):([0-9]{1,18})", text)
+    name, count = (match[1], int(match[2])) if match else (text, 1)
+    if name not in hosts:
+        raise _no_host(name, hosts)
+    return name, count
+
+
 def _copies(requests: Sequence[str], hosts: dict[str, Host]) -> list[Host]:
     copies: list[Host] = []
     for text in requests:
-        match = None if text in hosts else re.fullmatch(r"(.+):([0-9]{1,18})", text)
-        name, count = (match[1], int(match[2])) if match else (text, 1)
-        if name not in hosts:
-            raise _no_host(name, hosts)
+        name, count = _read_addition(text, hosts)
         if len(copies) + count > MAX_HOSTS:
             raise InputError(f"a what-if may add at most {MAX_HOSTS:,} hosts")
         numbers = range(len(copies) + 1, len(copies) + count + 1)
-        copies += [replace(hosts[name], name=f"{name}+{n}", accepting=True) for n in numbers]
+        copies += [Host(f"{name}+{n}", hosts[name].resources, hosts[name].labels) for n in numbers]
     return copies
+
+
+def _homeless(workload: Workload, farm: Farm) -> str | None:
+    """Names a task for which the farm has no queue, with the cause, if there is one."""
+    tries: list[Task] = [*reversed(workload.arrivals), *workload.present.values()]
+    while tries:
+        task = tries.pop()
+        try:
+            farm.require_queue(task.job.shape.namespace, task.job.shape.queue)
+        except InputError as error:
+            return f"task {quoted(name_of(task.job))}: {error}"
+        if later := task.after_withdrawal or (task.after_run[1] if task.after_run else None):
+            tries.append(later)
+    return None
 
 
 def _with_farm(workload: Workload, farm: Farm) -> Workload:
     """The new file holds from the start, in place of all that were applied."""
-    for task in itertools.chain(workload.present.values(), workload.arrivals):
-        try:
-            farm.require_queue(task.job.shape.namespace, task.job.shape.queue)
-        except InputError as error:
-            name = quoted(name_of(task.job))
-            raise InputError(f"the new farm file has no place for task {name}: {error}") from None
-    applied = [event.farm for _, event in workload.changes if isinstance(event, FarmApplied)]
-    last = [workload.start.farm, *applied][-1]
+    if homeless := _homeless(workload, farm):
+        raise InputError(f"the new farm file has no place for {homeless}")
+    last = _farms(workload)[-1]
 
     def follows_recording(resource: str) -> bool:
         """A count that was set by hand still is, unless the new file changes it."""

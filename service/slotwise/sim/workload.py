@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from slotwise.scheduler.events import Event, Job, Snapshot
 
@@ -22,6 +23,23 @@ class Task:
     """When the task is cancelled, if it is waiting then."""
     finishes: bool = True
     """False if its run ends by being cancelled or lost."""
+    resumes: bool = False
+    """Whether it keeps its progress when evicted, so that `runs_ms` is the sum of its runs."""
+    origin: "Task | None" = None
+    """For a later try, the first one. All the tries count as that one task."""
+    after_run: "tuple[int, Task] | None" = None
+    """The try that follows its run, as a retry does, and the pause before that in milliseconds."""
+    after_withdrawal: "Task | None" = None
+    """The try that follows if it is withdrawn, as its next slice or its release from a hold."""
+
+
+class Clearance(NamedTuple):
+    """A moment at which a host that was going out of service lost its tasks."""
+
+    time_ms: int
+    host: str
+    spared: frozenset[Task]
+    """The tasks that were seen to run on there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +56,8 @@ class Workload:
     """The times of the cycles. None runs one after each instant in which something happened."""
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many entries of a log were left out, by cause."""
+    clearances: Sequence[Clearance] = ()
+    """In order of time."""
 
 
 def milliseconds(seconds: float | None) -> int:

@@ -22,12 +22,12 @@ from slotwise.common.version import VERSION
 from slotwise.recording.reader import Recording
 from slotwise.recording.replay import Replay
 from slotwise.sim.clock import Clock
-from slotwise.sim.engine import simulate
+from slotwise.sim.findings import HOW_TO_READ, answer_json, findings_of
 from slotwise.sim.recorded import read_run
-from slotwise.sim.report import render_report
+from slotwise.sim.report import render_run, render_what_if
 from slotwise.sim.summary import summary_json, summary_table
 from slotwise.sim.tally import Tally
-from slotwise.sim.whatif import WhatIf, alter
+from slotwise.sim.whatif import Answer, WhatIf, answer
 from slotwise.terminal.output import print_table, say
 
 
@@ -66,18 +66,22 @@ def replay(
         say(f"the recording is cut off; replaying up to its last whole session, number {cycles}")
     if interactive:
         return Prompt(Replay(recording), file).interact()
-    with open_output(report, file, farm) if report else contextlib.nullcontext() as page:
-        if change:
-            runs, notes = _what_if(recording, change, bool(events), as_json)
-        else:
-            _play(recording, verify, not verify if events is None else events, as_json)
-            if verify and not page:
-                return None
-            recorded = read_run(recording)
-            runs, notes = {"recorded": recorded.tally}, recorded.assumptions
+    output = open_output(report, file, farm) if report else contextlib.nullcontext()
+    if change:
+        with output as page:
+            found = _what_if(recording, change, bool(events), as_json)
+            if page:
+                page.write(render_what_if(f"What-if on {printable(file.name)}", found).encode())
+        return _print_answer(found, as_json)
+    with output as page:
+        _play(recording, verify, not verify if events is None else events, as_json)
+        if verify and not page:
+            return None
+        recorded = read_run(recording)
         if page:
-            page.write(render_report(f"Replay of {printable(file.name)}", runs, notes).encode())
-    return _print_figures(runs, notes, as_json)
+            title = f"Replay of {printable(file.name)}"
+            page.write(render_run(title, recorded.tally, recorded.assumptions).encode())
+    return _print_figures(recorded.tally, recorded.assumptions, as_json)
 
 
 def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> None:
@@ -110,24 +114,40 @@ def _play(recording: Recording, verify: bool, events: bool, as_json: bool) -> No
         print(f"verified: {player.decisions:,} decisions in {player.cycles:,} sessions match")
 
 
-def _what_if(
-    recording: Recording, change: WhatIf, events: bool, as_json: bool
-) -> tuple[dict[str, Tally], list[str]]:
-    recorded = read_run(recording)
-    workload = alter(recorded.workload, change)
+def _what_if(recording: Recording, change: WhatIf, events: bool, as_json: bool) -> Answer:
     tell = line_printer(Clock(live=bool(recording.header.pool)), as_json) if events else None
-    with progress_bar(len(workload.arrivals), prints_lines=events) as progress:
-        tally = simulate(workload, tell=tell, progress=progress)
-    return {"recorded": recorded.tally, "what-if": tally}, recorded.assumptions
+    with progress_bar(100, prints_lines=events) as progress:
+        return answer(read_run(recording), change, tell=tell, progress=progress)
 
 
-def _print_figures(runs: dict[str, Tally], notes: list[str], as_json: bool) -> None:
+def _print_answer(found: Answer, as_json: bool) -> None:
     if as_json:
-        for name, tally in runs.items():
-            figures = summary_json(tally)
-            print(json.dumps({"event": "summary", "run": name, **figures, "assumptions": notes}))
+        for line in answer_json(found):
+            print(json.dumps(line))
         return
-    print(" -> ".join(runs) if len(runs) > 1 else "")
-    print_table(*summary_table(runs))
+    findings = findings_of(found)
+    lines = ["The change:", *(f"  {line}" for line in findings.change), "", *findings.verdict]
+    print(*map(printable, lines), sep="\n")
+    if findings.never_start.rows:
+        print("\nTasks that never start:")
+        print_table(*findings.never_start)
+    print(f"\n{HOW_TO_READ}")
+    print_table(*findings.queues)
+    print()
+    print_table(*findings.users)
+    print("\nHow closely the simulation matches the recording (recorded -> simulated):")
+    print(findings.fit)
+    print_table(*findings.fit_table)
+    for note in found.assumptions:
+        print(f"Note: {note}.")
+
+
+def _print_figures(tally: Tally, notes: list[str], as_json: bool) -> None:
+    if as_json:
+        figures = summary_json(tally)
+        print(json.dumps({"event": "summary", "run": "recorded", **figures, "assumptions": notes}))
+        return
+    print()
+    print_table(*summary_table(tally))
     for note in notes:
         print(note)

@@ -81,16 +81,16 @@ def sim(
             )
         notes = [f"skipped {count:,} jobs: {cause}" for cause, count in workload.skipped.items()]
         if page:
-            from slotwise.sim.report import render_report
+            from slotwise.sim.report import render_run
 
             title = f"Simulation of {printable(file.name)}"
-            page.write(render_report(title, {"simulated": tally}, notes).encode())
+            page.write(render_run(title, tally, notes).encode())
     if as_json:
         skipped = sum(workload.skipped.values())
         print(json.dumps({"event": "summary", **summary_json(tally), "skipped": skipped}))
     else:
         print(end="\n" if events else "")
-        print_table(*summary_table({"simulated": tally}))
+        print_table(*summary_table(tally))
     for note in notes:
         say(note)
 
