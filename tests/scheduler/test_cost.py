@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.backlogs import HOSTS, KINDS, ONE_SLOT_EACH, backlog
+from slotwise.scheduler.events import Window
 from slotwise.scheduler.placement.search import Search
 from slotwise.sim.engine import simulate
 from tests.scheduler.driver import Driver
@@ -44,6 +45,17 @@ def test_the_searches_for_each_task_do_not_grow_with_the_backlog(searches, name)
 def test_nor_with_the_number_of_queues(searches, kind, fewest):
     few, many = (searches_for_each(searches, 400, queues=n, **kind) for n in (fewest, 200))
     assert many <= 2.5 * few
+
+
+@pytest.mark.parametrize("unusable", [{"set_aside": True}, {"windows": (Window(1, 10**9),)}])
+def test_nor_beside_an_idle_host_that_they_may_not_use(searches, unusable):
+    def for_each(count):
+        workload, hosts = backlog(count), (*HOSTS[:3], replace(HOSTS[3], **unusable))
+        searches.clear()
+        simulate(replace(workload, start=replace(workload.start, hosts=hosts)))
+        return len(searches) / count
+
+    assert for_each(300) <= 1.25 * for_each(100)
 
 
 @pytest.mark.parametrize("request_", ["select[mem<{}]", "rusage[mem=2000{}]", "select[rack==r{}]"])

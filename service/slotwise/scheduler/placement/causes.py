@@ -43,7 +43,7 @@ def _filters(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
         if room.table.with_windows:
             yield "a maintenance window", search.clear_of_windows()
         if search.shape.avoid or room.table.set_aside:
-            unavoided = search.unavoided(part)
+            unavoided = search.unavoided(part.need)
             yield "an earlier failure there", unavoided | ~room.table.named(search.shape.avoid)
             yield "being set aside", unavoided
     if room.account.exclusive:

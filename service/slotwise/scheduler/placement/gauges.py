@@ -156,6 +156,18 @@ class SlotsFree:
 
 
 @dataclass(frozen=True, slots=True)
+class SlotsElsewhere:
+    """The free slots of the accepting hosts that a job does not avoid."""
+
+    avoided: tuple[str, ...]
+
+    def read(self, supply: Supply) -> float:
+        table = supply.pool.table
+        others = table.accepting & ~table.named(self.avoided)
+        return float(np.maximum(supply.least_free(SLOTS)[others], 0).sum())
+
+
+@dataclass(frozen=True, slots=True)
 class HostGauge:
     """The base of the gauges that read one resource on a choice of hosts."""
 

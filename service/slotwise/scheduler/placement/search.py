@@ -208,7 +208,7 @@ class Search:
             if room.table.with_windows and self.windows:
                 mask = mask & self.clear_of_windows()
             if self.shape.avoid or room.table.set_aside:
-                mask = mask & self.unavoided(part)
+                mask = mask & self.unavoided(part.need)
         if room.account.exclusive:
             mask = mask & room.vacant()
         if room.account.by_host:
@@ -220,7 +220,7 @@ class Search:
         start_ms = table.now_ms if self.start_ms is None else self.start_ms
         return table.calendar.clear_for(start_ms, self.shape.time_limit_ms)
 
-    def unavoided(self, part: Part) -> Mask:
+    def unavoided(self, need: Need) -> Mask:
         """The hosts that are left without those on which it failed and those that are set aside.
 
         The answer does not depend on the load or the time, so no wait ends unnoticed by it.
@@ -228,8 +228,8 @@ class Search:
         if self.allowed is not None:
             return self.allowed
         if self.plugins.vetoes or self.plugins.splits_its_own_way:
-            return self._find_unavoided(part.need)
-        return self.room.table.until_change(self.shape, lambda: self._find_unavoided(part.need))
+            return self._find_unavoided(need)
+        return self.room.table.until_change(self.shape, lambda: self._find_unavoided(need))
 
     def _find_unavoided(self, need: Need) -> Mask:
         """Leaves out as many of those hosts as it can, with the rest still able to hold it."""

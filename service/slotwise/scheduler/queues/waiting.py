@@ -4,7 +4,8 @@ import math
 
 from slotwise.scheduler.placement.demand import Demand, demand_of, own_quota_for
 from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect, Until
-from slotwise.scheduler.placement.gauges import Supply, ThrottleLeft
+from slotwise.scheduler.placement.gauges import SlotsElsewhere, Supply, ThrottleLeft
+from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.index import WaitIndex
@@ -128,6 +129,7 @@ class Waiting:
     def _index(self, group: Group, until: Until, *, few: bool) -> None:
         """Gives the group the rows that it should have now, unless it has them."""
         key, whole = group.key, False
+        avoided: tuple[str, ...] = ()
         if until is Until.THROTTLE:
             demands = [Demand([(ThrottleLeft(key.array, key.throttle), 1)])]
         elif few:
@@ -135,17 +137,33 @@ class Waiting:
             demands = [each.first_unmet(supply) or Demand() for each in self._demands(group)]
         else:
             demands, whole = self._demands(group), True
+            if avoided := self._avoided(group):
+                demands = [
+                    demand._replace(room=[*demand.room, (SlotsElsewhere(avoided), option.slots)])
+                    for demand, option in zip(demands, group.need.options, strict=True)
+                ]
         if demands is group.indexed or (demands == group.indexed and not whole):
             return
         if group.is_parked:
             self._forget(group)
         group.is_parked, group.indexed = True, demands
+        if avoided:
+            self._until_resize[group] = None  # It may then avoid fewer hosts.
         if whole and any(demand.scarcity for demand in demands):
             self.restless.setdefault(group.queue, set()).add(group)
         reclaims = group.queue.config.reclaim
         own_quota = own_quota_for(group.account, group.need) if reclaims else ()
         limit_ms = (key.shape.time_limit_ms or math.inf) if whole else 0
         self.index.add(group, demands, own_quota, limit_ms)
+
+    def _avoided(self, group: Group) -> tuple[str, ...]:
+        """The hosts that the group keeps off until the farm next changes."""
+        table, shape, plugins = self._pool.table, group.key.shape, self._plugins
+        if not (shape.avoid or table.set_aside) or plugins.vetoes or plugins.splits_its_own_way:
+            return ()
+        search = Search(shape, self._pool.room(group.account), plugins)
+        columns = (~search.unavoided(group.need)).nonzero()[0]
+        return tuple(table.names[at] for at in columns.tolist())
 
     def _demands(self, group: Group) -> list[Demand]:
         if group.demands is None:
