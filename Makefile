@@ -8,6 +8,8 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 TEST_WORKERS ?= 4
 INTEROP_WORKERS ?= 3
 CONDA_TOOLS = grpcurl docker-compose kubernetes-client kubernetes-server etcd minio-server
+WORKFLOW_TOOLS = snakemake snakemake-executor-plugin-lsf snakemake-executor-plugin-slurm \
+	dask-jobqueue parsl psij-python toil submitit
 PYTHONS = 3.11 3.12 3.13 3.14
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
@@ -17,7 +19,7 @@ INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # A file's tests share a process, and so its farms. tests/conftest.py puts the long files first.
 PYTEST = .venv/bin/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: hello test interop lint protos tools pythons mpis bench constraints
+.PHONY: hello test interop lint protos tools pythons mpis workflow-tools bench constraints
 
 hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
@@ -26,7 +28,7 @@ test: .venv/.installed-dev tools
 	$(PYTEST) --numprocesses $(TEST_WORKERS) $(ARGS)
 
 # The tests that need other people's heavy programs, or other Pythons.
-interop: .venv/.installed-dev tools pythons mpis
+interop: .venv/.installed-dev tools pythons mpis workflow-tools
 	$(PYTEST) --numprocesses $(INTEROP_WORKERS) tests/interop $(ARGS)
 
 lint: .venv/.installed-dev
@@ -49,6 +51,8 @@ tools: $(CONDA_STAMP) .tools/buildgrid/.installed
 pythons: $(PYTHONS:%=.tools/python-%/.complete)
 
 mpis: .tools/mpich/.complete .tools/openmpi/.complete
+
+workflow-tools: .tools/workflows/.installed
 
 # Moves every pin to the newest release that pyproject.toml allows.
 constraints: | .venv/bin/python
@@ -85,4 +89,11 @@ $(CONDA_STAMP): | .venv/.installed-dev
 .tools/buildgrid/.installed: | .venv/bin/python
 	.venv/bin/python -m venv .tools/buildgrid
 	.tools/buildgrid/bin/pip install --quiet --no-compile buildgrid==0.4.4
+	touch $@
+
+# They run on the oldest Python that is supported, whichever one .venv has, so one set of pins fits.
+.tools/workflows/.installed: tests/interop/workflows/constraints.txt | .tools/python-3.11/.complete
+	.tools/python-3.11/bin/python -m venv --clear --without-pip $(@D)
+	.venv/bin/python -m pip --python $(@D)/bin/python install --quiet --no-compile \
+		--constraint $< $(WORKFLOW_TOOLS)
 	touch $@

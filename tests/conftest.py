@@ -7,6 +7,7 @@ pytest_plugins = ["tests.support.databases", "tests.support.farm", "tests.suppor
 _LONGEST = (
     "interop/test_pythons.py",
     "interop/test_installing.py",
+    "interop/test_lsf_tools.py",
     "interop/test_real_log.py",
     "interop/test_joining.py",
     "interop/test_in_chromium.py",
