@@ -29,7 +29,15 @@ Messages = recording_pb2.Recording
 FARM = load_farm("resources: {lic: {shared: 2}}\nlimits: {l: {per: host, max: {slots: 75%}}}")
 SHAPE = Shape("rusage[lic=1]", 1, 2, (("os", ("a", "b")),), "h", ("g",), "q", "n", "u", 5, True)
 JOB = Job("id", SHAPE, "task", 7, 8, 9, "array", 3, 2, 11)
-HOST = Host("h", {"slots": 4}, {"os": ("a",)}, accepting=False)
+HOST = Host(
+    "h",
+    {"slots": 4},
+    {"os": ("a",)},
+    accepting=False,
+    windows=(events.Window(5, 9, "fans"),),
+    set_aside=True,
+    set_aside_for=("ann",),
+)
 SHARE = HostShare("h", (Record("gpu", 1),), (("gpu", (3,)),))
 RUNNING = events.RunningJob(JOB, Allocation((SHARE,), (Record("lic", 1),)), 4, "other", ("g",))
 SNAPSHOT = events.Snapshot(FARM, (HOST,), (JOB,), (RUNNING,), ("q",), {"lic": 1}, {"k": [1.5]})
