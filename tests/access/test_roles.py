@@ -84,6 +84,8 @@ API = {
     "Files/UploadFiles": USERS | BOTS,
     "Files/DownloadFiles": USERS | BOTS,
     "Files/AddFileList": USERS,
+    "Files/ListCarriedFiles": BOTS,
+    "Files/SaveCheckpoint": BOTS,
     "Admin/MoveToStore": ADMIN,
     "Admin/FindBackend": ANY_TOKEN,
     "Admin/GetCaller": ANY_TOKEN,

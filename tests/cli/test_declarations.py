@@ -36,6 +36,9 @@ EXAMPLES = {
     o.Gpus: ("0.50", 0.5),
     o.Pairs: ("os=Linux", {"os": "Linux"}),
     o.Dependencies: ("12", "12"),
+    o.Sources: ("12", "12"),
+    o.NamedPaths: ("pip=a/b", {"pip": "a/b"}),
+    o.ScratchPath: ("a", "a"),
     o.Directory: ("a", "a"),
     o.StreamPath: ("a", "a"),
     o.Deferred: ("a", ["a"]),
@@ -89,7 +92,7 @@ def test_gpus_join_the_request_and_a_slice_overrides_each_apart():
 
 
 def test_every_field_that_a_submitter_can_set_has_an_option():
-    fields = {one.name for one in Task.DESCRIPTOR.fields if one.number < Task.ID_FIELD_NUMBER}
+    fields = {one.name for one in Task.DESCRIPTOR.fields if one.number not in range(50, 100)}
     set_by_the_client = {"command", "submit_dir", "submit_dir_stamp", "submit_env", "umask"}
     for_front_ends = {"env_templates", "make_cwd"}
     fields.remove("begin_after")  # It is the other form of `begin_time`.

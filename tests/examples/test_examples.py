@@ -57,7 +57,7 @@ def code_blocks(page, language):
 
 
 def test_the_programs_on_the_python_page_run(two_hosts):
-    blocking, asynchronous = (
+    blocking, asynchronous, functions = (
         subprocess.check_output([sys.executable, "-c", code], env=two_hosts.env(), text=True)
         for code in code_blocks("python.md", "python")
     )
@@ -65,6 +65,7 @@ def test_the_programs_on_the_python_page_run(two_hosts):
         ["True", n] for n in "246"
     ]
     assert asynchronous == "stdout b'hello\\n'\n"
+    assert functions == "[1, 8, 27]\n"
 
 
 def test_the_task_file_in_the_manual_is_accepted(slotwise):

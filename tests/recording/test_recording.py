@@ -28,6 +28,7 @@ Messages = recording_pb2.Recording
 
 FARM = load_farm("resources: {lic: {shared: 2}}\nlimits: {l: {per: host, max: {slots: 75%}}}")
 SHAPE = Shape("rusage[lic=1]", 1, 2, (("os", ("a", "b")),), "h", ("g",), "q", "n", "u", 5, True)
+SHAPE = dataclasses.replace(SHAPE, preferences=(("cache", ("c",)),))
 JOB = Job("id", SHAPE, "task", 7, 8, 9, "array", 3, 2, 11)
 HOST = Host(
     "h",

@@ -45,3 +45,11 @@ def test_a_host_is_set_aside_for_some_users_or_for_all_and_never_strands_a_job()
     assert pool.place(user="bo") is None
     pool.apply(HostSet(bad))
     assert len(pool.started()) == 2
+
+
+def test_a_preference_ranks_the_hosts_that_have_room_and_never_makes_a_job_wait():
+    has = {"none": (), "one": ("a",), "two": ("b", "a")}
+    pool = Driver(hosts={name: {"slots": 1, "labels": {"has": has[name]}} for name in has})
+    preferences = (("has", ("a",)), ("has", ("b",)), ("unknown", ("c",)))
+    placed = [pool.place(preferences=preferences) for _ in has]
+    assert placed == [{"two": 1}, {"one": 1}, {"none": 1}]

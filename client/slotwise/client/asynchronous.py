@@ -186,6 +186,17 @@ class AsyncClient:
             await attach_inputs(self._calls, with_inputs, self._on_notice)
         return messages
 
+    async def upload(self, contents: Iterable[tuple[str, bytes]]) -> list[File]:
+        """Stores each pair of a path and its content. Returns entries for a message's `inputs`."""
+        from slotwise.client.shipping import Shipment
+
+        shipment = Shipment(self._calls)
+        files = await asyncio.to_thread(
+            lambda: [shipment.describe_content(*one) for one in contents]
+        )
+        await shipment.upload(files)
+        return files
+
     async def user_name(self) -> str:
         """The name on this client's token, which owns the tasks that it submits."""
         from google.protobuf.empty_pb2 import Empty

@@ -189,6 +189,7 @@ class Client:
             self._channel.close()
 
     prepare = _blocking(AsyncClient.prepare)
+    upload = _blocking(AsyncClient.upload)
     submit = _blocking(AsyncClient.submit)
     enqueue = _blocking(AsyncClient.enqueue)
     submit_many = _blocking(AsyncClient.submit_many)

@@ -48,6 +48,18 @@ class BatchError(SlotwiseError):
         self.results = results
 
 
+class FunctionError(Exception):
+    """A function's task gave neither its value nor its exception."""
+
+    def __init__(self, task_id: str, cause: str) -> None:
+        super().__init__(task_id, cause)
+        self.task_id = task_id
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"task {self.task_id}: {self.cause}"
+
+
 def from_status(status: status_pb2.Status) -> SlotwiseError:
     from google.rpc import error_details_pb2
 

@@ -24,6 +24,8 @@ from slotwise.common.units import (
 )
 from slotwise.v1.task_pb2 import Dependency
 
+PathLike = str | os.PathLike[str]
+
 _TASK_ID = re.compile(r"[0-9]+(\[[0-9]+\])?")
 _SIGNAL_AND_TIMES = r"(\s*(?:SIG)?RTMIN\+[0-9]+\s*|[^@+]+)(?:@([^@+]+))?(?:\+([^@+]+))?"
 _DEFAULT_WARNING_SECONDS = 60
@@ -352,6 +354,52 @@ class Dependencies(Texts):
         for target in self._texts(value):
             key = "id" if is_task_id(target) else "name"
             message.after.add(**self._kind, **{key: target})
+
+
+class Sources(Dependencies):
+    """Tasks to wait for, whose collected files then join the inputs."""
+
+    def __init__(self, panel: str, help: str) -> None:
+        super().__init__(panel, Dependency.SUCCESS, help)
+        self.label = "Inputs from"
+
+    def store(self, message: Any, value: Any) -> None:
+        before = len(message.after)
+        super().store(message, value)
+        for dependency in message.after[before:]:
+            dependency.passes_files = True
+
+    def show(self, message: Any) -> object:
+        return ", ".join(one.id or one.name for one in message.after if one.passes_files)
+
+
+class NamedPaths(Variables):
+    """Paths in the scratch directory, by name."""
+
+    def from_command_line(self, given: list[str]) -> dict[str, str]:
+        paths: dict[str, str] = {}
+        for text in given:
+            name, _, path = (part.strip() for part in text.partition("="))
+            if not (name and path):
+                raise InputError(f"{self.flags[0]}: write NAME=PATH, not {quoted(text)}")
+            if paths.setdefault(name, path) != path:
+                raise InputError(f"{self.flags[0]}: {quoted(name)} is given two paths")
+        return paths
+
+    def store(self, message: Any, value: Mapping[str, PathLike]) -> None:
+        if not isinstance(value, Mapping):
+            raise InputError(f"{self.name} takes a mapping of names to paths, not {value!r:.60}")
+        super().store(message, {name: os.fspath(path) for name, path in value.items()})
+
+    def show(self, message: Any) -> object:
+        return ", ".join(map("=".join, sorted(getattr(message, self.field).items())))
+
+
+class ScratchPath(Option):
+    """A file or folder in the scratch directory."""
+
+    def store(self, message: Any, value: PathLike) -> None:
+        setattr(message, self.field, os.fspath(value))
 
 
 class Directory(Option):

@@ -91,6 +91,11 @@ class Shipment:
         check_entries(entries)
         return entries
 
+    def describe_content(self, path: str, data: bytes) -> File:
+        sha256 = hashlib.sha256(data).hexdigest()
+        self._sources[sha256] = data
+        return File(path=path, sha256=sha256, size_bytes=len(data))
+
     async def upload_list(self, entries: Sequence[File]) -> File:
         """Returns the one input that stands for these. A repeat costs a single small call."""
         data = FileList(files=entries).SerializeToString(deterministic=True)

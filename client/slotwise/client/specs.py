@@ -55,7 +55,7 @@ class SliceSpec:
 class TaskSpec(SliceSpec):
     """A command and how to run it. Each field is the `slotwise submit` option of that name."""
 
-    command: Sequence[str]
+    command: Sequence[str] = ()
     _: KW_ONLY
     name: Annotated[str, o.Text(None, "NAME", "A name to list it by.")] = ""
     tags: Annotated[Strings, o.Texts(
@@ -132,10 +132,21 @@ class TaskSpec(SliceSpec):
     cwd: Annotated[PathLike, o.Directory(WORLD, "DIR", "Run here; the bot must have it.")] = ""
     inputs: Annotated[PathLike | Sequence[PathLike], o.Deferred(
         WORLD, "PATH", "Ship a file or folder to a scratch directory.", flags="--input")] = ()
+    input_from: Annotated[Strings, o.Sources(
+        WORLD, "Start once it has succeeded, with the files that it collected.")] = ()
     exclude: Annotated[Strings, o.Texts(
         WORLD, "GLOB", "Leave these out of input folders.", label="Excluded")] = ()
     collect: Annotated[Strings, o.Texts(
         WORLD, "GLOB", "Keep these files for `slotwise fetch`.", label="Collects")] = ()
+    reuse: Annotated[bool, o.Switch(
+        WORLD, "If an identical task of yours has succeeded, take its result.",
+        label="Reuse")] = False
+    caches: Annotated[Mapping[str, PathLike], o.NamedPaths(
+        WORLD, "NAME=PATH", "A folder that the bot keeps between your tasks; repeatable.",
+        flags="--cache", label="Caches")] = field(default_factory=dict)
+    checkpoint: Annotated[PathLike, o.ScratchPath(
+        WORLD, "PATH", "Save this if an attempt ends early, and put it back for the next.",
+        label="Checkpoint")] = ""
     output: Annotated[PathLike, o.StreamPath(
         WORLD, "PATH", "Also write stdout here; %J is the id, %I the index.",
         field="stdout_file", label="Stdout file")] = ""
@@ -190,12 +201,13 @@ def to_message(spec: TaskSpec, token: str = "") -> Task:
         raise InputError(f"{given} is not UTF-8, as all of a task's text must be") from None
     if not spec.slices and shared.ByteSize():
         task.slices.append(shared)
-    if not spec.inputs:
+    in_scratch = spec.inputs or spec.input_from or spec.caches or spec.checkpoint
+    if not in_scratch:
         stamp_directory(task.submit_dir_stamp, () if spec.cwd else spec.command)
     task.umask = current_umask()
     if (export := spec.export.strip().lower()) == "all":
         _export_all(task, token)
-    elif not export and not spec.inputs:
+    elif not export and not in_scratch:
         task.submit_env.update(choosing_variables())
     return task
 

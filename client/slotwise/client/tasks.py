@@ -1,11 +1,10 @@
 """Reading the tasks and output that the server sends."""
 
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.suspension import SUSPENDED, shown_state
-from slotwise.v1.task_pb2 import File, Task
+from slotwise.v1.task_pb2 import Task
 
 STATE_NAMES = [name for name, number in Task.State.items() if number]
 
@@ -43,14 +42,6 @@ def state_name(task: Task) -> str:
 def is_array(task: Task) -> bool:
     """Whether this is a whole array, and not one of its elements."""
     return bool(task.array) and "[" not in task.id
-
-
-def by_folder(collected: Iterable[File]) -> dict[str, list[File]]:
-    """The files under the folders that they are fetched to: `rankN` if several ranks have any."""
-    folders: dict[str, list[File]] = {}
-    for file in sorted(collected, key=lambda file: file.rank):
-        folders.setdefault(f"rank{file.rank}", []).append(file)
-    return {"": folders.popitem()[1]} if len(folders) == 1 else folders
 
 
 def parse_state(text: str) -> Task.State.ValueType:

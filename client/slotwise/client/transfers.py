@@ -10,7 +10,6 @@ import grpc
 
 from slotwise.client.calls import Calls
 from slotwise.client.retries import CallBackoff
-from slotwise.client.tasks import by_folder
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import (
     SMALL_FILE_BYTES,
@@ -19,6 +18,7 @@ from slotwise.common.files import (
     relative_path,
     write_under,
 )
+from slotwise.common.scratch import by_folder
 from slotwise.v1 import files_pb2 as pb
 from slotwise.v1.files_pb2_grpc import FilesStub
 from slotwise.v1.task_pb2 import File

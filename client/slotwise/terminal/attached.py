@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from slotwise.client import Client, SlotwiseError, Task, has_ended, succeeded, task_filter
-from slotwise.client.tasks import by_folder, is_array
+from slotwise.client.tasks import is_array
+from slotwise.common.scratch import by_folder
 from slotwise.terminal.console import own_terminal
 from slotwise.terminal.describe import detail, outcome, some_of
 from slotwise.terminal.interactive import converse, pass_stdin
@@ -125,6 +126,8 @@ def _report(task: Task, *, is_alone: bool) -> None:
     """Says only what the command's own output and exit code do not."""
     if task.attempts and is_alone:
         say_where_it_ran(task)
+        if source := task.attempts[-1].reused_from:
+            say(f"Task {task.id} ran nothing: it reused the result of task {source}.")
         if collected := task.attempts[-1].collected:
             folders = some_of(sorted(filter(None, by_folder(collected))))
             where = f", into the folders {folders}" if folders else ""

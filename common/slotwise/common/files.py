@@ -92,7 +92,7 @@ def write_under(
     """
     *parents, name = relative_path(path).split("/")
     partial = f".slotwise-{os.urandom(8).hex()}"
-    with _descend(folder, parents) as parent:
+    with descend(folder, parents) as parent:
         flags, mode = os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666
         try:
             with open(os.open(partial, flags, mode, dir_fd=parent), "w+b") as file:
@@ -107,13 +107,14 @@ def write_under(
 
 
 @contextmanager
-def _descend(folder: Path, names: list[str]) -> Iterator[int]:
-    """A descriptor of the folder that `names` lead to, which is made if need be."""
+def descend(folder: Path, names: list[str], *, make: bool = True) -> Iterator[int]:
+    """A descriptor of the folder that `names` lead to, through no link. `make` makes it."""
     current = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in names:
             with suppress(FileExistsError):
-                os.mkdir(name, dir_fd=current)
+                if make:
+                    os.mkdir(name, dir_fd=current)
             try:
                 child = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=current)
             except NotADirectoryError:

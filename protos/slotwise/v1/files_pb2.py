@@ -23,39 +23,48 @@ _sym_db = _symbol_database.Default()
 
 
 from slotwise.v1 import attempts_pb2 as slotwise_dot_v1_dot_attempts__pb2
+from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/files.proto\x12\x0bslotwise.v1\x1a\x1aslotwise/v1/attempts.proto\"*\n\x17\x46indMissingFilesRequest\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\"[\n\x18\x46indMissingFilesResponse\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\x12\x16\n\x0emax_file_bytes\x18\x02 \x01(\x03\x12\x16\n\x0emax_task_bytes\x18\x03 \x01(\x03\"o\n\x11UploadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12(\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x12UploadFileResponse\"b\n\x13\x44ownloadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rattempt_token\x18\x03 \x01(\t\x12\x13\n\x0blist_sha256\x18\x04 \x01(\t\"\x19\n\tFileChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"+\n\x0b\x46ileContent\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"g\n\x12UploadFilesRequest\x12\'\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x18.slotwise.v1.FileContent\x12(\n\x07\x61ttempt\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\"d\n\x14\x44ownloadFilesRequest\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rattempt_token\x18\x03 \x01(\t\x12\x13\n\x0blist_sha256\x18\x04 \x01(\t\"@\n\x15\x44ownloadFilesResponse\x12\'\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x18.slotwise.v1.FileContent\"$\n\x12\x41\x64\x64\x46ileListRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"\x15\n\x13\x41\x64\x64\x46ileListResponse2\x80\x04\n\x05\x46iles\x12_\n\x10\x46indMissingFiles\x12$.slotwise.v1.FindMissingFilesRequest\x1a%.slotwise.v1.FindMissingFilesResponse\x12O\n\nUploadFile\x12\x1e.slotwise.v1.UploadFileRequest\x1a\x1f.slotwise.v1.UploadFileResponse(\x01\x12J\n\x0c\x44ownloadFile\x12 .slotwise.v1.DownloadFileRequest\x1a\x16.slotwise.v1.FileChunk0\x01\x12O\n\x0bUploadFiles\x12\x1f.slotwise.v1.UploadFilesRequest\x1a\x1f.slotwise.v1.UploadFileResponse\x12V\n\rDownloadFiles\x12!.slotwise.v1.DownloadFilesRequest\x1a\".slotwise.v1.DownloadFilesResponse\x12P\n\x0b\x41\x64\x64\x46ileList\x12\x1f.slotwise.v1.AddFileListRequest\x1a .slotwise.v1.AddFileListResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotwise/v1/files.proto\x12\x0bslotwise.v1\x1a\x1aslotwise/v1/attempts.proto\x1a\x16slotwise/v1/task.proto\"*\n\x17\x46indMissingFilesRequest\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\"[\n\x18\x46indMissingFilesResponse\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\x12\x16\n\x0emax_file_bytes\x18\x02 \x01(\x03\x12\x16\n\x0emax_task_bytes\x18\x03 \x01(\x03\"o\n\x11UploadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12(\n\x07\x61ttempt\x18\x03 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x12UploadFileResponse\"b\n\x13\x44ownloadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rattempt_token\x18\x03 \x01(\t\x12\x13\n\x0blist_sha256\x18\x04 \x01(\t\"\x19\n\tFileChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"+\n\x0b\x46ileContent\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"g\n\x12UploadFilesRequest\x12\'\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x18.slotwise.v1.FileContent\x12(\n\x07\x61ttempt\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\"d\n\x14\x44ownloadFilesRequest\x12\x0f\n\x07sha256s\x18\x01 \x03(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rattempt_token\x18\x03 \x01(\t\x12\x13\n\x0blist_sha256\x18\x04 \x01(\t\"@\n\x15\x44ownloadFilesResponse\x12\'\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x18.slotwise.v1.FileContent\"$\n\x12\x41\x64\x64\x46ileListRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"\x15\n\x13\x41\x64\x64\x46ileListResponse\"C\n\x17ListCarriedFilesRequest\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\"X\n\x0c\x43\x61rriedFiles\x12!\n\x06passed\x18\x01 \x03(\x0b\x32\x11.slotwise.v1.File\x12%\n\ncheckpoint\x18\x02 \x03(\x0b\x32\x11.slotwise.v1.File\"c\n\x15SaveCheckpointRequest\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12 \n\x05\x66iles\x18\x02 \x03(\x0b\x32\x11.slotwise.v1.File\"\x18\n\x16SaveCheckpointResponse2\xb2\x05\n\x05\x46iles\x12_\n\x10\x46indMissingFiles\x12$.slotwise.v1.FindMissingFilesRequest\x1a%.slotwise.v1.FindMissingFilesResponse\x12O\n\nUploadFile\x12\x1e.slotwise.v1.UploadFileRequest\x1a\x1f.slotwise.v1.UploadFileResponse(\x01\x12J\n\x0c\x44ownloadFile\x12 .slotwise.v1.DownloadFileRequest\x1a\x16.slotwise.v1.FileChunk0\x01\x12O\n\x0bUploadFiles\x12\x1f.slotwise.v1.UploadFilesRequest\x1a\x1f.slotwise.v1.UploadFileResponse\x12V\n\rDownloadFiles\x12!.slotwise.v1.DownloadFilesRequest\x1a\".slotwise.v1.DownloadFilesResponse\x12P\n\x0b\x41\x64\x64\x46ileList\x12\x1f.slotwise.v1.AddFileListRequest\x1a .slotwise.v1.AddFileListResponse\x12U\n\x10ListCarriedFiles\x12$.slotwise.v1.ListCarriedFilesRequest\x1a\x19.slotwise.v1.CarriedFiles0\x01\x12Y\n\x0eSaveCheckpoint\x12\".slotwise.v1.SaveCheckpointRequest\x1a#.slotwise.v1.SaveCheckpointResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotwise.v1.files_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINDMISSINGFILESREQUEST']._serialized_start=68
-  _globals['_FINDMISSINGFILESREQUEST']._serialized_end=110
-  _globals['_FINDMISSINGFILESRESPONSE']._serialized_start=112
-  _globals['_FINDMISSINGFILESRESPONSE']._serialized_end=203
-  _globals['_UPLOADFILEREQUEST']._serialized_start=205
-  _globals['_UPLOADFILEREQUEST']._serialized_end=316
-  _globals['_UPLOADFILERESPONSE']._serialized_start=318
-  _globals['_UPLOADFILERESPONSE']._serialized_end=338
-  _globals['_DOWNLOADFILEREQUEST']._serialized_start=340
-  _globals['_DOWNLOADFILEREQUEST']._serialized_end=438
-  _globals['_FILECHUNK']._serialized_start=440
-  _globals['_FILECHUNK']._serialized_end=465
-  _globals['_FILECONTENT']._serialized_start=467
-  _globals['_FILECONTENT']._serialized_end=510
-  _globals['_UPLOADFILESREQUEST']._serialized_start=512
-  _globals['_UPLOADFILESREQUEST']._serialized_end=615
-  _globals['_DOWNLOADFILESREQUEST']._serialized_start=617
-  _globals['_DOWNLOADFILESREQUEST']._serialized_end=717
-  _globals['_DOWNLOADFILESRESPONSE']._serialized_start=719
-  _globals['_DOWNLOADFILESRESPONSE']._serialized_end=783
-  _globals['_ADDFILELISTREQUEST']._serialized_start=785
-  _globals['_ADDFILELISTREQUEST']._serialized_end=821
-  _globals['_ADDFILELISTRESPONSE']._serialized_start=823
-  _globals['_ADDFILELISTRESPONSE']._serialized_end=844
-  _globals['_FILES']._serialized_start=847
-  _globals['_FILES']._serialized_end=1359
+  _globals['_FINDMISSINGFILESREQUEST']._serialized_start=92
+  _globals['_FINDMISSINGFILESREQUEST']._serialized_end=134
+  _globals['_FINDMISSINGFILESRESPONSE']._serialized_start=136
+  _globals['_FINDMISSINGFILESRESPONSE']._serialized_end=227
+  _globals['_UPLOADFILEREQUEST']._serialized_start=229
+  _globals['_UPLOADFILEREQUEST']._serialized_end=340
+  _globals['_UPLOADFILERESPONSE']._serialized_start=342
+  _globals['_UPLOADFILERESPONSE']._serialized_end=362
+  _globals['_DOWNLOADFILEREQUEST']._serialized_start=364
+  _globals['_DOWNLOADFILEREQUEST']._serialized_end=462
+  _globals['_FILECHUNK']._serialized_start=464
+  _globals['_FILECHUNK']._serialized_end=489
+  _globals['_FILECONTENT']._serialized_start=491
+  _globals['_FILECONTENT']._serialized_end=534
+  _globals['_UPLOADFILESREQUEST']._serialized_start=536
+  _globals['_UPLOADFILESREQUEST']._serialized_end=639
+  _globals['_DOWNLOADFILESREQUEST']._serialized_start=641
+  _globals['_DOWNLOADFILESREQUEST']._serialized_end=741
+  _globals['_DOWNLOADFILESRESPONSE']._serialized_start=743
+  _globals['_DOWNLOADFILESRESPONSE']._serialized_end=807
+  _globals['_ADDFILELISTREQUEST']._serialized_start=809
+  _globals['_ADDFILELISTREQUEST']._serialized_end=845
+  _globals['_ADDFILELISTRESPONSE']._serialized_start=847
+  _globals['_ADDFILELISTRESPONSE']._serialized_end=868
+  _globals['_LISTCARRIEDFILESREQUEST']._serialized_start=870
+  _globals['_LISTCARRIEDFILESREQUEST']._serialized_end=937
+  _globals['_CARRIEDFILES']._serialized_start=939
+  _globals['_CARRIEDFILES']._serialized_end=1027
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1029
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1128
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_start=1130
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_end=1154
+  _globals['_FILES']._serialized_start=1157
+  _globals['_FILES']._serialized_end=1847
 # @@protoc_insertion_point(module_scope)

@@ -65,6 +65,16 @@ class FilesStub:
                 request_serializer=slotwise_dot_v1_dot_files__pb2.AddFileListRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_files__pb2.AddFileListResponse.FromString,
                 _registered_method=True)
+        self.ListCarriedFiles = channel.unary_stream(
+                '/slotwise.v1.Files/ListCarriedFiles',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.ListCarriedFilesRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.CarriedFiles.FromString,
+                _registered_method=True)
+        self.SaveCheckpoint = channel.unary_unary(
+                '/slotwise.v1.Files/SaveCheckpoint',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.FromString,
+                _registered_method=True)
 
 
 class FilesServicer:
@@ -111,6 +121,21 @@ class FilesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCarriedFiles(self, request, context):
+        """For a bot: what its running attempt gets beyond the task's `inputs`, in pages. It may then
+        download those files. FAILED_PRECONDITION if they can't be put together.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveCheckpoint(self, request, context):
+        """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FilesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -143,6 +168,16 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.AddFileList,
                     request_deserializer=slotwise_dot_v1_dot_files__pb2.AddFileListRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_files__pb2.AddFileListResponse.SerializeToString,
+            ),
+            'ListCarriedFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListCarriedFiles,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.ListCarriedFilesRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.CarriedFiles.SerializeToString,
+            ),
+            'SaveCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveCheckpoint,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -308,6 +343,60 @@ class Files:
             '/slotwise.v1.Files/AddFileList',
             slotwise_dot_v1_dot_files__pb2.AddFileListRequest.SerializeToString,
             slotwise_dot_v1_dot_files__pb2.AddFileListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCarriedFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/slotwise.v1.Files/ListCarriedFiles',
+            slotwise_dot_v1_dot_files__pb2.ListCarriedFilesRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.CarriedFiles.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Files/SaveCheckpoint',
+            slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

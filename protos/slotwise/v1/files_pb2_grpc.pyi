@@ -44,6 +44,12 @@ class FilesStub:
     """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
     has uploaded the list and every file in it. Idempotent, and quick the second time.
     """
+    ListCarriedFiles: _grpc.UnaryStreamMultiCallable[_files_pb2.ListCarriedFilesRequest, _files_pb2.CarriedFiles]
+    """For a bot: what its running attempt gets beyond the task's `inputs`, in pages. It may then
+    download those files. FAILED_PRECONDITION if they can't be put together.
+    """
+    SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_files_pb2.SaveCheckpointRequest, _files_pb2.SaveCheckpointResponse]
+    """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
 
 @_typing.type_check_only
 class FilesAsyncStub(FilesStub):
@@ -61,6 +67,12 @@ class FilesAsyncStub(FilesStub):
     """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
     has uploaded the list and every file in it. Idempotent, and quick the second time.
     """
+    ListCarriedFiles: _aio.UnaryStreamMultiCallable[_files_pb2.ListCarriedFilesRequest, _files_pb2.CarriedFiles]  # type: ignore[assignment]
+    """For a bot: what its running attempt gets beyond the task's `inputs`, in pages. It may then
+    download those files. FAILED_PRECONDITION if they can't be put together.
+    """
+    SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_files_pb2.SaveCheckpointRequest, _files_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
+    """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
 
 class FilesServicer(metaclass=_abc_1.ABCMeta):
     """Inputs and collected results, stored by content."""
@@ -111,5 +123,23 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         """Lets the caller's tasks name an uploaded `FileList` as their input. NOT_FOUND until the caller
         has uploaded the list and every file in it. Idempotent, and quick the second time.
         """
+
+    @_abc_1.abstractmethod
+    def ListCarriedFiles(
+        self,
+        request: _files_pb2.ListCarriedFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_files_pb2.CarriedFiles], _abc.AsyncIterator[_files_pb2.CarriedFiles]]:
+        """For a bot: what its running attempt gets beyond the task's `inputs`, in pages. It may then
+        download those files. FAILED_PRECONDITION if they can't be put together.
+        """
+
+    @_abc_1.abstractmethod
+    def SaveCheckpoint(
+        self,
+        request: _files_pb2.SaveCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.SaveCheckpointResponse, _abc.Awaitable[_files_pb2.SaveCheckpointResponse]]:
+        """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
 
 def add_FilesServicer_to_server(servicer: FilesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

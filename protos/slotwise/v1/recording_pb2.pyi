@@ -319,6 +319,7 @@ class Recording(_message.Message):
         TIME_LIMIT_MS_FIELD_NUMBER: _builtins.int
         EXCLUSIVE_FIELD_NUMBER: _builtins.int
         LIKE_FIELD_NUMBER: _builtins.int
+        PREFERENCES_FIELD_NUMBER: _builtins.int
         request: _builtins.str
         min_slots: _builtins.int
         max_slots: _builtins.int
@@ -334,6 +335,8 @@ class Recording(_message.Message):
         def constraints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Label]: ...
         @_builtins.property
         def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        @_builtins.property
+        def preferences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Label]: ...
         def __init__(
             self,
             *,
@@ -349,10 +352,11 @@ class Recording(_message.Message):
             time_limit_ms: _builtins.int = ...,
             exclusive: _builtins.bool = ...,
             like: _builtins.int | None = ...,
+            preferences: _abc.Iterable[Global___Recording.Label] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_like", b"_like", "like", b"like"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_like", b"_like", "avoid", b"avoid", "constraints", b"constraints", "exclusive", b"exclusive", "host", b"host", "like", b"like", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "request", b"request", "time_limit_ms", b"time_limit_ms", "user", b"user"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_like", b"_like", "avoid", b"avoid", "constraints", b"constraints", "exclusive", b"exclusive", "host", b"host", "like", b"like", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "preferences", b"preferences", "queue", b"queue", "request", b"request", "time_limit_ms", b"time_limit_ms", "user", b"user"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__like: _TypeAlias = _typing.Literal["like"]  # noqa: Y015
         _WhichOneofArgType__like: _TypeAlias = _typing.Literal["_like", b"_like"]  # noqa: Y015

@@ -43,6 +43,7 @@ class Demand(_message.Message):
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_SLICE_FIELD_NUMBER: _builtins.int
     BEGIN_TIME_FIELD_NUMBER: _builtins.int
+    PREFERENCES_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     """In LSF's resource requirement syntax."""
     min_slots: _builtins.int
@@ -78,6 +79,10 @@ class Demand(_message.Message):
     def begin_time(self) -> _timestamp_pb2.Timestamp:
         """It may not start before this."""
 
+    @_builtins.property
+    def preferences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is a property of a bot, as `KEY=VALUE`. Of the bots with room, it prefers those with most."""
+
     def __init__(
         self,
         *,
@@ -97,10 +102,11 @@ class Demand(_message.Message):
         exclusive: _builtins.bool = ...,
         left_out_slice: _builtins.int | None = ...,
         begin_time: _timestamp_pb2.Timestamp | None = ...,
+        preferences: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "begin_time", b"begin_time", "left_out_slice", b"left_out_slice", "queue_time", b"queue_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "begin_time", b"begin_time", "exclusive", b"exclusive", "left_out_slice", b"left_out_slice", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice", "array_id", b"array_id", "array_throttle", b"array_throttle", "avoid_bots", b"avoid_bots", "backoffs", b"backoffs", "begin_time", b"begin_time", "exclusive", b"exclusive", "left_out_slice", b"left_out_slice", "max_slots", b"max_slots", "min_slots", b"min_slots", "namespace", b"namespace", "preferences", b"preferences", "queue", b"queue", "queue_time", b"queue_time", "request", b"request", "task_id", b"task_id", "time_limit", b"time_limit", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__left_out_slice: _TypeAlias = _typing.Literal["left_out_slice"]  # noqa: Y015
     _WhichOneofArgType__left_out_slice: _TypeAlias = _typing.Literal["_left_out_slice", b"_left_out_slice"]  # noqa: Y015

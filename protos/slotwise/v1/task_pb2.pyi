@@ -177,6 +177,26 @@ class Task(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class CachesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class ArrayCountsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -244,6 +264,9 @@ class Task(_message.Message):
     CPU_LIMIT_FIELD_NUMBER: _builtins.int
     SINGLETON_FIELD_NUMBER: _builtins.int
     MAKE_FOLDERS_FIELD_NUMBER: _builtins.int
+    REUSE_FIELD_NUMBER: _builtins.int
+    CACHES_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -313,8 +336,14 @@ class Task(_message.Message):
     """Wait until the same user's earlier tasks of the same name have ended."""
     make_folders: _builtins.bool
     """Make the folders of `stdout_file` and `stderr_file` if the bot lacks them."""
+    reuse: _builtins.bool
+    """Run nothing if an identical task of the same user has succeeded, and take its result."""
+    checkpoint: _builtins.str
+    """A file or folder in the scratch directory, which is saved when an attempt ends early and put
+    back for the next.
+    """
     id: _builtins.str
-    """The fields from here on are output only.
+    """The fields from 50 to 99 are output only.
 
     A number; for an array's element, such as `12[7]`.
     """
@@ -420,6 +449,12 @@ class Task(_message.Message):
         """The most CPU time that the process tree may use on a host."""
 
     @_builtins.property
+    def caches(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Folders that a bot keeps between the user's tasks: for each name, its path in the scratch
+        directory.
+        """
+
+    @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
@@ -494,6 +529,9 @@ class Task(_message.Message):
         cpu_limit: _duration_pb2.Duration | None = ...,
         singleton: _builtins.bool = ...,
         make_folders: _builtins.bool = ...,
+        reuse: _builtins.bool = ...,
+        caches: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        checkpoint: _builtins.str = ...,
         id: _builtins.str = ...,
         state: Global___Task.State.ValueType = ...,
         user: _builtins.str = ...,
@@ -516,7 +554,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "retry_on", b"retry_on", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "cancel_requested", b"cancel_requested", "collect", b"collect", "command", b"command", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "epilogue", b"epilogue", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "make_folders", b"make_folders", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "prologue", b"prologue", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "retry_on", b"retry_on", "script", b"script", "singleton", b"singleton", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdin_file", b"stdin_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "caches", b"caches", "cancel_requested", b"cancel_requested", "checkpoint", b"checkpoint", "collect", b"collect", "command", b"command", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "epilogue", b"epilogue", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "make_folders", b"make_folders", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "prologue", b"prologue", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "retry_on", b"retry_on", "reuse", b"reuse", "script", b"script", "singleton", b"singleton", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdin_file", b"stdin_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -700,6 +738,7 @@ class Dependency(_message.Message):
     CONDITION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     PAIRED_FIELD_NUMBER: _builtins.int
+    PASSES_FILES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A task, a whole array, or one element."""
     name: _builtins.str
@@ -709,6 +748,10 @@ class Dependency(_message.Message):
     """Dependencies that share a number above zero are alternatives: one of them is enough."""
     paired: _builtins.bool
     """Both tasks are arrays, and each element waits only for the element of its own index."""
+    passes_files: _builtins.bool
+    """What that task collected joins this one's inputs; an array's in folders named by index. Its
+    condition must be SUCCESS, with no group and no pairing.
+    """
     def __init__(
         self,
         *,
@@ -717,10 +760,11 @@ class Dependency(_message.Message):
         condition: Global___Dependency.Condition.ValueType = ...,
         group: _builtins.int = ...,
         paired: _builtins.bool = ...,
+        passes_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "group", b"group", "id", b"id", "name", b"name", "paired", b"paired"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "group", b"group", "id", b"id", "name", b"name", "paired", b"paired", "passes_files", b"passes_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -744,7 +788,7 @@ class File(_message.Message):
         """A symbolic link. It has a `path` and a `target`."""
         LIST: File._Kind.ValueType  # 3
         """Stands for the entries of the `FileList` that is its content; see `AddFileList`. It has no
-        `path`, and is the task's only input.
+        `path`, and is the first of the task's inputs.
         """
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
@@ -758,7 +802,7 @@ class File(_message.Message):
     """A symbolic link. It has a `path` and a `target`."""
     LIST: File.Kind.ValueType  # 3
     """Stands for the entries of the `FileList` that is its content; see `AddFileList`. It has no
-    `path`, and is the task's only input.
+    `path`, and is the first of the task's inputs.
     """
 
     PATH_FIELD_NUMBER: _builtins.int
@@ -1043,6 +1087,8 @@ class Attempt(_message.Message):
     RUN_TIME_FIELD_NUMBER: _builtins.int
     SUSPEND_TIME_FIELD_NUMBER: _builtins.int
     SUSPENDED_FOR_FIELD_NUMBER: _builtins.int
+    REUSED_FROM_FIELD_NUMBER: _builtins.int
+    SAVED_CHECKPOINT_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: Global___Attempt.State.ValueType
@@ -1060,6 +1106,9 @@ class Attempt(_message.Message):
     """The command wrote more than the limit, and the rest was dropped."""
     failed_rank: _builtins.int
     """Of a command that ran on several hosts: the member whose failure ended the attempt."""
+    reused_from: _builtins.str
+    """Nothing ran: it has the files and the output of that task's last attempt."""
+    saved_checkpoint: _builtins.bool
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -1121,10 +1170,12 @@ class Attempt(_message.Message):
         run_time: _duration_pb2.Duration | None = ...,
         suspend_time: _timestamp_pb2.Timestamp | None = ...,
         suspended_for: _duration_pb2.Duration | None = ...,
+        reused_from: _builtins.str = ...,
+        saved_checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "queue_time", b"queue_time", "run_time", b"run_time", "start_time", b"start_time", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_cpu_limit", b"killed_by_cpu_limit", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "run_time", b"run_time", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_failed_rank", b"_failed_rank", "allocation", b"allocation", "bot", b"bot", "collected", b"collected", "cpu_time", b"cpu_time", "end_time", b"end_time", "eviction", b"eviction", "exit_code", b"exit_code", "failed_rank", b"failed_rank", "killed_by_cpu_limit", b"killed_by_cpu_limit", "killed_by_mem_limit", b"killed_by_mem_limit", "message", b"message", "notices", b"notices", "number", b"number", "output_truncated", b"output_truncated", "peak_memory_bytes", b"peak_memory_bytes", "queue_time", b"queue_time", "reused_from", b"reused_from", "run_time", b"run_time", "saved_checkpoint", b"saved_checkpoint", "scratch_dir", b"scratch_dir", "start_time", b"start_time", "state", b"state", "suspend_time", b"suspend_time", "suspended_for", b"suspended_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

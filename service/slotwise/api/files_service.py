@@ -13,7 +13,7 @@ from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Caller, Role
 from slotwise.server.turns import turn
-from slotwise.tasks.files import access, downloads
+from slotwise.tasks.files import access, carried, downloads
 from slotwise.tasks.files.inputs import add_list
 from slotwise.tasks.files.uploads import BatchUpload, StreamedUpload, Upload, find_missing
 from slotwise.tasks.store.tasks import TaskStore
@@ -95,6 +95,21 @@ class FilesService:
             files=(pb.FileContent(sha256=sha256, data=contents[sha256]) for sha256 in hashes)
         )
 
+    @allow(Role.BOT)
+    def list_carried_files(
+        self, request: pb.ListCarriedFilesRequest, call: Call
+    ) -> AsyncIterator[pb.CarriedFiles]:
+        key = _key("attempt.task_id", request.attempt.task_id)
+        return carried.list_carried(self._store, key, request.attempt.attempt_token)
+
+    @allow(Role.BOT)
+    async def save_checkpoint(
+        self, request: pb.SaveCheckpointRequest, call: Call
+    ) -> pb.SaveCheckpointResponse:
+        key = _key("attempt.task_id", request.attempt.task_id)
+        await carried.save_checkpoint(self._store, key, request.attempt, request.files)
+        return pb.SaveCheckpointResponse()
+
     async def _readable(
         self,
         request: pb.DownloadFileRequest | pb.DownloadFilesRequest,
@@ -105,7 +120,7 @@ class FilesService:
         key = _key("task_id", request.task_id)
         list_sha256 = request.list_sha256 and _checked_hash("list_sha256", request.list_sha256)
         if _acts_as_bot(caller, bool(request.attempt_token)):
-            await access.running_attempt(self._store, key, request.attempt_token)
+            await access.running_member(self._store, key, request.attempt_token)
         else:
             await access.check_owner(self._store, key, caller)
         return await downloads.sizes_in_task(self._store, key, hashes, list_sha256)

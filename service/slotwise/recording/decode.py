@@ -149,6 +149,7 @@ def _shape(message: Recording.Shape, like: Shape | None) -> Shape:
         user=message.user,
         time_limit_ms=message.time_limit_ms,
         exclusive=message.exclusive,
+        preferences=_labels(message.preferences),
     )
 
 

@@ -143,6 +143,7 @@ def _shape(shape: Shape) -> Recording.Shape:
         user=shape.user,
         time_limit_ms=shape.time_limit_ms,
         exclusive=shape.exclusive,
+        preferences=_labels(shape.preferences),
     )
 
 

@@ -61,6 +61,8 @@ class Shape:
     """0 for none."""
     exclusive: bool = False
     """Whether the job must have its hosts to itself."""
+    preferences: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Pairs as in `constraints`. They only rank the hosts that have room, by how many hold."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from slotwise.common.dimensions import BOT_KEY, LABEL_PREFIX, parse_dimension
 from slotwise.common.ids import INDEX_MASK, reservation_name
+from slotwise.common.scratch import CACHE_PROPERTY, cache_label
 from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.common.version import VERSION
 from slotwise.remoteworkers.reservations_pb2 import Reservation
@@ -36,6 +37,8 @@ def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
     demand.user = task.user
     demand.namespace = task.namespace
     demand.exclusive = task.exclusive
+    for name in sorted(task.caches) if task.caches else ():
+        demand.preferences.append(f"{CACHE_PROPERTY}={cache_label(task.user, name)}")
 
 
 def _fill_dimensions(reservation: Reservation, part: Slice) -> None:

@@ -38,6 +38,7 @@ async def serve(settings: BotSettings, stop: asyncio.Event) -> None:
             return
         runner = opening.result()
         runner.accounts.advertise_in(worker)
+        runner.work_dir.caches.advertise_in(worker)
         budget = OutputBudget()
         bot = BotLoop(settings, api, worker, runner, budget)
         bot.resume(runner.recover(budget))

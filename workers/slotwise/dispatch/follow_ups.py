@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
+from slotwise.tasks.files.reuse import reuse_or_queue
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions import arrays, dependencies
 from slotwise.tasks.transitions.remap import remap_page
@@ -26,7 +27,9 @@ async def remap(store: TaskStore, items: list[Item]) -> list[Verdict]:
 
 
 async def wake(store: TaskStore, items: list[Item]) -> list[Verdict]:
-    await dependencies.wake(store, {item.task_key for item in items if item.task_key})
+    keys = {item.task_key for item in items if item.task_key}
+    if reusing := await dependencies.wake(store, keys):
+        await reuse_or_queue(store, reusing)
     return [DONE] * len(items)
 
 

@@ -10,8 +10,9 @@ from slotwise.cli.options import IdArgument
 from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.following import canonical_id
 from slotwise.client.specs import OPTIONS
-from slotwise.client.tasks import by_folder, state_name
+from slotwise.client.tasks import state_name
 from slotwise.common.notices import notices_of
+from slotwise.common.scratch import by_folder
 from slotwise.common.suspension import shown_state
 from slotwise.common.units import format_amount, format_duration, format_mebibytes
 from slotwise.terminal import describe
@@ -112,6 +113,7 @@ def _attempt(attempt: Attempt) -> Fields:
         eviction = attempt.eviction
         cause = eviction.Cause.Name(eviction.cause)
         yield "Evicted", cause + (f", for task {eviction.for_task}" if eviction.for_task else "")
+    yield "Result of", attempt.reused_from and f"task {attempt.reused_from}"
     if not attempt.allocation.hosts:
         yield "Host", attempt.bot
     for host in attempt.allocation.hosts:
@@ -129,6 +131,7 @@ def _attempt(attempt: Attempt) -> Fields:
         killed = " (killed by its memory limit)" if attempt.killed_by_mem_limit else ""
         yield "Peak memory", _memory(attempt.peak_memory_bytes) + killed
     yield "Scratch directory", attempt.scratch_dir
+    yield "Checkpoint", "saved" if attempt.saved_checkpoint else None
     for folder, files in by_folder(attempt.collected).items():
         yield f"Collected in {folder}" if folder else "Collected", _files(files)
     for notice in notices_of(attempt):

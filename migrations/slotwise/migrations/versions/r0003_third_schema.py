@@ -22,6 +22,7 @@ def upgrade() -> None:
     _add_objects()
     _add_file_lists()
     _add_deletion()
+    _add_reuse_and_checkpoints()
     _add_suspension_and_moved_time_limits()
     _add_kinds_of_dependency()
     _index_recent_results()
@@ -205,6 +206,18 @@ def _add_file_lists() -> None:
     op.execute("""CREATE TABLE listed_file (
         list_id bigint, sha256 text REFERENCES file, PRIMARY KEY (list_id, sha256))""")
     op.execute("CREATE INDEX listed_file_sha256_idx ON listed_file (sha256)")
+
+
+def _add_reuse_and_checkpoints() -> None:
+    op.execute("""CREATE TABLE reuse (
+        key bigint PRIMARY KEY, digest text NOT NULL, source_key bigint)""")
+    op.execute("CREATE INDEX reuse_digest_key_idx ON reuse (digest, key) WHERE source_key IS NULL")
+    op.execute(
+        "CREATE INDEX reuse_source_key_idx ON reuse (source_key) WHERE source_key IS NOT NULL"
+    )
+    op.execute("""CREATE TABLE checkpoint (
+        key bigint, rank integer, attempt integer NOT NULL, files bytea NOT NULL,
+        PRIMARY KEY (key, rank))""")
 
 
 def _add_deletion() -> None:

@@ -40,7 +40,13 @@ def shape_of(
         user=demand.user,
         time_limit_ms=milliseconds(demand.time_limit) if demand.HasField("time_limit") else 0,
         exclusive=demand.exclusive,
+        preferences=tuple(map(_preference, demand.preferences)),
     )
+
+
+def _preference(text: str) -> tuple[str, tuple[str, ...]]:
+    key, _, value = text.partition("=")
+    return label_of(key), (value,)
 
 
 def queued_at_ms(demand: scheduling_pb2.Demand, created_ms: int) -> int:

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 
 from slotwise.backend.bots.status import bot_state
 from slotwise.backend.model.records import Bot
+from slotwise.backend.model.requirements import label_of
 from slotwise.backend.rpc import out_of_service
 from slotwise.backend.state.pool import PoolState
+from slotwise.common.scratch import CACHE_PROPERTY
 from slotwise.scheduler.model.views import LimitView
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
 
 _MAX_DESCRIBED = 500
+
+_CACHES = label_of(CACHE_PROPERTY)
+"""A bot may have hundreds, and their hashed names would tell a reader nothing."""
 
 
 def _used(bots: Sequence[Bot]) -> Counter[str]:
@@ -27,7 +32,7 @@ def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
     message = bot.description.status_message or out_of_service.note_on(state, bot)
     if bot.session is None:
         message = "drained; it takes no work when it returns" if bot.draining else ""
-    labels = sorted(bot.host.labels.items())
+    labels = sorted(pair for pair in bot.host.labels.items() if pair[0] != _CACHES)
     view = pools_pb2.Bot(
         name=bot.name,
         state=bot_state(bot),

@@ -106,3 +106,14 @@ collected_total = Table(
     Column("files", Integer, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
 )
+
+# The latest whole checkpoint of each member of a task. `task_file` keeps its files.
+checkpoint = Table(
+    "checkpoint",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("rank", Integer, primary_key=True, autoincrement=False),
+    Column("attempt", Integer, nullable=False),
+    # A `slotwise.v1.FileList`.
+    Column("files", LargeBinary, nullable=False),
+)

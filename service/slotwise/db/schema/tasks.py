@@ -206,6 +206,19 @@ dependency = Table(
     Column("group_number", Integer, primary_key=True, autoincrement=False, server_default="0"),
 )
 
+# One row for each task or element with `reuse`, from when its inputs are known.
+reuse = Table(
+    "reuse",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    # A hash of all that could change its result.
+    Column("digest", Text, nullable=False),
+    # The task whose result it took. Null if it was queued to run.
+    Column("source_key", BigInteger),
+    Index(None, "digest", "key", postgresql_where=text("source_key IS NULL")),
+    Index(None, "source_key", postgresql_where=text("source_key IS NOT NULL")),
+)
+
 # Tasks that have been deleted, but whose elements, attempts or output are still being cleared.
 purge = Table(
     "purge",

@@ -295,6 +295,8 @@ class Search:
             if np.ndim(values):
                 values = values if order.highest_first else -values
                 keys.append(np.fmax(values, -np.inf) if values.dtype.kind == "f" else values)
+        if self.shape.preferences:
+            keys.append(self.room.table.matches(self.shape.preferences))
         keys.append(self.plugins.score(self.shape, part.member, Hosts(self.room)))
         return keys
 

@@ -171,6 +171,11 @@ class HostTable:
             return self.named(values)
         return self.label(key).where(frozenset(values).__contains__)
 
+    def matches(self, pairs: tuple[tuple[str, tuple[str, ...]], ...]) -> Amounts:
+        """For each host, how many of these pairs of a label and its values hold."""
+        none = np.zeros(len(self.by_name), np.int64)
+        return self.derived(("matches", pairs), lambda: sum((self.having(*p) for p in pairs), none))
+
 
 def _keep(values: dict[Hashable, Any], key: Hashable, value: T) -> T:
     if len(values) >= _MAX_DERIVED:

@@ -1,5 +1,7 @@
 """Who may store or read the files of a task."""
 
+from typing import NamedTuple
+
 from slotwise.common.ids import task_number
 from slotwise.server.errors import RefusedError, denied, not_found
 from slotwise.server.tokens import Caller
@@ -10,23 +12,30 @@ from slotwise.tasks.transitions.late import find_unreported
 from slotwise.v1.attempts_pb2 import AttemptRef
 
 
-async def running_attempt(store: TaskStore, key: int, attempt_token: str) -> int:
-    """The number of the running attempt that has this token. Any other is refused."""
+class Member(NamedTuple):
+    """One host's part in an attempt."""
+
+    attempt: int
+    rank: int
+
+
+async def running_member(store: TaskStore, key: int, attempt_token: str) -> Member:
+    """The member of the running attempt that has this token. Any other is refused."""
     row = (await store.read([key])).get(key)
-    member_of(row, attempt_token)
+    member = member_of(row, attempt_token)
     assert row
-    return row.attempts
+    return Member(row.attempts, member.rank)
 
 
-async def collecting_attempt(store: TaskStore, key: int, ref: AttemptRef) -> int:
-    """The number of the attempt that a bot may store files for: one that runs, or a late one."""
+async def collecting_member(store: TaskStore, key: int, ref: AttemptRef) -> Member:
+    """The member that a bot may store files for: one that runs, or a late one."""
     try:
-        return await running_attempt(store, key, ref.attempt_token)
+        return await running_member(store, key, ref.attempt_token)
     except RefusedError:
         if not ref.even_if_late:
             raise
-    attempt, _, _ = await find_unreported(store.database, key, ref.attempt_token)
-    return attempt.number
+    attempt, _, member = await find_unreported(store.database, key, ref.attempt_token)
+    return Member(attempt.number, member.rank)
 
 
 async def check_owner(store: TaskStore, key: int, caller: Caller) -> None:

@@ -10,7 +10,7 @@ from slotwise.common.ids import task_number
 from slotwise.db.bulk import integers
 from slotwise.db.database import SqlConnection
 from slotwise.server.errors import invalid, unavailable
-from slotwise.tasks.files.access import collecting_attempt
+from slotwise.tasks.files.access import collecting_member
 from slotwise.tasks.store import files
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.attempts_pb2 import AttemptRef
@@ -40,10 +40,11 @@ class Upload(ABC):
 
     async def give_to_attempt(self, key: int, ref: AttemptRef) -> None:
         """A file that the task already has takes no more room, so a repeat is not counted."""
-        await self._check_room(key, await collecting_attempt(self._store, key, ref))
+        attempt, _ = await collecting_member(self._store, key, ref)
+        await self._check_room(key, attempt)
         await self._receive()
         # A long upload can outlast its attempt.
-        attempt = await collecting_attempt(self._store, key, ref)
+        attempt, _ = await collecting_member(self._store, key, ref)
         async with self._store.database.transaction() as connection:
             await self._add(connection)
             link = {"task_id": task_number(key), "hashes": list(self._sizes)}

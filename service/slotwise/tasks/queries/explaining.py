@@ -182,7 +182,7 @@ def _waiting_reason(row: LiveRow, awaited: list[int]) -> PendingReason:
     more = len(awaited) - _DEPENDENCIES_NAMED
     message = f"waiting for {names}" + (f" and {more} more" if more > 0 else "")
     return PendingReason(
-        reason="DEPENDENCY", message=message if awaited else "its dependencies have just ended"
+        reason="DEPENDENCY", message=message if awaited else "it has nothing left to wait for"
     )
 
 

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
 from slotwise.blobs.content import BlobStore
+from slotwise.common.ids import parse_task_id
 from slotwise.common.waiting import wait_for
 from slotwise.server.errors import failed_precondition, invalid, not_found, reading
 from slotwise.server.tokens import Caller
 from slotwise.server.turns import TURNS_PER_USER, turn
 from slotwise.tasks.queries.finder import TaskFinder
-from slotwise.tasks.queries.output import Cursor, read_output
+from slotwise.tasks.queries.output import Cursor, Writer, read_output
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.queries.watching import OutputNews
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
@@ -43,11 +44,17 @@ class OutputFollower:
     def _turn(self, caller: Caller) -> AbstractAsyncContextManager[None]:
         return turn(caller.name, heavy=self._streams[caller.name] > TURNS_PER_USER)
 
-    async def _read(
-        self, view: View, cursor: Cursor, ranks: int, caller: Caller
-    ) -> list[OutputChunk]:
+    async def _writer(self, view: View, attempt: Attempt) -> Writer:
+        if source := attempt.reused_from:
+            if not (found := await self._finder.existing([parse_task_id(source)])):
+                cause = f"its output was that of task {source}, which has been deleted"
+                raise failed_precondition(cause)
+            view, attempt = found[0], found[0].attempts()[-1]
+        return Writer(view.key, attempt.number, len(attempt.allocation.hosts) or 1)
+
+    async def _read(self, writer: Writer, cursor: Cursor, caller: Caller) -> list[OutputChunk]:
         async with self._turn(caller):
-            return await read_output(self._blobs, view.key, cursor, ranks)
+            return await read_output(self._blobs, writer, cursor)
 
     async def _replies(
         self, request: StreamOutputRequest, caller: Caller
@@ -60,8 +67,8 @@ class OutputFollower:
             attempts = view.attempts()
             if cursor.attempt <= len(attempts):
                 attempt = attempts[cursor.attempt - 1]
-                ranks = len(attempt.allocation.hosts) or 1
-                while chunks := await self._read(view, cursor, ranks, caller):
+                writer = await self._writer(view, attempt)
+                while chunks := await self._read(writer, cursor, caller):
                     yield StreamOutputResponse(
                         attempt=cursor.attempt, chunks=chunks, cursor=str(cursor)
                     )

@@ -1,6 +1,7 @@
 """Reading what an attempt wrote."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from slotwise.blobs.content import BlobStore
 from slotwise.common.errors import InputError
@@ -30,10 +31,18 @@ class Cursor:
         return cls(max(1, int(parts[0])), [int(part) for part in parts[1:]])
 
 
-async def read_output(blobs: BlobStore, key: int, cursor: Cursor, ranks: int) -> list[OutputChunk]:
+class Writer(NamedTuple):
+    """The attempt that wrote some output."""
+
+    key: int
+    attempt: int
+    ranks: int
+
+
+async def read_output(blobs: BlobStore, writer: Writer, cursor: Cursor) -> list[OutputChunk]:
     """Reads the next page of output, and moves the cursor past it."""
-    cursor.sequences = (cursor.sequences + [0] * ranks)[:ranks]
-    chunks = await blobs.read_output(key, cursor.attempt, cursor.sequences)
+    cursor.sequences = (cursor.sequences + [0] * writer.ranks)[: writer.ranks]
+    chunks = await blobs.read_output(writer.key, writer.attempt, cursor.sequences)
     for chunk in chunks:
         cursor.sequences[chunk.rank] = chunk.sequence + 1
     return chunks

@@ -12,7 +12,11 @@ _TEXT_LENGTH = 500
 _ITEMS_KEPT = 20
 
 
+OUTPUT_FIELDS = range(Task.ID_FIELD_NUMBER, 100)
+"""The numbers of the fields that only the service may set."""
+
 _PUBLIC_OPTIONS = """
+    reuse caches checkpoint
     project notify_on retry_on begin_time begin_after
     interactive tty
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
@@ -22,7 +26,7 @@ _PUBLIC_OPTIONS = """
 PRIVATE_OPTIONS = frozenset(
     field.name
     for field in Task.DESCRIPTOR.fields
-    if field.number < Task.ID_FIELD_NUMBER and field.name not in _PUBLIC_OPTIONS
+    if field.number not in OUTPUT_FIELDS and field.name not in _PUBLIC_OPTIONS
 )
 """The options that only a task's bot, its owner and admins get, such as `env` and `inputs`.
 

@@ -55,6 +55,8 @@ _QUERIES = {
             SELECT key, 'task_to_run' AS source FROM task_to_run
             UNION ALL SELECT key, 'task_result' FROM task_result
             UNION ALL SELECT key, 'attempt' FROM attempt
+            UNION ALL SELECT key, 'reuse' FROM reuse
+            UNION ALL SELECT key, 'checkpoint' FROM checkpoint
             UNION ALL SELECT task_key, 'dependency' FROM dependency
             UNION ALL SELECT task_id << {INDEX_BITS}, 'task_file' FROM task_file
         ) AS found
@@ -112,7 +114,8 @@ _QUERIES = {
         WHERE head.key <> element.key
             AND (head.cancel_requested > element.cancel_requested
                 OR head.skip_reason IS NOT NULL OR element.blocked > head.blocked
-                    AND NOT EXISTS (SELECT FROM dependency WHERE task_key = element.key))
+                    AND NOT EXISTS (SELECT FROM dependency WHERE task_key = element.key)
+                    AND NOT element.held AND {_no_item("wake", "task_key = element.key")})
             AND {_NOT_TO_BE_ALIGNED}
         UNION ALL
         SELECT element.key, 'it differs from its array in ' || name || ', for good'
@@ -164,7 +167,7 @@ _QUERIES = {
         SELECT key, 'its dependencies are decided, and no item will wake it' FROM task_to_run
         WHERE blocked AND key & {INDEX_MASK} = 0 AND skip_reason IS NULL AND NOT cancel_requested
             AND (EXISTS (SELECT FROM {unmet_of("key")} AS unmet WHERE NOT met)
-                OR NOT EXISTS {unmet_of("key")})
+                OR NOT held AND NOT EXISTS {unmet_of("key")})
             AND {_no_item("wake", "task_key = key")}
         UNION ALL
         SELECT DISTINCT waiter.key, 'nothing will tell it that a task it depends on has ended'

@@ -44,7 +44,8 @@ SELECT task_key FROM dependant
 """,
 )
 
-# Ids rise with time, so a pass is over at the first page that has no old task.
+# Ids rise with time, so a pass is over at the first page that has no old task. A task stays for
+# as long as those that reused its result, since it holds their output.
 DELETE_TASKS = Query(
     int,
     f"""
@@ -59,6 +60,7 @@ doomed AS (
     WHERE (SELECT ended_at FROM task_result WHERE key = id << {INDEX_BITS})
             < (SELECT time FROM cutoff)
         AND ({_UNFINISHED_DEPENDANT}) IS NULL
+        AND (SELECT true FROM reuse WHERE source_key {_KEYS} LIMIT 1) IS NULL
 ),
 {_DELETE_DOOMED}
 SELECT coalesce(max(id), 0) FROM old
@@ -70,6 +72,8 @@ _LEFTOVERS = {
     "attempt": f"key {_KEYS}",
     "output": f"key {_KEYS}",
     "task_result": f"key {_KEYS}",
+    "reuse": f"key {_KEYS}",
+    "checkpoint": f"key {_KEYS}",
     "collected_total": f"key {_KEYS}",
     "dependency": f"task_key {_KEYS}",
 }

@@ -20,6 +20,7 @@ from slotwise.tasks.queries.views import View, read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
+from slotwise.tasks.submit.scratch_rules import check_source
 from slotwise.tasks.submit.validation import MAX_DEPENDENCIES, MAX_TASK_BYTES, check_task
 from slotwise.v1.task_pb2 import Dependency, Task
 
@@ -73,6 +74,11 @@ class Admission:
                 raise not_found("task.after", f"there is no task {task_id}")
         for after in task.after:
             after.condition = after.condition or Dependency.SUCCESS
+            if after.passes_files and after.id:
+                source = views[parse_task_id(after.id)].spec.task
+                if not caller.owns(owner := source.user):
+                    raise denied(f"only {owner} or an admin may use the files of task {after.id}")
+                check_source(source, after.id, "task.after")
         if paired := [views[parse_task_id(one.id)] for one in task.after if one.paired]:
             _check_pairs(array, paired)
             task.after.sort(key=lambda one: not one.paired)
@@ -160,6 +166,9 @@ def link_names(batch: Sequence[NewTask]) -> None:
                 count = "several tasks" if matches else "no task"
                 field = f"requests[{position}].task.after"
                 raise invalid(field, f"this batch has {count} named {quoted(after.name)}")
+            if after.passes_files:
+                field = f"requests[{position}].task.after"
+                check_source(batch[matches[0]].task, quoted(after.name), field)
             new.named.append((slot, batch[matches[0]]))
             graph.add(position, matches[0])
     try:

@@ -191,6 +191,7 @@ def _add_task(change: Change, new: NewTask, blocked: set[int]) -> dict[str, obje
         make_elements(change, row, max(0, most))
         make_rest_later(change, row)
     else:
+        row.blocked |= task.reuse
         join_queue(change, row)
     return {
         "id": new.number,

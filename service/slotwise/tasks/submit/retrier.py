@@ -8,7 +8,7 @@ from slotwise.server.tokens import Caller
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.store.retries import dependent_retries, skipped_dependants
+from slotwise.tasks.store.retries import dependent_retries, skipped_dependants, unmet_dependencies
 from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
@@ -101,7 +101,8 @@ class Retrier:
     async def _refuse_if_doomed(self, view: View, task: Task) -> None:
         original = {one.id for one in view.spec.task.after if not (one.group or one.paired)}
         unchanged = [parse_task_id(after.id) for after in task.after if after.id in original]
-        for other in await self._finder.existing(unchanged):
+        unmet = await unmet_dependencies(self._store.database, view.key)
+        for other in await self._finder.existing([key for key in unchanged if key in unmet]):
             if not other.live:
                 raise failed_precondition(
                     f"task {format_task_id(view.key)} would be skipped again; "

@@ -43,6 +43,11 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
         elif (on_key := parse_task_id(dependency.id)) in unmet:
             task.after.append(dependency)
             task.after[-1].id = format_task_id(await _latest_retry(store, on_key))
+        elif dependency.passes_files:
+            task.after.append(dependency)
+    for dependency in task.after:
+        # A stored dependency by name has gained its id, and the name held only within its batch.
+        dependency.name = ""
     return task
 
 

@@ -27,6 +27,8 @@ from slotwise.tasks.checks import (
     check_text,
     check_time_limit,
 )
+from slotwise.tasks.store.abridging import OUTPUT_FIELDS
+from slotwise.tasks.submit.scratch_rules import check_scratch_options
 from slotwise.v1.task_pb2 import (
     Dependency,
     DirectoryStamp,
@@ -52,8 +54,6 @@ MAX_PATH_LENGTH = 4096
 _MAX_EXIT_CODE = 255
 MAX_HOOK_LENGTH = 30_000
 
-_FIRST_OUTPUT_FIELD = Task.ID_FIELD_NUMBER
-
 
 def check_task(task: Task) -> None:
     """Refuses a task that is not valid, and clears the fields that only the service may set."""
@@ -68,7 +68,7 @@ def check_task(task: Task) -> None:
         )
     task.DiscardUnknownFields()
     for field, value in task.ListFields():
-        if field.number >= _FIRST_OUTPUT_FIELD:
+        if field.number in OUTPUT_FIELDS:
             task.ClearField(field.name)  # type: ignore[arg-type]
         else:
             try:
@@ -90,8 +90,7 @@ def check_task(task: Task) -> None:
         raise invalid("task.script", f"the command must have the word {SCRIPT_WORD}, for its path")
     if task.stdin_file and (task.interactive or task.tty):
         raise invalid("task.stdin_file", "an interactive task reads its client's stdin")
-    if task.inputs and task.cwd:
-        raise invalid("task.cwd", "a task with inputs runs in its scratch directory")
+    check_scratch_options(task)
     if task.merge_streams and task.stderr_file.path:
         raise invalid("task.stderr_file", "with merged streams, there is no stderr to write to it")
 
@@ -206,10 +205,12 @@ def _dependencies(after: Sequence[Dependency]) -> None:
 
 def _inputs(inputs: Sequence[File]) -> None:
     check_count(inputs, files.MAX_TASK_FILES)
-    if all(one.kind != File.LIST for one in inputs):
-        check_entries(inputs)
-    elif len(inputs) > 1 or inputs[0].path or not files.is_sha256(inputs[0].sha256):
-        raise InputError("a list must be the only input, with a SHA-256 and no path")
+    first, has_list = inputs[0], inputs[0].kind == File.LIST
+    if has_list and (first.path or not files.is_sha256(first.sha256)):
+        raise InputError("a list has a SHA-256 and no path")
+    if any(one.kind == File.LIST for one in inputs[1:]):
+        raise InputError("only the first input can be a list")
+    check_entries(inputs[has_list:])
 
 
 def _globs(globs: Sequence[str]) -> None:

@@ -25,7 +25,7 @@ def make_elements(change: Change, head: ArrayRow, most: int) -> list[ToRun]:
     elements = []
     for index in array.indices(made, made + most):
         row = head.element(head.key + index + 1, UNMADE)
-        row.blocked |= _is_paired(change, head)
+        row.blocked |= _wakes_each(change, head)
         elements.append(row)
         change.add(row)
         if head.cancel_requested or head.skip_reason:
@@ -35,10 +35,11 @@ def make_elements(change: Change, head: ArrayRow, most: int) -> list[ToRun]:
     return elements
 
 
-def _is_paired(change: Change, head: LiveRow) -> bool:
-    """Whether its elements have dependencies of their own. Such a one is always listed first."""
-    after = change.spec(head).task.after
-    return bool(after) and after[0].paired
+def _wakes_each(change: Change, head: LiveRow) -> bool:
+    """Whether its elements are let go one by one: for `reuse`, or for dependencies of their own."""
+    task = change.spec(head).task
+    # A paired dependency is always listed first.
+    return task.reuse or (bool(task.after) and task.after[0].paired)
 
 
 def make_rest_later(change: Change, head: ArrayRow) -> None:
@@ -55,7 +56,7 @@ def follow_array(change: Change, row: ToRun) -> None:
         cancel(change, row)
     elif head.skip_reason:
         change.finish(row, TaskState.SKIPPED, head.skip_reason)
-    elif row.blocked and not head.blocked and _is_paired(change, head):
+    elif row.blocked and not head.blocked and _wakes_each(change, head):
         change.items.append(dependency_item(Kind.WAKE, row.pool, row.key))
     elif row.blocked and not head.blocked:
         row.blocked = False

@@ -49,8 +49,12 @@ async def resolve(store: TaskStore, keys: Collection[int]) -> None:
         await writes.run(connection)
 
 
-async def wake(store: TaskStore, keys: Collection[int]) -> None:
-    """Queues each task whose dependencies are all met, and skips each that has a failed one."""
+async def wake(store: TaskStore, keys: Collection[int]) -> list[int]:
+    """Queues each task whose dependencies are all met, and skips each that has a failed one.
+
+    A task with `reuse` may need no queueing, so it stays blocked, and its key is returned.
+    """
+    reusing = []
     doomed = await stored.doomed_by(store.database, keys)
     async with change_tasks(store, {*keys, *(key for key, _ in doomed)}) as change:
         undecided = {key: row for key, row in change.rows.items() if _is_undecided(row)}
@@ -71,7 +75,11 @@ async def wake(store: TaskStore, keys: Collection[int]) -> None:
         for key in sorted(met_by_all):
             # An array comes before its elements.
             if key == head_key(key) or not change.head(undecided[key]).blocked:
-                _unblock(change, undecided[key])
+                if isinstance(row := undecided[key], ToRun) and change.spec(row).task.reuse:
+                    reusing.append(key)
+                else:
+                    _unblock(change, row)
+    return reusing
 
 
 def _is_undecided(row: LiveRow) -> bool:

@@ -135,6 +135,7 @@ def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
     attempt.killed_by_mem_limit |= result.killed_by_mem_limit
     attempt.killed_by_cpu_limit |= result.killed_by_cpu_limit
     attempt.output_truncated |= result.output_truncated
+    attempt.saved_checkpoint |= result.saved_checkpoint
     for file in result.collected:
         attempt.collected.append(file)
         attempt.collected[-1].rank = rank or 0

@@ -3,7 +3,7 @@
 import os
 
 from slotwise.common.ids import INDEX_MASK, format_task_id
-from slotwise.pushqueue.items import cancel_item, enqueue_item
+from slotwise.pushqueue.items import Kind, cancel_item, dependency_item, enqueue_item
 from slotwise.tasks.reservations import new_reservation
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of
@@ -20,6 +20,9 @@ def join_queue(change: Change, row: ToRun, queued_at: float | None = None) -> No
         row.expires_at = None
         _clear_try(row)
         change.set_state(row, TaskState.WAITING)
+        waits_for_array = row.key & INDEX_MASK and change.head(row).blocked
+        if change.spec(row).task.reuse and not (row.held or waits_for_array):
+            change.items.append(dependency_item(Kind.WAKE, row.pool, row.key))
     else:
         start_slice(change, row, 0, row.queued_at)
 

@@ -14,10 +14,17 @@ from google.protobuf.message import DecodeError
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.files.input_cache import InputCache
 from slotwise.bot.files.input_tree import InputTree
+from slotwise.bot.files.layout import LayoutError, lay_out
 from slotwise.bot.retries import persist
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import SMALL_FILE_BYTES, in_transfers
-from slotwise.v1.files_pb2 import DownloadFileRequest, DownloadFilesRequest
+from slotwise.common.scratch import sources_of
+from slotwise.v1.files_pb2 import (
+    CarriedFiles,
+    DownloadFileRequest,
+    DownloadFilesRequest,
+    ListCarriedFilesRequest,
+)
 from slotwise.v1.task_pb2 import File, FileList
 
 if TYPE_CHECKING:
@@ -29,7 +36,7 @@ _TRANSFERS_AT_ONCE = 4
 
 
 class InputDownload:
-    """It waits out any outage. A lasting failure is an `InputError` or an `OSError`."""
+    """It waits out any outage. A lasting failure is a `LayoutError`, `InputError` or `OSError`."""
 
     def __init__(
         self,
@@ -51,8 +58,10 @@ class InputDownload:
         os.mkdir(folder, 0o700)
         task = self._attempt.task
         entries: Sequence[File] = task.inputs
-        if entries[0].kind == File.LIST:
-            entries = await self._read_list(entries[0].sha256)
+        if entries and entries[0].kind == File.LIST:
+            entries = [*await self._read_list(entries[0].sha256), *entries[1:]]
+        carried = await self._carried() if task.checkpoint or sources_of(task) else CarriedFiles()
+        entries = await _in_thread(partial(lay_out, task, entries, carried))
         tree = await _in_thread(partial(InputTree, folder, entries, self._cache, task.user))
         transfers = in_transfers(tree.sizes.items())
 
@@ -68,6 +77,20 @@ class InputDownload:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         await _in_thread(tree.make_links)
+
+    async def _carried(self) -> CarriedFiles:
+        async def read_pages() -> CarriedFiles:
+            whole, request = CarriedFiles(), ListCarriedFilesRequest(attempt=self._attempt.ref())
+            async for page in self._stub.ListCarriedFiles(request, metadata=self._metadata):
+                whole.MergeFrom(page)
+            return whole
+
+        try:
+            return await persist("ListCarriedFiles", read_pages)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise LayoutError(error.details()) from None
+            raise InputError(f"cannot list the files to fetch: {error.details()}") from None
 
     async def _read_list(self, sha256: str) -> Sequence[File]:
         async def download() -> bytes:

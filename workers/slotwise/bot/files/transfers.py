@@ -16,7 +16,7 @@ from slotwise.bot.retries import persist
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import CHUNK_BYTES, SMALL_FILE_BYTES, in_transfers
-from slotwise.v1.files_pb2 import UploadFileRequest, UploadFilesRequest
+from slotwise.v1.files_pb2 import SaveCheckpointRequest, UploadFileRequest, UploadFilesRequest
 from slotwise.v1.files_pb2_grpc import FilesStub
 from slotwise.v1.task_pb2 import Attempt, File
 
@@ -58,10 +58,7 @@ class FileTransfers:
     ) -> None:
         """Uploads the collected files and lists them in the result, which fails if one is lost."""
         files = [File(**fields) for fields in ended.collected]
-        sources = {
-            one.sha256: wire.ReadFile(user, one.path, ended.real_paths[one.path], 0, one.size_bytes)
-            for one in files
-        }
+        sources = _sources(files, user, ended)
         stored: set[str] = set()
         failures: list[str] = []
         transfers = deque(in_transfers((key, one.size_bytes) for key, one in sources.items()))
@@ -81,6 +78,25 @@ class FileTransfers:
             result.message = "; ".join(filter(None, (result.message, *failures)))
             if result.state == Attempt.SUCCEEDED:
                 result.state = Attempt.FAILED
+
+    async def save_checkpoint(
+        self,
+        attempt: ClaimedAttempt,
+        keeper: KeeperHandle,
+        user: wire.User,
+        ended: wire.CommandEnded,
+    ) -> None:
+        """Uploads the checkpoint, and only then has it replace the one before."""
+        files = [File(**fields) for fields in ended.checkpoint]
+        sources = _sources(files, user, ended)
+        for hashes in in_transfers((key, one.size_bytes) for key, one in sources.items()):
+            await self._store(attempt, keeper, {one: sources[one] for one in hashes})
+        request = SaveCheckpointRequest(attempt=attempt.ref(), files=files)
+        try:
+            save = partial(self._stub.SaveCheckpoint, request, metadata=self._metadata)
+            await persist("SaveCheckpoint", save)
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(str(error.details()).removeprefix("files: ")) from None
 
     async def _store(
         self, attempt: ClaimedAttempt, keeper: KeeperHandle, sources: dict[str, wire.ReadFile]
@@ -128,6 +144,16 @@ class FileTransfers:
             call.cancel()
             raise
         await call
+
+
+def _sources(
+    files: list[File], user: wire.User, ended: wire.CommandEnded
+) -> dict[str, wire.ReadFile]:
+    return {
+        one.sha256: wire.ReadFile(user, one.path, ended.real_paths[one.path], 0, one.size_bytes)
+        for one in files
+        if one.sha256
+    }
 
 
 async def _upload_requests(

@@ -17,6 +17,7 @@ from urllib.parse import quote
 import platformdirs
 
 from slotwise.bot.files.outbox import FOLDER_NAME, Outbox
+from slotwise.bot.files.task_caches import TaskCaches
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.settings import BotSettings
 from slotwise.common.errors import InputError, quoted
@@ -57,6 +58,8 @@ class WorkDir:
             _make_own_folder(folder)
         self.outbox = Outbox(self.path / FOLDER_NAME)
         self.outbox.path.mkdir(0o700, exist_ok=True)
+        self.caches: TaskCaches
+        """It is there once the folder is locked."""
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     def check_only_root_can_move(self) -> None:
@@ -106,6 +109,7 @@ class WorkDir:
                     "give this one its own --name"
                 )
             await asyncio.sleep(0.05)
+        self.caches = TaskCaches(self.path / "caches", self._short_of_space)
         left = [*self._scratch.iterdir(), *self._submitters.glob("*/scratch/*")]
         for path in sorted(left, key=_changed_at):
             self.keep(str(path))
@@ -148,6 +152,7 @@ class WorkDir:
     async def sweep(self) -> None:
         while self._kept and (self._kept[0][0] <= time.monotonic() or self._short_of_space()):
             await asyncio.to_thread(remove_tree, self._kept.popleft()[1])
+        await self.caches.trim()
 
     def try_writing(self) -> None:
         with tempfile.TemporaryFile(dir=self._scratch) as file:

@@ -169,6 +169,11 @@ class Keeper:
 
             with acting_as(identity):
                 ended = add_collected(ended, task.collect)
+        if task.checkpoint and (ended.ending != wire.EXITED or ended.exit_code or ended.errors):
+            from slotwise.bot.keeper.files.checkpoint import add_checkpoint
+
+            with acting_as(identity):
+                ended = add_checkpoint(ended, task.checkpoint)
         return ended._replace(left_scratch=True) if directory.leave() else ended
 
     def _run_epilogue(

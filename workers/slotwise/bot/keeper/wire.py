@@ -171,6 +171,9 @@ class CommandEnded(NamedTuple):
     real_paths: dict[str, str] = {}  # noqa: RUF012
     limit_seconds: float = 0.0
     """The time limit that it ran out of, which may have changed since the claim."""
+    checkpoint: tuple[dict[str, Any], ...] = ()
+    """The fields of each `File` of the checkpoint, if the command ended early and left one."""
+    checkpoint_error: str = ""
 
 
 class ReadFile(NamedTuple):

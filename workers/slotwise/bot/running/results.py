@@ -6,6 +6,7 @@ import signal
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.keeper import wire
 from slotwise.common.errors import quoted
+from slotwise.common.scratch import has_own_files
 from slotwise.common.units import format_duration, format_mebibytes
 from slotwise.v1.task_pb2 import Attempt
 
@@ -61,6 +62,12 @@ def keeps_files(result: Attempt) -> bool:
     return result.state not in (Attempt.EVICTED, Attempt.BOT_DIED)
 
 
+def keeps_checkpoint(attempt: ClaimedAttempt, result: Attempt) -> bool:
+    """In a gang, a member is also cancelled when another fails."""
+    is_gang = len(attempt.placement.allocation.hosts) > 1
+    return result.state != Attempt.SUCCEEDED and (is_gang or result.state != Attempt.CANCELLED)
+
+
 def _left_in_scratch(attempt: ClaimedAttempt, request: wire.RunCommand) -> list[str]:
     """Returns notices of files that the submitter will look for somewhere else."""
     hosts = attempt.placement.allocation.hosts
@@ -71,6 +78,6 @@ def _left_in_scratch(attempt: ClaimedAttempt, request: wire.RunCommand) -> list[
     paths = sorted(path for path in written if not os.path.isabs(path))
     notices = [f"{quoted(path)} is {place}" for path in paths]
     # The attempt itself names only the first host's scratch directory.
-    if attempt.placement.rank and not (notices or attempt.task.inputs):
+    if attempt.placement.rank and not (notices or has_own_files(attempt.task)):
         notices.append(f"its files are {place}")
     return notices

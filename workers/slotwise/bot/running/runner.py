@@ -8,7 +8,9 @@ from typing import Any
 
 from slotwise.bot.attempt import ClaimedAttempt, StopRequest
 from slotwise.bot.files.custodian import Custodian
+from slotwise.bot.files.layout import LayoutError
 from slotwise.bot.files.outbox import ticket_of
+from slotwise.bot.files.task_caches import CacheLoan, loan_for
 from slotwise.bot.files.transfers import FileTransfers, TransferError
 from slotwise.bot.files.workdir import WorkDir
 from slotwise.bot.host import visible_gpus
@@ -24,11 +26,12 @@ from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
 from slotwise.bot.running.environment import task_environment, task_files
 from slotwise.bot.running.launchers import launcher_files
-from slotwise.bot.running.results import keeps_files, result_of
+from slotwise.bot.running.results import keeps_checkpoint, keeps_files, result_of
 from slotwise.bot.running.shortage import ShortageGuard
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.running.temporary import TemporaryFolders
 from slotwise.bot.settings import SUBMITTER, BotSettings
+from slotwise.common.scratch import has_own_files
 from slotwise.v1.task_pb2 import Attempt
 
 # What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
@@ -83,19 +86,27 @@ class CommandRunner:
         except OSError as error:
             return _setup_failure(error)
         request = self._request(attempt)
+        has_files, loan = has_own_files(attempt.task), loan_for(attempt.task, request.user)
+        is_lent = False
         try:
-            if attempt.task.inputs:
+            if has_files:
                 with self.work_dir.staging(request.scratch_dir) as folder:
                     await self._transfers.fetch_inputs(attempt, folder)
+                    if is_lent := not attempt.stop:
+                        self.work_dir.caches.lend(loan, folder)
             keeper = await self._keepers.acquire(self.accounts.of(attempt.task.user).sandbox)
             await self._pass_client_on(keeper, attempt)
         except (OSError, TransferError) as error:
             result = _setup_failure(error)
+        except LayoutError as error:
+            result = Attempt(state=Attempt.FAILED, message=str(error))
         else:
             if not attempt.stop:
-                return await self._run_with(keeper, attempt, request)
+                return await self._run_with(keeper, attempt, request, loan)
             self._keepers.release(keeper)
-        if attempt.task.inputs:
+        if is_lent:
+            await self.work_dir.caches.take_back(loan, request.scratch_dir)
+        if has_files:
             await asyncio.to_thread(remove_tree, request.scratch_dir)
         return attempt.stop.result() if attempt.stop else result
 
@@ -119,7 +130,11 @@ class CommandRunner:
         return None
 
     async def _run_with(
-        self, keeper: KeeperHandle, attempt: ClaimedAttempt, request: wire.RunCommand
+        self,
+        keeper: KeeperHandle,
+        attempt: ClaimedAttempt,
+        request: wire.RunCommand,
+        loan: CacheLoan,
     ) -> Attempt:
         custodian = Custodian(attempt, request.outbox_path, keeper, self._keepers)
         attempt.on_stop, attempt.processes = custodian.stop_command, keeper
@@ -131,6 +146,7 @@ class CommandRunner:
             await custodian.retire_keeper()
             tmp_dir = self.accounts.of(attempt.task.user).on_host(request.tmp_dir)
             await asyncio.to_thread(remove_tree, tmp_dir)
+            await self.work_dir.caches.take_back(loan, request.scratch_dir)
             self.work_dir.keep(request.scratch_dir)
             return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
@@ -139,10 +155,9 @@ class CommandRunner:
         custodian.write_down_soon()
         result = result_of(attempt, request, ended)
         result.notices.extend(binding.notices)
-        if _has_files_to_store(ended, result):
-            await self._transfers.store_collected(attempt, keeper, request.user, ended, result)
-        if ended.left_scratch:
-            self.work_dir.keep(request.scratch_dir)
+        await self._store_files(attempt, keeper, request.user, ended, result)
+        await self._leave_scratch(request, ended, loan)
+        result.notices.extend(loan.notices)
         if ended.ending == wire.SETUP_FAILED:
             await custodian.retire_keeper()
         return result
@@ -157,25 +172,53 @@ class CommandRunner:
             eviction = reason.eviction if reason.HasField("eviction") else None
             attempt.stop = StopRequest(reason.state, reason.message, eviction)
         result = result_of(attempt, request, ended)
-        if _has_files_to_store(ended, result):
+        if ended.collected or ended.checkpoint or ended.checkpoint_error:
             sandbox = self.accounts.of(attempt.task.user).sandbox
             keeper = await self._keepers.acquire_patiently(sandbox)
-            await self._transfers.store_collected(attempt, keeper, request.user, ended, result)
+            await self._store_files(attempt, keeper, request.user, ended, result)
             self._keepers.release(keeper)
+        await self._leave_scratch(request, ended, loan_for(attempt.task, request.user))
+        return result
+
+    async def _store_files(
+        self,
+        attempt: ClaimedAttempt,
+        keeper: KeeperHandle,
+        user: wire.User,
+        ended: wire.CommandEnded,
+        result: Attempt,
+    ) -> None:
+        if (ended.checkpoint or ended.checkpoint_error) and keeps_checkpoint(attempt, result):
+            try:
+                if ended.checkpoint_error:
+                    raise TransferError(ended.checkpoint_error)
+                await self._transfers.save_checkpoint(attempt, keeper, user, ended)
+                result.saved_checkpoint = True
+            except TransferError as error:
+                result.notices.append(f"its checkpoint was not saved: {error}")
+        if ended.collected and keeps_files(result):
+            await self._transfers.store_collected(attempt, keeper, user, ended, result)
+
+    async def _leave_scratch(
+        self, request: wire.RunCommand, ended: wire.CommandEnded, loan: CacheLoan
+    ) -> None:
+        """Comes after the files are stored, since a task may collect from a cache."""
+        await self.work_dir.caches.take_back(loan, request.scratch_dir)
         if ended.left_scratch:
             self.work_dir.keep(request.scratch_dir)
-        return result
 
     def _request(self, attempt: ClaimedAttempt) -> wire.RunCommand:
         task = attempt.task
         account = self.accounts.of(task.user)
         scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number, account.scratch)
-        needs_scratch = task.inputs or self.accounts.hides(task.submit_dir, task.user)
+        needs_scratch = has_own_files(task) or self.accounts.hides(task.submit_dir, task.user)
         facts = AttemptFacts(attempt, self._bot_name)
         cwd = facts.fill(task.cwd) if task.make_cwd else task.cwd
         fields = task_fields(task)
         if attempt.stands_by:
-            fields = {name: fields[name] for name in fields.keys() - {"command", "collect"}}
+            fields = {
+                name: fields[name] for name in fields.keys() - {"command", "collect", "checkpoint"}
+            }
         return wire.RunCommand(
             task=fields,
             env=account.env | task_environment(attempt, facts, self._visible_gpus),
@@ -197,10 +240,6 @@ class CommandRunner:
 
 def _setup_failure(error: Exception) -> Attempt:
     return Attempt(state=Attempt.SETUP_FAILED, message=f"the bot cannot set up: {error}")
-
-
-def _has_files_to_store(ended: wire.CommandEnded, result: Attempt) -> bool:
-    return bool(ended.collected) and keeps_files(result)
 
 
 def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str]:

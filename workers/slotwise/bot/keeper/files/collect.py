@@ -95,13 +95,13 @@ class CollectedFiles:
             raise InputError(f"more than the limit of {files.MAX_TASK_FILES:,} files match")
         else:
             try:
-                self._keep(files.relative_path(path), real_path)
+                self.keep(files.relative_path(path), real_path)
             except InputError as error:
                 _note(self.errors, str(error))
             except OSError as error:
                 _note(self.errors, describe("collect", path, error))
 
-    def _keep(self, path: str, real_path: str) -> None:
+    def keep(self, path: str, real_path: str) -> CollectedFile:
         with open(real_path, "rb", opener=_open_plainly) as file:
             status = os.fstat(file.fileno())
             # A farm that has no object store applies its lower limits to the upload.
@@ -120,6 +120,7 @@ class CollectedFiles:
             CollectedFile(path, sha256, size_bytes, bool(status.st_mode & stat.S_IXUSR))
         )
         self.real_paths[path] = real_path
+        return self.files[-1]
 
 
 def add_collected(ended: CommandEnded, patterns: Iterable[str]) -> CommandEnded:

@@ -65,8 +65,15 @@ class CommandDirectory:
             os.mkdir(path, 0o700)
         self.is_scratch = True
         if owner:
-            # The top folder is handed over last, so the user can plant no link while this runs.
-            for folder, folders, names in os.walk(path, topdown=False):
-                for name in (*folders, *names):
-                    os.lchown(os.path.join(folder, name), owner.uid, owner.gid)
-            os.chown(path, owner.uid, owner.gid)
+            # A folder is handed over after all that is in it, so the user can plant no link.
+            for made in reversed(self._made_by_bot(path)):
+                os.lchown(made, owner.uid, owner.gid)
+
+    def _made_by_bot(self, top: str) -> list[str]:
+        """Lists each folder before its entries. What is in a cache is the user's already."""
+        caches = {os.path.join(top, path) for path in self._task.caches.values()}
+        paths = [top]
+        for folder, folders, names in os.walk(top):
+            paths += [os.path.join(folder, name) for name in (*folders, *names)]
+            folders[:] = [name for name in folders if os.path.join(folder, name) not in caches]
+        return paths

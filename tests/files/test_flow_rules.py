@@ -1,0 +1,89 @@
+"""The parts of passing files on that need no farm."""
+
+import os
+
+import pytest
+
+from slotwise.bot.files.layout import LayoutError, lay_out
+from slotwise.bot.files.task_caches import TaskCaches, loan_for
+from slotwise.remoteworkers.worker_pb2 import Worker
+from slotwise.tasks.files.digests import _NO_BEARING, digest_of
+from slotwise.tasks.store.abridging import OUTPUT_FIELDS
+from slotwise.v1.files_pb2 import CarriedFiles
+from slotwise.v1.task_pb2 import File, Task
+
+LINK = File(path="a", kind=File.LINK, target=".")
+
+
+def plain(path):
+    return File(path=path, sha256="0" * 64)
+
+
+def test_every_option_counts_for_reuse_unless_it_is_listed():
+    examples = {str: "x", int: 1, bool: True}
+    for field in Task.DESCRIPTOR.fields:
+        if field.number in OUTPUT_FIELDS or field.name == "array":
+            continue
+        task = Task()
+        value = getattr(task, field.name)
+        if type(value) in examples:
+            setattr(task, field.name, examples[type(value)])
+        elif hasattr(value, "SetInParent"):
+            value.SetInParent()
+        elif hasattr(value, "add"):
+            value.add()
+        elif hasattr(value, "append"):
+            value.append("x" if field.type == field.TYPE_STRING else 1)
+        else:
+            value["x"]
+        counts = digest_of(task, []) != digest_of(Task(), [])
+        assert counts == (field.name not in _NO_BEARING), field.name
+
+
+@pytest.mark.parametrize(
+    ("task", "carried"),
+    [
+        (Task(caches={"c": "a/b"}), {}),
+        (Task(caches={"c": "a"}), {}),
+        (Task(checkpoint="a/b"), {}),
+        (Task(), {"passed": [plain("a/b")]}),
+        (Task(), {"passed": [plain("../b")]}),
+        (Task(checkpoint="b"), {"checkpoint": [File(path="b/c", kind=File.LINK, target="../..")]}),
+    ],
+)
+def test_nothing_is_put_through_a_link_or_outside(task, carried):
+    with pytest.raises(LayoutError):
+        lay_out(task, [LINK], CarriedFiles(**carried))
+
+
+def test_a_folder_that_was_shipped_empty_may_gain_files():
+    inputs = [File(path="out", kind=File.FOLDER)]
+    assert lay_out(Task(), inputs, CarriedFiles(passed=[plain("out/a")])) == [plain("out/a")]
+
+
+async def test_a_cache_serves_one_task_at_a_time_and_the_oldest_goes_first(tmp_path):
+    folder, room = tmp_path / "caches", 9
+    caches = TaskCaches(folder, lambda: len(os.listdir(folder)) > room)
+    caches.advertise_in(worker := Worker(devices=[{}]))
+
+    def lend(name):
+        (scratch := tmp_path / os.urandom(4).hex()).mkdir()
+        (scratch / "c").mkdir()
+        caches.lend(loan := loan_for(Task(caches={name: "c"}), None), str(scratch))
+        found = os.listdir(scratch / "c")
+        (scratch / "c" / f"{name}{len(found)}").touch()
+        return sorted(found), loan, str(scratch)
+
+    for name in "abc":
+        await caches.take_back(*lend(name)[1:])
+    warm, cold = lend("a"), lend("a")
+    assert (warm[0], cold[0]) == (["a0"], [])
+    assert cold[1].notices == ["another task had the cache, so 'c' started empty"]
+    await caches.take_back(*warm[1:])
+    await caches.take_back(*cold[1:])
+
+    room = 2
+    await caches.trim()
+    assert len(worker.devices[0].properties) == 2
+    caches = TaskCaches(folder, lambda: False)
+    assert [lend(name)[0] for name in "abc"] == [["a0", "a1"], [], ["c0"]]
