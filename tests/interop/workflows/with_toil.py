@@ -10,8 +10,12 @@ from pathlib import Path
 from steps import FRONT_END, wait_until
 
 
+def double(number):
+    return 2 * number
+
+
 def good(job):
-    return job.addChildFn(abs, -42).rv()
+    return job.addChildFn(double, 21).rv()
 
 
 def bad(job):
@@ -29,8 +33,6 @@ def lead(name):
 
     options = Job.Runner.getDefaultOptions(f"store-{name}")
     options.batchSystem = FRONT_END
-    # That logger listens on every interface.
-    options.realTimeLogging = False
     arguments = [os.path.abspath("started")] if name == "endless" else []
     with Toil(options) as toil:
         print("result", toil.start(Job.wrapJobFn(globals()[name], *arguments)))
