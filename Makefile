@@ -19,7 +19,7 @@ INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # A file's tests share a process, and so its farms. tests/conftest.py puts the long files first.
 PYTEST = .venv/bin/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: hello test interop lint protos tools pythons mpis workflow-tools bench constraints
+.PHONY: hello test interop deploy-test lint protos tools pythons mpis workflow-tools bench constraints
 
 hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
@@ -28,8 +28,12 @@ test: .venv/.installed-dev tools
 	$(PYTEST) --numprocesses $(TEST_WORKERS) $(ARGS)
 
 # The tests that need other people's heavy programs, or other Pythons.
-interop: .venv/.installed-dev tools pythons mpis workflow-tools
+interop: .venv/.installed-dev tools pythons mpis workflow-tools .tools/apptainer/.complete
 	$(PYTEST) --numprocesses $(INTEROP_WORKERS) tests/interop $(ARGS)
+
+# Runs the image, the compose file, the bot's pod and the systemd unit. See docs/deploying.md.
+deploy-test: .venv/.installed-dev tools
+	.venv/bin/pytest --timeout 3600 tests/deployments $(ARGS)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check
@@ -78,6 +82,9 @@ $(CONDA_STAMP): | .venv/.installed-dev
 	.venv/bin/python -m slotwise.local.conda .tools/conda $(CONDA_TOOLS)
 	ln -sfn conda/bin .tools/bin
 	touch $@
+
+.tools/apptainer/.complete: | .venv/.installed-dev
+	.venv/bin/python -m slotwise.local.conda $(@D) apptainer=1.4
 
 .tools/python-%/.complete: | .venv/.installed-dev
 	.venv/bin/python -m slotwise.local.conda $(@D) python=$*

@@ -10,6 +10,7 @@ _LONGEST = (
     "interop/test_lsf_tools.py",
     "interop/test_real_log.py",
     "interop/test_joining.py",
+    "interop/test_images.py",
     "interop/test_in_chromium.py",
     "local/test_down.py",
     "faults/",

@@ -129,6 +129,7 @@ class TaskSpec(SliceSpec):
     )] = field(default_factory=dict)
     export: Annotated[str, o.Export(
         WORLD, "all|none", "Pass on your whole environment, or not even PATH.", field="env")] = ""
+    image: Annotated[str, o.Text(WORLD, "REF", "Run in this container image.", label="Image")] = ""
     cwd: Annotated[PathLike, o.Directory(WORLD, "DIR", "Run here; the bot must have it.")] = ""
     inputs: Annotated[PathLike | Sequence[PathLike], o.Deferred(
         WORLD, "PATH", "Ship a file or folder to a scratch directory.", flags="--input")] = ()

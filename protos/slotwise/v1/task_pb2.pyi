@@ -264,6 +264,7 @@ class Task(_message.Message):
     CPU_LIMIT_FIELD_NUMBER: _builtins.int
     SINGLETON_FIELD_NUMBER: _builtins.int
     MAKE_FOLDERS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
     CACHES_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
@@ -336,6 +337,8 @@ class Task(_message.Message):
     """Wait until the same user's earlier tasks of the same name have ended."""
     make_folders: _builtins.bool
     """Make the folders of `stdout_file` and `stderr_file` if the bot lacks them."""
+    image: _builtins.str
+    """The container image to run the command in. Only a bot that can read it gets the task."""
     reuse: _builtins.bool
     """Run nothing if an identical task of the same user has succeeded, and take its result."""
     checkpoint: _builtins.str
@@ -529,6 +532,7 @@ class Task(_message.Message):
         cpu_limit: _duration_pb2.Duration | None = ...,
         singleton: _builtins.bool = ...,
         make_folders: _builtins.bool = ...,
+        image: _builtins.str = ...,
         reuse: _builtins.bool = ...,
         caches: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         checkpoint: _builtins.str = ...,
@@ -554,7 +558,7 @@ class Task(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "grace", b"grace", "pending_reason", b"pending_reason", "priority", b"priority", "retry_on", b"retry_on", "start_time", b"start_time", "stderr_file", b"stderr_file", "stdout_file", b"stdout_file", "submit_dir_stamp", b"submit_dir_stamp", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "umask", b"umask", "warning_signal", b"warning_signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "caches", b"caches", "cancel_requested", b"cancel_requested", "checkpoint", b"checkpoint", "collect", b"collect", "command", b"command", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "epilogue", b"epilogue", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "make_folders", b"make_folders", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "prologue", b"prologue", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "retry_on", b"retry_on", "reuse", b"reuse", "script", b"script", "singleton", b"singleton", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdin_file", b"stdin_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_priority", b"_priority", "_umask", b"_umask", "abridged", b"abridged", "after", b"after", "array", b"array", "array_counts", b"array_counts", "attempts", b"attempts", "begin", b"begin", "begin_after", b"begin_after", "begin_time", b"begin_time", "caches", b"caches", "cancel_requested", b"cancel_requested", "checkpoint", b"checkpoint", "collect", b"collect", "command", b"command", "cpu_limit", b"cpu_limit", "create_time", b"create_time", "cwd", b"cwd", "end_time", b"end_time", "env", b"env", "env_templates", b"env_templates", "epilogue", b"epilogue", "exclude", b"exclude", "exclusive", b"exclusive", "exit_code", b"exit_code", "grace", b"grace", "hold", b"hold", "id", b"id", "image", b"image", "inputs", b"inputs", "interactive", b"interactive", "launch", b"launch", "make_cwd", b"make_cwd", "make_folders", b"make_folders", "mem_limit_mib", b"mem_limit_mib", "merge_streams", b"merge_streams", "message", b"message", "name", b"name", "namespace", b"namespace", "no_rerun", b"no_rerun", "notes", b"notes", "notify", b"notify", "notify_on", b"notify_on", "pending_reason", b"pending_reason", "pool", b"pool", "priority", b"priority", "project", b"project", "prologue", b"prologue", "queue", b"queue", "requeue_requested", b"requeue_requested", "retries", b"retries", "retry_of", b"retry_of", "retry_on", b"retry_on", "reuse", b"reuse", "script", b"script", "singleton", b"singleton", "slices", b"slices", "start_time", b"start_time", "state", b"state", "stderr_file", b"stderr_file", "stdin_file", b"stdin_file", "stdout_file", b"stdout_file", "submit_dir", b"submit_dir", "submit_dir_stamp", b"submit_dir_stamp", "submit_env", b"submit_env", "suspended", b"suspended", "suspended_elements", b"suspended_elements", "tags", b"tags", "task_to_run", b"task_to_run", "time_limit", b"time_limit", "tty", b"tty", "umask", b"umask", "user", b"user", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -1,7 +1,10 @@
 """The reservation that asks a backend to place one try of a task."""
 
+from collections.abc import Iterable
+
 from slotwise.common.dimensions import BOT_KEY, LABEL_PREFIX, parse_dimension
 from slotwise.common.ids import INDEX_MASK, reservation_name
+from slotwise.common.images import RUNTIME_KEY, runtimes_for
 from slotwise.common.scratch import CACHE_PROPERTY, cache_label
 from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.common.version import VERSION
@@ -41,18 +44,25 @@ def fill_demand(demand: Demand, task: Task, part: Slice) -> None:
         demand.preferences.append(f"{CACHE_PROPERTY}={cache_label(task.user, name)}")
 
 
-def _fill_dimensions(reservation: Reservation, part: Slice) -> None:
-    for key, values in map(parse_dimension, part.dimensions):
+def needed_dimensions(task: Task, part: Slice) -> Iterable[str]:
+    """The slice's own dimensions, and the one that an image implies."""
+    if not task.image:
+        return part.dimensions
+    return [*part.dimensions, f"{RUNTIME_KEY}={'|'.join(runtimes_for(task.image))}"]
+
+
+def _fill_dimensions(reservation: Reservation, task: Task, part: Slice) -> None:
+    for key, values in map(parse_dimension, needed_dimensions(task, part)):
         if key == BOT_KEY:
             reservation.requested_bot_id = values[0]
         else:
             reservation.constraints.add(key=LABEL_PREFIX + key, allowed_values=values)
 
 
-def left_out_part(part: Slice) -> Reservation:
+def left_out_part(task: Task, part: Slice) -> Reservation:
     """The request and constraints that an element's item leaves out when they are long."""
     reservation = Reservation(demand=Demand(request=part.request))
-    _fill_dimensions(reservation, part)
+    _fill_dimensions(reservation, task, part)
     return reservation
 
 
@@ -86,7 +96,7 @@ def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reserv
         demand.ClearField("request")
         demand.left_out_slice = row.slice_index
     else:
-        _fill_dimensions(reservation, part)
+        _fill_dimensions(reservation, task, part)
     demand.queue = row.given_queue
     demand.task_id = task_id
     demand.backoffs = row.backoffs

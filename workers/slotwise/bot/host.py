@@ -15,9 +15,11 @@ import psutil
 import structlog
 
 from slotwise.bot.cgroups import own_limits
+from slotwise.bot.container_runtimes import find_runtimes
 from slotwise.bot.settings import BotSettings
 from slotwise.common.dimensions import LABEL_PREFIX
 from slotwise.common.errors import InputError
+from slotwise.common.images import RUNTIME_KEY
 from slotwise.remoteworkers.worker_pb2 import Worker
 
 log = structlog.get_logger()
@@ -43,7 +45,8 @@ def detect_worker(settings: BotSettings) -> Worker:
     elif (gpus := settings.resources["gpu"]) > len(visible or ()) and visible is not None:
         raise InputError(f"gpu={gpus} is more than the {len(visible)} in CUDA_VISIBLE_DEVICES")
     resources = _resources() | ({"gpu": gpus} if gpus else {}) | settings.resources
-    return describe_worker(settings.name, resources, _labels() | settings.labels)
+    labels = _labels() | settings.labels | {RUNTIME_KEY: list(find_runtimes(settings))}
+    return describe_worker(settings.name, resources, labels)
 
 
 def visible_gpus() -> list[str] | None:

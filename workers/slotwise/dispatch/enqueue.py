@@ -69,7 +69,8 @@ async def _fill_left_out(store: TaskStore, reservations: Iterable[Reservation]) 
             demand.ClearField("left_out_slice")
     specs = await store.specs.load(store.database, {number for number, _ in lacking})
     for (number, index), elements in lacking.items():
-        part = left_out_part(specs[number].task.slices[index])
+        task = specs[number].task
+        part = left_out_part(task, task.slices[index])
         for reservation in elements:
             reservation.MergeFrom(part)
 

@@ -17,7 +17,7 @@ from slotwise.server.rpc import Call
 from slotwise.tasks.leader_calls import LeaderCaller
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.reservations import fill_demand
+from slotwise.tasks.reservations import fill_demand, needed_dimensions
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.dependencies import open_dependencies
 from slotwise.tasks.store.rows import ArrayRow, LiveRow, TaskState, ToRun, seconds_of
@@ -138,7 +138,9 @@ class Explainer:
         ]
 
     async def _obstacles(self, task: Task, part: Slice, call: Call) -> list[str]:
-        request = pools_pb2.CheckDemandRequest(pool=task.pool, dimensions=part.dimensions)
+        request = pools_pb2.CheckDemandRequest(
+            pool=task.pool, dimensions=needed_dimensions(task, part)
+        )
         fill_demand(request.demand, task, part)
         request.demand.queue = task.queue
         with suppress(RefusedError):

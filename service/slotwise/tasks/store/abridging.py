@@ -18,7 +18,7 @@ OUTPUT_FIELDS = range(Task.ID_FIELD_NUMBER, 100)
 _PUBLIC_OPTIONS = """
     reuse caches checkpoint
     project notify_on retry_on begin_time begin_after
-    interactive tty
+    interactive tty image
     command cwd submit_dir submit_dir_stamp name tags pool namespace queue priority time_limit
     grace retries array launch mem_limit_mib slices after hold collect stdout_file stderr_file
     cpu_limit singleton make_folders

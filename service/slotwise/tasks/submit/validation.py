@@ -251,6 +251,7 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "env": _environment,
     "env_templates": _templates,
     "cwd": _path,
+    "image": _path,
     "script": lambda script: check_text(script, MAX_SCRIPT_BYTES),
     "stdin_file": _path,
     "prologue": lambda line: check_text(line, MAX_HOOK_LENGTH),

@@ -149,7 +149,9 @@ class Keeper:
             limit_seconds=monitor.clock.limit if monitor.ending == wire.OUT_OF_TIME else 0.0,
             peak_memory_bytes=tree.peak_memory_bytes,
         )
-        if task.epilogue and pid is not None:
+        if ended.ending == wire.EXITED and (failure := driver.start_failure()):
+            ended = ended._replace(ending=wire.NOT_STARTED, errors=[failure], exit_code=None)
+        elif task.epilogue and pid is not None:
             last = epilogue_process(task, process, ended, was_evicted=monitor.was_evicted)
             ended.notices.extend(
                 self._run_epilogue(spawn, last, epilogue_limits(task, ended), streams)

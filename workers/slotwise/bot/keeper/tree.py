@@ -11,6 +11,7 @@ from slotwise.bot.keeper.memory import MemoryMeter, held_bytes
 
 PR_SET_DUMPABLE = 4
 PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
 
 
 def prctl(option: int, value: int) -> None:

@@ -49,6 +49,8 @@ class KeeperSettings(NamedTuple):
     mark: int = 0
     outbox: str = ""
     sandbox: Sandbox = ()
+    container_runtimes: dict[str, str] = {}  # noqa: RUF012
+    """The path of each."""
 
 
 class Ready(NamedTuple):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CA_FILE = ".slotwise-ca.pem"
 _LOCALE_PREFIXES = ("LC_", "LANG")
+_KEPT_IN_AN_IMAGE = ("SLOTWISE_", "HOME", "USER", "LOGNAME")
 
 
 class CommandWorld:
@@ -48,7 +49,10 @@ class CommandWorld:
     def environment(self, identity: Identity | None, *, in_scratch: bool) -> dict[str, str]:
         settings, request = self._settings, self._request
         env = settings.command_env | (identity.env if identity else {})
-        if self._task.submit_env and not in_scratch and self._has_submit_dir(identity):
+        if self._task.image:
+            # The host's programs and libraries are not in the image, which has its own settings.
+            env = {name: env[name] for name in env if name.startswith(_KEPT_IN_AN_IMAGE)}
+        elif self._task.submit_env and not in_scratch and self._has_submit_dir(identity):
             # The bot's LC_ALL, say, would outrank the submitter's LANG.
             env = {name: env[name] for name in env if not name.startswith(_LOCALE_PREFIXES)}
             env |= self._task.submit_env

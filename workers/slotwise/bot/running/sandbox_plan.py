@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import slotwise
+from slotwise.bot.container_runtimes import find_runtimes
 from slotwise.bot.keeper import wire
 from slotwise.bot.settings import BotSettings
 from slotwise.common.home import Home
@@ -19,9 +20,16 @@ SHORT_SCRATCH = "/run/tmp"
 # These hold other tasks' files, and the sockets of databases, agents and service managers.
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _HIDDEN = ("/run", "/var/run", "/dev/mqueue")
-# Looking up hosts and users needs these, and GPUs the last. They may be in /run.
-_SHOWN = ("/etc/resolv.conf", "/run/nscd", "/run/systemd/userdb", "/run/nvidia-persistenced")
+# Looking up hosts and users needs the first three, and GPUs the rest. They may be in /run.
+_SHOWN = (
+    "/etc/resolv.conf",
+    "/run/nscd",
+    "/run/systemd/userdb",
+    "/run/nvidia-persistenced",
+    "/run/cdi",
+)
 _PARTS_OF_PYTHON = ("bin", "lib", "lib64", "pyvenv.cfg")
+_PARTS_OF_A_RUNTIME = ("bin", "lib", "libexec", "etc/apptainer", "var/apptainer")
 
 
 class SandboxPlan:
@@ -40,7 +48,7 @@ class SandboxPlan:
         self._access |= dict.fromkeys(_real([*_TEMPORARY, *_own_temporary()]), wire.TEMPORARY)
         self._emptied = tuple(f"{path}/" for path in self._access)
         programs = _real([sys.prefix, sys.base_prefix, *filter(os.path.isabs, os.get_exec_path())])
-        shown = [*_installed_code(), *_SHOWN]
+        shown = [*_installed_code(), *_installed_runtimes(settings), *_SHOWN]
         for path in (
             *(path for path in programs if not self.hides(path)),
             *_real(shown),
@@ -91,3 +99,9 @@ def _installed_code() -> Iterator[str]:
         yield from (os.path.join(prefix, part) for part in _PARTS_OF_PYTHON)
     yield site.getusersitepackages()
     yield from (os.path.dirname(path) for path in slotwise.__path__ if os.path.isdir(path))
+
+
+def _installed_runtimes(settings: BotSettings) -> Iterator[str]:
+    """Yields the parts of each container runtime, which may be installed in a hidden home."""
+    for program in find_runtimes(settings).values():
+        yield from (f"{Path(program).parents[1]}/{part}" for part in _PARTS_OF_A_RUNTIME)

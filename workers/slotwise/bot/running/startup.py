@@ -9,6 +9,7 @@ import grpc
 import structlog
 
 from slotwise.bot.cgroups import claim_cgroup
+from slotwise.bot.container_runtimes import find_runtimes
 from slotwise.bot.files.input_cache import InputCache
 from slotwise.bot.files.outbox import Outbox
 from slotwise.bot.files.transfers import FileTransfers
@@ -61,6 +62,7 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
             descriptors.original_limit,
             task_defaults(),
             outbox=str(work_dir.outbox.path),
+            container_runtimes=find_runtimes(settings),
             command_env=inherited_environment(settings),
             tls_ca=settings.tls_ca.read_bytes() if settings.tls_ca else b"",
         )

@@ -11,4 +11,9 @@ if TYPE_CHECKING:
 
 
 def choose_driver(task: "Task", settings: KeeperSettings) -> Driver:
-    return ProcessDriver(task.mem_limit_mib * 2**20, settings.cgroup)
+    processes = ProcessDriver(task.mem_limit_mib * 2**20, settings.cgroup)
+    if not task.image:
+        return processes
+    from slotwise.bot.keeper.drivers.container.driver import ContainerDriver
+
+    return ContainerDriver(task, settings, processes)

@@ -30,5 +30,8 @@ class Driver(Protocol):
         The first is the task's command. Any later one shares its confines and limits.
         """
 
+    def start_failure(self) -> str:
+        """Says why the first process, now ended, never got as far as the command, if so."""
+
     def close(self) -> bool:
         """Removes the confines, once no process is left. Returns whether they killed for memory."""

@@ -31,6 +31,9 @@ class ProcessDriver:
         ):
             return _spawn(process)
 
+    def start_failure(self) -> str:
+        return ""
+
     def close(self) -> bool:
         return self._cgroup is not None and self._cgroup.close()
 
