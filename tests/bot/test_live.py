@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from slotwise.tasks.store.rates import rates_of
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, Bot
 from slotwise.v1.scheduling_pb2 import Eviction
 from slotwise.v1.task_pb2 import Attempt, Task
@@ -103,6 +104,21 @@ def test_tasks_that_run_together_get_distinct_gpus(trio):
     (trio.folder / "go").touch()
     seen = {trio.client.read_output(trio.wait(task_id).id)[0].decode() for task_id in ids}
     assert seen == {f"{bot.name} {gpu}\n" for bot in trio.bots for gpu in (0, 1)}
+
+
+def test_tasks_share_a_gpu_and_are_told_their_part(trio):
+    script = (
+        f"echo $CUDA_VISIBLE_DEVICES $SLOTWISE_GPU_SHARE; echo $$ >> pids; {until_exists('go')}"
+    )
+    ids = [trio.submit(sh(script), gpus=0.3) for _ in range(2)]
+    trio.pids(2)
+    (busy,) = [listed for listed in map(trio.listed, trio.bots) if listed.running]
+    assert [(gpu.used, gpu.tasks) for gpu in busy.gpus] == [(0.6, 2), (0, 0)]
+    assert (busy.used["gpu"], busy.exact_used["gpu"]) == (1, 0.6)
+    (trio.folder / "go").touch()
+    for task in map(trio.wait, ids):
+        assert trio.client.read_output(task.id)[0] == b"0 0.3\n"
+        assert rates_of(task.attempts[0]).gpus == 0.3
 
 
 def test_the_attempt_says_that_the_memory_cap_killed_it(trio):

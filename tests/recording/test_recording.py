@@ -39,7 +39,7 @@ HOST = Host(
     set_aside=True,
     set_aside_for=("ann",),
 )
-SHARE = HostShare("h", (Record("gpu", 1),), (("gpu", (3,)),))
+SHARE = HostShare("h", (Record("gpu", 0.46),), (("gpu", (3,)),))
 RUNNING = events.RunningJob(JOB, Allocation((SHARE,), (Record("lic", 1),)), 4, "other", ("g",))
 SNAPSHOT = events.Snapshot(FARM, (HOST,), (JOB,), (RUNNING,), ("q",), {"lic": 1}, {"k": [1.5]})
 EVENTS = [

@@ -20,6 +20,14 @@ REQUESTS = [
     "rusage[lic=1]",
     "rusage[lic=1/host] span[ptile=2]",
     "rusage[gpu=1]",
+    "rusage[gpu=2] span[hosts=1]",
+    "rusage[gpu=0.3]",
+    "rusage[gpu=0.46:mem=10]",
+    "rusage[gpu=0.7/job]",
+    "select[gpu<0.6] rusage[gpu=0.1]",
+    "rusage[gpu=1||gpu=0.25]",
+    "1*{rusage[gpu=0.5]} + 2*{rusage[mem=20]}",
+    "1*{rusage[gpu=1]} + 1*{rusage[gpu=1:mem=30]}",
     "rusage[lic=2||mem=30]",
     "span[ptile=2]",
     "span[block=2]",
@@ -42,6 +50,7 @@ LIMITS = [
     {"per": "user", "max": {"tasks": 3}},
     {"per": "queue", "max": {"mem": 120, "gpu": 2}},
     {"per": "host", "max": {"slots": "75%"}},
+    {"per": "user", "max": {"gpu": 1.5}},
     {"per": "host", "users": ["ann"], "max": {"tasks": 1}},
     {"hosts": ["h1", "h2"], "max": {"slots": 5}},
     {"hosts": ["h2", "h3"], "per": "user", "max": {"tasks": 2, "mem": 60}},
@@ -71,6 +80,8 @@ def random_farm(rng, evicts):
             queue["quota"] = {"slots": rng.randint(0, 8)}
             if rng.random() < 0.15:
                 queue["quota"]["lic"] = 2
+            if rng.random() < 0.15:
+                queue["quota"]["gpu"] = 1.5
     return Farm.model_validate(
         {
             "resources": {"lic": {"shared": rng.randint(1, 3)}},
@@ -93,7 +104,7 @@ def random_host(rng, name):
         labels={"rack": rng.choice(["r0", "r1", "r2"])} if rng.random() < 0.9 else {},
         accepting=rng.random() < 0.9,
         mem=rng.choice([50, 100]),
-        gpu=rng.choice([0, 2]),
+        gpu=rng.choice([0, 2, 3]),
     )
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import Counter
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 
@@ -43,7 +44,7 @@ def amounts(start, hosts=()):
     shares = [share for share in start.allocation.hosts if not hosts or share.host in hosts]
     held = Counter({"tasks": int(bool(shares) or not hosts)})
     for share in shares:
-        held.update(dict(share.records))
+        held.update({name: Fraction(str(amount)) for name, amount in share.records})
     return held + Counter(dict(() if hosts else start.allocation.shared))
 
 
@@ -73,14 +74,14 @@ def assert_within_hosts(churn, start):
         there = [other for other in running if amounts(other, [share.host])]
         assert there == [start] or not any(other.job.shape.exclusive for other in there)
         assert all(used[name] <= host.resources[name] for name, _ in share.records)
-        units = [
-            unit
-            for other in running
-            for each in other.allocation.hosts
-            if each.host == share.host
-            for unit in dict(each.devices).get("gpu", ())
-        ]
-        assert len(set(units)) == len(units) == used["gpu"]
+        on_gpus = Counter()
+        for other in running:
+            for each in (each for each in other.allocation.hosts if each.host == share.host):
+                part = min(1, amounts(other, [each.host])["gpu"])
+                for unit in dict(each.devices).get("gpu", ()):
+                    on_gpus[unit] += part
+        assert on_gpus.total() == used["gpu"] and all(part <= 1 for part in on_gpus.values())
+        assert all(unit < host.resources["gpu"] for unit in dict(share.devices).get("gpu", ()))
 
 
 def assert_within_limits(churn, start):

@@ -31,7 +31,7 @@ def pages(call: Callable[[Any], Any], request: Any) -> Iterator[Any]:
         request.page_token = reply.next_page_token
 
 
-def format_amounts(amounts: Mapping[str, int]) -> str:
+def format_amounts(amounts: Mapping[str, float]) -> str:
     """The amounts as text, such as `slots=4 mem=2G`."""
     names = sorted(amounts, key=lambda name: (name != "slots", name))
     return " ".join(f"{name}={format_amount(name, amounts[name])}" for name in names) or "-"

@@ -300,24 +300,25 @@ class Requests(Texts):
     """Resource requests, which are merged into one."""
 
     def store(self, message: Any, value: Any) -> None:
-        requests = self._texts(value or ())
-        if len(requests) > 1:
-            # The grammar takes longer to load than a whole submit, so only a merge pays for it.
-            from slotwise.request.parser import merge_requests
-
-            message.request = merge_requests(requests)
-        elif requests:
-            message.request = requests[0]
+        _store_merged(message, self._texts(value or ()))
 
 
-class Gpus(Requests):
+def _store_merged(message: Any, requests: Sequence[str]) -> None:
+    if len(requests) > 1:
+        # The grammar takes longer to load than a whole submit, so only a merge pays for it.
+        from slotwise.request.parser import merge_requests
+
+        message.request = merge_requests(requests)
+    elif requests:
+        message.request = requests[0]
+
+
+class Gpus(Option):
     """A number of GPUs, which is added to the request that is already stored."""
-
-    typed_as = str
 
     def store(self, message: Any, value: Any) -> None:
         usage = f"rusage[gpu={parse_task_gpus(str(value))}]"
-        super().store(message, filter(None, [message.request, usage]))
+        _store_merged(message, [*filter(None, [message.request]), usage])
 
 
 class Pairs(Texts):

@@ -18,11 +18,13 @@ from pydantic import (
 
 from slotwise.common.errors import FieldError, InputError, quoted
 from slotwise.common.units import (
+    GPU,
     MAX_AMOUNT,
     MAX_DURATION_SECONDS,
     canonical_resource,
     parse_amount,
     parse_duration,
+    parse_gpus,
 )
 
 T = TypeVar("T")
@@ -88,10 +90,14 @@ def _amount(resource: str, value: object) -> int:
     return parse_amount(resource, str(value))
 
 
-def _cap(resource: str, value: object) -> int | Percent:
+def _quota(resource: str, value: object) -> int | float:
+    return parse_gpus(str(value)) if resource == GPU else _amount(resource, value)
+
+
+def _cap(resource: str, value: object) -> float | Percent:
     text = str(value).strip()
     if not text.endswith("%"):
-        return parse_amount(resource, text)
+        return _quota(resource, text)
     match = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,2})?)\s*%", text)
     if not match or float(match[1]) > 100:
         raise InputError(f"{quoted(text)} is not a percentage from 0% to 100%")
@@ -116,8 +122,8 @@ def _by_resource(parse: Callable[[str, object], T]) -> Callable[[object], dict[s
     return validate
 
 
-def _dump_caps(caps: dict[str, int | Percent]) -> dict[str, int | str]:
-    return {name: cap if isinstance(cap, int) else str(cap) for name, cap in caps.items()}
+def _dump_caps(caps: dict[str, float | Percent]) -> dict[str, int | float | str]:
+    return {name: str(cap) if isinstance(cap, Percent) else cap for name, cap in caps.items()}
 
 
 def _lower_case(value: object) -> object:
@@ -141,6 +147,10 @@ Count = Annotated[int, Field(ge=0, le=MAX_AMOUNT)]
 SharedCount = Annotated[int, BeforeValidator(lambda value: _amount("", value))]
 Priority = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Amounts = Annotated[dict[str, int], BeforeValidator(_by_resource(_amount))]
+Quotas = Annotated[dict[str, int | float], BeforeValidator(_by_resource(_quota))]
+"""Amounts, of which that of `gpu` need not be whole."""
 Caps = Annotated[
-    dict[str, int | Percent], PlainValidator(_by_resource(_cap)), PlainSerializer(_dump_caps)
+    dict[str, int | float | Percent],
+    PlainValidator(_by_resource(_cap)),
+    PlainSerializer(_dump_caps),
 ]

@@ -13,7 +13,6 @@ from slotwise.common.errors import FieldError, InputError, did_you_mean, quoted
 from slotwise.common.units import canonical_resource
 from slotwise.farmfile.channels import Channel, ChannelName
 from slotwise.farmfile.fields import (
-    Amounts,
     Caps,
     Count,
     Keyword,
@@ -23,6 +22,7 @@ from slotwise.farmfile.fields import (
     Percent,
     PositiveSeconds,
     Priority,
+    Quotas,
     ResourceName,
     Seconds,
     Section,
@@ -97,10 +97,10 @@ class Queue(Section):
     parent: Name | None = None
     namespaces: Annotated[str, AfterValidator(_selector)] = ""
     """A label selector; ask `Farm.admits`."""
-    quota: Amounts = Field(default_factory=dict)
-    borrow: Amounts = Field(default_factory=dict)
+    quota: Quotas = Field(default_factory=dict)
+    borrow: Quotas = Field(default_factory=dict)
     """Unlimited for a resource that is not named, as `lend` is."""
-    lend: Amounts = Field(default_factory=dict)
+    lend: Quotas = Field(default_factory=dict)
     weight: Weight = 1.0
     strategy: Annotated[Literal["backfill", "best_effort", "strict"], Keyword] = "backfill"
     order: Annotated[Literal["fifo", "fair", "adaptive"], Keyword] = "fifo"

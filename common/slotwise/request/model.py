@@ -92,7 +92,8 @@ class Usage:
     """An amount to reserve, which may be 0. `ngpus_physical` and its like are already `gpu`."""
 
     resource: str
-    amount: int
+    amount: float
+    """A whole number, or a share of one GPU."""
     scope: Scope | None = None
     """None leaves it to `Farm.scope_of`."""
 

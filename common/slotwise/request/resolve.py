@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
-from slotwise.common.units import MEMORY_RESOURCES, format_amount
+from slotwise.common.units import GPU, MEMORY_RESOURCES, format_count, to_count
 from slotwise.farmfile.model import Farm
 from slotwise.request.model import MAX_SLOTS, Compound, Member, Request, Usage
 
@@ -46,6 +46,7 @@ def slot_ranges(request: Request, min_slots: int, max_slots: int, farm: Farm) ->
         raise InputError("part of the request has no slot count; add one (N*{...}) or give -n")
     ranges = [_slot_range(compound, asked) for compound in compounds]
     for compound, slots in zip(compounds, ranges, strict=True):
+        check_gpu_shares(compound, slots, farm)
         for member, share in _shares(compound, slots):
             if member.span and member.span.kind == "block":
                 _whole_blocks(share, member.span.count)
@@ -55,6 +56,26 @@ def slot_ranges(request: Request, min_slots: int, max_slots: int, farm: Farm) ->
                     "name a host label, as in cu[type=rack]"
                 )
     return ranges
+
+
+def check_gpu_shares(compound: Compound, slots: Range, farm: Farm) -> None:
+    """Refuses a share of a GPU unless it is all that the task would have of them on its host."""
+    takers = [
+        (usages, share)
+        for member, share in _shares(compound, slots)
+        if (usages := [u for each in member.rusage for u in each if u.resource == GPU and u.amount])
+    ]
+    for usages, (_, most_slots) in takers:
+        for usage in (usage for usage in usages if usage.amount < 1):
+            if not farm.is_device(GPU):
+                raise InputError("the farm file says that gpu is no device, so it has no shares")
+            if len(takers) > 1:
+                raise InputError("with a share of a GPU, only one member may ask for GPUs")
+            if most_slots > 1 and (usage.scope or farm.scope_of(GPU)) == "slot":
+                raise InputError(
+                    "a share of a GPU can't be for each slot; "
+                    f"write rusage[gpu={usage.amount}/host]"
+                )
 
 
 def check_resources(names: Iterable[str], known: Collection[str]) -> None:
@@ -144,13 +165,14 @@ def _layout(member: Member, farm: Farm) -> str:
 
 
 def _usage_text(usage: Usage, slots: Range, hosts: Range | None, farm: Farm) -> str:
-    def show(amount: int) -> str:
-        return format_amount(usage.resource, amount)
+    def show(count: int) -> str:
+        return format_count(usage.resource, count)
 
+    count = to_count(usage.resource, usage.amount)
     scope = usage.scope or farm.scope_of(usage.resource)
-    text = f"{usage.resource} {show(usage.amount)} per {'task' if scope == 'job' else scope}"
+    text = f"{usage.resource} {show(count)} per {'task' if scope == 'job' else scope}"
     if times := {"slot": slots, "host": hosts, "job": None}[scope]:
-        total = (usage.amount * times[0], usage.amount * times[1])
+        total = (count * times[0], count * times[1])
         text += f", {_between(total, show)} in all"
         if usage.resource in MEMORY_RESOURCES and total[1] >= 1024:
             text += f" ({_between(total)} MiB)"

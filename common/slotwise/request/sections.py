@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from lark import Token
 
 from slotwise.common.errors import InputError, did_you_mean, quoted
-from slotwise.common.units import canonical_resource, parse_amount
+from slotwise.common.units import GPU, canonical_resource, parse_amount, parse_task_gpus
 from slotwise.farmfile.model import Scope
 from slotwise.request.grammar import Node, Source, subtrees, tokens
 from slotwise.request.model import (
@@ -178,7 +178,8 @@ def _usage(source: Source, setting: Setting) -> Usage | None:
     if slash and scope.lower() not in _SCOPES:
         raise source.error(f"{quoted('/' + scope)} is not one of /task, /host and /job", value)
     try:
-        return Usage(resource, parse_amount(resource, amount), _SCOPES.get(scope.lower()))
+        number = parse_task_gpus(amount) if resource == GPU else parse_amount(resource, amount)
+        return Usage(resource, number, _SCOPES.get(scope.lower()))
     except InputError as error:
         raise source.error(f"{resource}: {error}", value) from None
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import any_pb2 as google_dot_protobuf_dot_any__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#slotwise/remoteworkers/worker.proto\x12%google.devtools.remoteworkers.v1test2\x1a\x19google/protobuf/any.proto\"\xd8\x03\n\x06Worker\x12>\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32-.google.devtools.remoteworkers.v1test2.Device\x12J\n\nproperties\x18\x02 \x03(\x0b\x32\x36.google.devtools.remoteworkers.v1test2.Worker.Property\x12\x45\n\x07\x63onfigs\x18\x03 \x03(\x0b\x32\x34.google.devtools.remoteworkers.v1test2.Worker.Config\x12&\n\x08metadata\x18\x04 \x03(\x0b\x32\x14.google.protobuf.Any\x12R\n\ncapacities\x18\xe8\x07 \x03(\x0b\x32=.google.devtools.remoteworkers.v1test2.Worker.CapacitiesEntry\x1a&\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1a$\n\x06\x43onfig\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1a\x31\n\x0f\x43\x61pacitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x8c\x01\n\x06\x44\x65vice\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12J\n\nproperties\x18\x02 \x03(\x0b\x32\x36.google.devtools.remoteworkers.v1test2.Device.Property\x1a&\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#slotwise/remoteworkers/worker.proto\x12%google.devtools.remoteworkers.v1test2\x1a\x19google/protobuf/any.proto\"\x93\x04\n\x06Worker\x12>\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32-.google.devtools.remoteworkers.v1test2.Device\x12J\n\nproperties\x18\x02 \x03(\x0b\x32\x36.google.devtools.remoteworkers.v1test2.Worker.Property\x12\x45\n\x07\x63onfigs\x18\x03 \x03(\x0b\x32\x34.google.devtools.remoteworkers.v1test2.Worker.Config\x12&\n\x08metadata\x18\x04 \x03(\x0b\x32\x14.google.protobuf.Any\x12R\n\ncapacities\x18\xe8\x07 \x03(\x0b\x32=.google.devtools.remoteworkers.v1test2.Worker.CapacitiesEntry\x12\x39\n\x04gpus\x18\xe9\x07 \x03(\x0b\x32*.google.devtools.remoteworkers.v1test2.Gpu\x1a&\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1a$\n\x06\x43onfig\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1a\x31\n\x0f\x43\x61pacitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"6\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x12\n\nmemory_mib\x18\x03 \x01(\x03\"\x8c\x01\n\x06\x44\x65vice\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12J\n\nproperties\x18\x02 \x03(\x0b\x32\x36.google.devtools.remoteworkers.v1test2.Device.Property\x1a&\n\x08Property\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,15 +35,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKER_CAPACITIESENTRY']._loaded_options = None
   _globals['_WORKER_CAPACITIESENTRY']._serialized_options = b'8\001'
   _globals['_WORKER']._serialized_start=106
-  _globals['_WORKER']._serialized_end=578
-  _globals['_WORKER_PROPERTY']._serialized_start=451
-  _globals['_WORKER_PROPERTY']._serialized_end=489
-  _globals['_WORKER_CONFIG']._serialized_start=491
-  _globals['_WORKER_CONFIG']._serialized_end=527
-  _globals['_WORKER_CAPACITIESENTRY']._serialized_start=529
-  _globals['_WORKER_CAPACITIESENTRY']._serialized_end=578
-  _globals['_DEVICE']._serialized_start=581
-  _globals['_DEVICE']._serialized_end=721
-  _globals['_DEVICE_PROPERTY']._serialized_start=451
-  _globals['_DEVICE_PROPERTY']._serialized_end=489
+  _globals['_WORKER']._serialized_end=637
+  _globals['_WORKER_PROPERTY']._serialized_start=510
+  _globals['_WORKER_PROPERTY']._serialized_end=548
+  _globals['_WORKER_CONFIG']._serialized_start=550
+  _globals['_WORKER_CONFIG']._serialized_end=586
+  _globals['_WORKER_CAPACITIESENTRY']._serialized_start=588
+  _globals['_WORKER_CAPACITIESENTRY']._serialized_end=637
+  _globals['_GPU']._serialized_start=639
+  _globals['_GPU']._serialized_end=693
+  _globals['_DEVICE']._serialized_start=696
+  _globals['_DEVICE']._serialized_end=836
+  _globals['_DEVICE_PROPERTY']._serialized_start=510
+  _globals['_DEVICE_PROPERTY']._serialized_end=548
 # @@protoc_insertion_point(module_scope)

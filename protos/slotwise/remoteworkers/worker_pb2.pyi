@@ -90,6 +90,7 @@ class Worker(_message.Message):
     CONFIGS_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     CAPACITIES_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """Constraints are matched against the first device."""
@@ -104,6 +105,10 @@ class Worker(_message.Message):
     def capacities(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What the machine offers: `slots`, `mem` in MiB, `gpu` and so on. Empty means one slot."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
+        """Its GPUs in the order of their numbers, if it knows what they are."""
+
     def __init__(
         self,
         *,
@@ -112,14 +117,42 @@ class Worker(_message.Message):
         configs: _abc.Iterable[Global___Worker.Config] | None = ...,
         metadata: _abc.Iterable[_any_pb2.Any] | None = ...,
         capacities: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacities", b"capacities", "configs", b"configs", "devices", b"devices", "metadata", b"metadata", "properties", b"properties"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacities", b"capacities", "configs", b"configs", "devices", b"devices", "gpus", b"gpus", "metadata", b"metadata", "properties", b"properties"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class Gpu(_message.Message):
+    """A whole card, or a MIG instance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    uuid: _builtins.str
+    model: _builtins.str
+    memory_mib: _builtins.int
+    def __init__(
+        self,
+        *,
+        uuid: _builtins.str = ...,
+        model: _builtins.str = ...,
+        memory_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_mib", b"memory_mib", "model", b"model", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
 
 @_typing.final
 class Device(_message.Message):

@@ -258,6 +258,26 @@ class Bot(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class ExactUsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class LoadEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -283,6 +303,8 @@ class Bot(_message.Message):
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
+    EXACT_USED_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     LAST_SEEN_TIME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
@@ -300,7 +322,13 @@ class Bot(_message.Message):
     @_builtins.property
     def capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
-    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Rounded up. An amount that is not whole is also in `exact_used`."""
+
+    @_builtins.property
+    def exact_used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -320,6 +348,8 @@ class Bot(_message.Message):
         dimensions: _abc.Iterable[_builtins.str] | None = ...,
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        exact_used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
         running: _builtins.int = ...,
         last_seen_time: _timestamp_pb2.Timestamp | None = ...,
         version: _builtins.str = ...,
@@ -328,11 +358,50 @@ class Bot(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_seen_time", b"last_seen_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "dimensions", b"dimensions", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "dimensions", b"dimensions", "exact_used", b"exact_used", "gpus", b"gpus", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Bot: _TypeAlias = Bot  # noqa: Y015
+
+@_typing.final
+class Gpu(_message.Message):
+    """One of a bot's devices: a whole card, or a MIG instance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """What allocations call it."""
+    uuid: _builtins.str
+    """These three are empty unless the bot found it through NVML."""
+    model: _builtins.str
+    memory_mib: _builtins.int
+    used: _builtins.float
+    """The part of it that is reserved, from 0 to 1, and by how many tasks."""
+    tasks: _builtins.int
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        uuid: _builtins.str = ...,
+        model: _builtins.str = ...,
+        memory_mib: _builtins.int = ...,
+        used: _builtins.float = ...,
+        tasks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_mib", b"memory_mib", "model", b"model", "number", b"number", "tasks", b"tasks", "used", b"used", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
 
 @_typing.final
 class MaintenanceWindow(_message.Message):
@@ -527,6 +596,8 @@ Global___GetPoolUsageRequest: _TypeAlias = GetPoolUsageRequest  # noqa: Y015
 
 @_typing.final
 class PoolUsage(_message.Message):
+    """Amounts are rounded up. One that is not whole, as of GPUs, is also in the `exact_` field."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -593,11 +664,74 @@ class PoolUsage(_message.Message):
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+        @_typing.final
+        class ExactQuotaEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.float
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.float = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        @_typing.final
+        class ExactUsedEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.float
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.float = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        @_typing.final
+        class ExactBorrowedEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.float
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.float = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         NAME_FIELD_NUMBER: _builtins.int
         PARENT_FIELD_NUMBER: _builtins.int
         QUOTA_FIELD_NUMBER: _builtins.int
         USED_FIELD_NUMBER: _builtins.int
         BORROWED_FIELD_NUMBER: _builtins.int
+        EXACT_QUOTA_FIELD_NUMBER: _builtins.int
+        EXACT_USED_FIELD_NUMBER: _builtins.int
+        EXACT_BORROWED_FIELD_NUMBER: _builtins.int
         PENDING_FIELD_NUMBER: _builtins.int
         RUNNING_FIELD_NUMBER: _builtins.int
         OLDEST_WAIT_FIELD_NUMBER: _builtins.int
@@ -618,6 +752,12 @@ class PoolUsage(_message.Message):
         @_builtins.property
         def borrowed(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
         @_builtins.property
+        def exact_quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+        @_builtins.property
+        def exact_used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+        @_builtins.property
+        def exact_borrowed(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+        @_builtins.property
         def oldest_wait(self) -> _duration_pb2.Duration: ...
         def __init__(
             self,
@@ -627,6 +767,9 @@ class PoolUsage(_message.Message):
             quota: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
             used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
             borrowed: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+            exact_quota: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+            exact_used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+            exact_borrowed: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
             pending: _builtins.int = ...,
             running: _builtins.int = ...,
             oldest_wait: _duration_pb2.Duration | None = ...,
@@ -636,7 +779,7 @@ class PoolUsage(_message.Message):
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["oldest_wait", b"oldest_wait"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed", b"borrowed", "name", b"name", "oldest_wait", b"oldest_wait", "order", b"order", "parent", b"parent", "pending", b"pending", "quota", b"quota", "running", b"running", "stopped", b"stopped", "strategy", b"strategy", "used", b"used"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed", b"borrowed", "exact_borrowed", b"exact_borrowed", "exact_quota", b"exact_quota", "exact_used", b"exact_used", "name", b"name", "oldest_wait", b"oldest_wait", "order", b"order", "parent", b"parent", "pending", b"pending", "quota", b"quota", "running", b"running", "stopped", b"stopped", "strategy", b"strategy", "used", b"used"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -672,12 +815,16 @@ class PoolUsage(_message.Message):
         RESOURCE_FIELD_NUMBER: _builtins.int
         MAX_FIELD_NUMBER: _builtins.int
         USED_FIELD_NUMBER: _builtins.int
+        EXACT_MAX_FIELD_NUMBER: _builtins.int
+        EXACT_USED_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         scope: _builtins.str
         """The host, user, queue or namespace that this line is for, if the limit is `per` one."""
         resource: _builtins.str
         max: _builtins.int
         used: _builtins.int
+        exact_max: _builtins.float
+        exact_used: _builtins.float
         def __init__(
             self,
             *,
@@ -686,10 +833,12 @@ class PoolUsage(_message.Message):
             resource: _builtins.str = ...,
             max: _builtins.int = ...,
             used: _builtins.int = ...,
+            exact_max: _builtins.float = ...,
+            exact_used: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "name", b"name", "resource", b"resource", "scope", b"scope", "used", b"used"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["exact_max", b"exact_max", "exact_used", b"exact_used", "max", b"max", "name", b"name", "resource", b"resource", "scope", b"scope", "used", b"used"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -764,6 +913,26 @@ class PoolUsage(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class ExactUsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class BotsOutOfServiceEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -788,6 +957,7 @@ class PoolUsage(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
+    EXACT_USED_FIELD_NUMBER: _builtins.int
     BOTS_ONLINE_FIELD_NUMBER: _builtins.int
     BOTS_IN_SERVICE_FIELD_NUMBER: _builtins.int
     BOTS_OUT_OF_SERVICE_FIELD_NUMBER: _builtins.int
@@ -808,6 +978,8 @@ class PoolUsage(_message.Message):
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
+    def exact_used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
     def bots_out_of_service(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The rest, by cause: `draining`, `drained`, `unhealthy`, `offline`, or `silent` for one that has
         stopped polling and is not yet called lost.
@@ -825,6 +997,7 @@ class PoolUsage(_message.Message):
         limits: _abc.Iterable[Global___PoolUsage.Limit] | None = ...,
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        exact_used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         bots_online: _builtins.int = ...,
         bots_in_service: _builtins.int = ...,
         bots_out_of_service: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
@@ -832,7 +1005,7 @@ class PoolUsage(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_in_service", b"bots_in_service", "bots_online", b"bots_online", "bots_out_of_service", b"bots_out_of_service", "capacity", b"capacity", "limits", b"limits", "queues", b"queues", "set_aside", b"set_aside", "shared", b"shared", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots_in_service", b"bots_in_service", "bots_online", b"bots_online", "bots_out_of_service", b"bots_out_of_service", "capacity", b"capacity", "exact_used", b"exact_used", "limits", b"limits", "queues", b"queues", "set_aside", b"set_aside", "shared", b"shared", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

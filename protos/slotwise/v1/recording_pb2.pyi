@@ -389,17 +389,21 @@ class Recording(_message.Message):
 
         RESOURCE_FIELD_NUMBER: _builtins.int
         AMOUNT_FIELD_NUMBER: _builtins.int
+        EXACT_AMOUNT_FIELD_NUMBER: _builtins.int
         resource: _builtins.str
         amount: _builtins.int
+        """A share of a GPU counts as 1 here, and is in `exact_amount`."""
+        exact_amount: _builtins.float
         def __init__(
             self,
             *,
             resource: _builtins.str = ...,
             amount: _builtins.int = ...,
+            exact_amount: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "resource", b"resource"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "exact_amount", b"exact_amount", "resource", b"resource"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslotwise/v1/scheduling.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb7\x03\n\x06\x44\x65mand\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x11\n\tmin_slots\x18\x02 \x01(\x05\x12\x11\n\tmax_slots\x18\x03 \x01(\x05\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x11\n\tnamespace\x18\x05 \x01(\t\x12\r\n\x05queue\x18\x06 \x01(\t\x12-\n\ntime_limit\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x61rray_id\x18\x08 \x01(\t\x12\x16\n\x0e\x61rray_throttle\x18\t \x01(\x05\x12.\n\nqueue_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x62\x61\x63koffs\x18\x0b \x01(\x05\x12\x12\n\navoid_bots\x18\x0c \x03(\t\x12\x0f\n\x07task_id\x18\r \x01(\t\x12\x11\n\texclusive\x18\x0e \x01(\x08\x12\x1b\n\x0eleft_out_slice\x18\x0f \x01(\x05H\x00\x88\x01\x01\x12.\n\nbegin_time\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bpreferences\x18\x1e \x03(\tB\x11\n\x0f_left_out_slice\"0\n\rPendingReason\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x9c\x01\n\nAllocation\x12*\n\x05hosts\x18\x01 \x03(\x0b\x32\x1b.slotwise.v1.HostAllocation\x12\x33\n\x06shared\x18\x02 \x03(\x0b\x32#.slotwise.v1.Allocation.SharedEntry\x1a-\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x96\x02\n\x0eHostAllocation\x12\x0c\n\x04host\x18\x01 \x01(\t\x12=\n\tresources\x18\x02 \x03(\x0b\x32*.slotwise.v1.HostAllocation.ResourcesEntry\x12\x39\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32(.slotwise.v1.HostAllocation.DevicesEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1aJ\n\x0c\x44\x65vicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.slotwise.v1.DeviceNumbers:\x02\x38\x01\" \n\rDeviceNumbers\x12\x0f\n\x07numbers\x18\x01 \x03(\x05\"\xb8\x01\n\tPlacement\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12+\n\nallocation\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.Allocation\x12<\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\'.slotwise.v1.Placement.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc6\x01\n\x08\x45viction\x12*\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1b.slotwise.v1.Eviction.Cause\x12\x10\n\x08\x66or_task\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"k\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\r\n\tRECLAIMED\x10\x01\x12\r\n\tPREEMPTED\x10\x02\x12\x0b\n\x07\x44RAINED\x10\x03\x12\x12\n\x0eGANG_NOT_READY\x10\x04\x12\x0c\n\x08REQUEUED\x10\n\"\xdc\x01\n\nRevocation\x12,\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1d.slotwise.v1.Revocation.Cause\x12\'\n\x08\x65viction\x18\x02 \x01(\x0b\x32\x15.slotwise.v1.Eviction\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"h\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0b\n\x07\x45VICTED\x10\x02\x12\x0e\n\nGANG_ENDED\x10\x03\x12\r\n\tPEER_LOST\x10\x04\x12\r\n\tABANDONED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslotwise/v1/scheduling.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb7\x03\n\x06\x44\x65mand\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x11\n\tmin_slots\x18\x02 \x01(\x05\x12\x11\n\tmax_slots\x18\x03 \x01(\x05\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x11\n\tnamespace\x18\x05 \x01(\t\x12\r\n\x05queue\x18\x06 \x01(\t\x12-\n\ntime_limit\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x61rray_id\x18\x08 \x01(\t\x12\x16\n\x0e\x61rray_throttle\x18\t \x01(\x05\x12.\n\nqueue_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x62\x61\x63koffs\x18\x0b \x01(\x05\x12\x12\n\navoid_bots\x18\x0c \x03(\t\x12\x0f\n\x07task_id\x18\r \x01(\t\x12\x11\n\texclusive\x18\x0e \x01(\x08\x12\x1b\n\x0eleft_out_slice\x18\x0f \x01(\x05H\x00\x88\x01\x01\x12.\n\nbegin_time\x18\x19 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bpreferences\x18\x1e \x03(\tB\x11\n\x0f_left_out_slice\"0\n\rPendingReason\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x9c\x01\n\nAllocation\x12*\n\x05hosts\x18\x01 \x03(\x0b\x32\x1b.slotwise.v1.HostAllocation\x12\x33\n\x06shared\x18\x02 \x03(\x0b\x32#.slotwise.v1.Allocation.SharedEntry\x1a-\n\x0bSharedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x97\x03\n\x0eHostAllocation\x12\x0c\n\x04host\x18\x01 \x01(\t\x12=\n\tresources\x18\x02 \x03(\x0b\x32*.slotwise.v1.HostAllocation.ResourcesEntry\x12\x39\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32(.slotwise.v1.HostAllocation.DevicesEntry\x12H\n\x0f\x65xact_resources\x18\x04 \x03(\x0b\x32/.slotwise.v1.HostAllocation.ExactResourcesEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1aJ\n\x0c\x44\x65vicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.slotwise.v1.DeviceNumbers:\x02\x38\x01\x1a\x35\n\x13\x45xactResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\" \n\rDeviceNumbers\x12\x0f\n\x07numbers\x18\x01 \x03(\x05\"\xb8\x01\n\tPlacement\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12+\n\nallocation\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.Allocation\x12<\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\'.slotwise.v1.Placement.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc6\x01\n\x08\x45viction\x12*\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1b.slotwise.v1.Eviction.Cause\x12\x10\n\x08\x66or_task\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"k\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\r\n\tRECLAIMED\x10\x01\x12\r\n\tPREEMPTED\x10\x02\x12\x0b\n\x07\x44RAINED\x10\x03\x12\x12\n\x0eGANG_NOT_READY\x10\x04\x12\x0c\n\x08REQUEUED\x10\n\"\xdc\x01\n\nRevocation\x12,\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1d.slotwise.v1.Revocation.Cause\x12\'\n\x08\x65viction\x18\x02 \x01(\x0b\x32\x15.slotwise.v1.Eviction\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"h\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0b\n\x07\x45VICTED\x10\x02\x12\x0e\n\nGANG_ENDED\x10\x03\x12\r\n\tPEER_LOST\x10\x04\x12\r\n\tABANDONED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOSTALLOCATION_RESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_HOSTALLOCATION_DEVICESENTRY']._loaded_options = None
   _globals['_HOSTALLOCATION_DEVICESENTRY']._serialized_options = b'8\001'
+  _globals['_HOSTALLOCATION_EXACTRESOURCESENTRY']._loaded_options = None
+  _globals['_HOSTALLOCATION_EXACTRESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_PLACEMENT_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_PLACEMENT_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_DEMAND']._serialized_start=111
@@ -50,23 +52,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATION_SHAREDENTRY']._serialized_start=714
   _globals['_ALLOCATION_SHAREDENTRY']._serialized_end=759
   _globals['_HOSTALLOCATION']._serialized_start=762
-  _globals['_HOSTALLOCATION']._serialized_end=1040
-  _globals['_HOSTALLOCATION_RESOURCESENTRY']._serialized_start=916
-  _globals['_HOSTALLOCATION_RESOURCESENTRY']._serialized_end=964
-  _globals['_HOSTALLOCATION_DEVICESENTRY']._serialized_start=966
-  _globals['_HOSTALLOCATION_DEVICESENTRY']._serialized_end=1040
-  _globals['_DEVICENUMBERS']._serialized_start=1042
-  _globals['_DEVICENUMBERS']._serialized_end=1074
-  _globals['_PLACEMENT']._serialized_start=1077
-  _globals['_PLACEMENT']._serialized_end=1261
-  _globals['_PLACEMENT_ANNOTATIONSENTRY']._serialized_start=1211
-  _globals['_PLACEMENT_ANNOTATIONSENTRY']._serialized_end=1261
-  _globals['_EVICTION']._serialized_start=1264
-  _globals['_EVICTION']._serialized_end=1462
-  _globals['_EVICTION_CAUSE']._serialized_start=1355
-  _globals['_EVICTION_CAUSE']._serialized_end=1462
-  _globals['_REVOCATION']._serialized_start=1465
-  _globals['_REVOCATION']._serialized_end=1685
-  _globals['_REVOCATION_CAUSE']._serialized_start=1581
-  _globals['_REVOCATION_CAUSE']._serialized_end=1685
+  _globals['_HOSTALLOCATION']._serialized_end=1169
+  _globals['_HOSTALLOCATION_RESOURCESENTRY']._serialized_start=990
+  _globals['_HOSTALLOCATION_RESOURCESENTRY']._serialized_end=1038
+  _globals['_HOSTALLOCATION_DEVICESENTRY']._serialized_start=1040
+  _globals['_HOSTALLOCATION_DEVICESENTRY']._serialized_end=1114
+  _globals['_HOSTALLOCATION_EXACTRESOURCESENTRY']._serialized_start=1116
+  _globals['_HOSTALLOCATION_EXACTRESOURCESENTRY']._serialized_end=1169
+  _globals['_DEVICENUMBERS']._serialized_start=1171
+  _globals['_DEVICENUMBERS']._serialized_end=1203
+  _globals['_PLACEMENT']._serialized_start=1206
+  _globals['_PLACEMENT']._serialized_end=1390
+  _globals['_PLACEMENT_ANNOTATIONSENTRY']._serialized_start=1340
+  _globals['_PLACEMENT_ANNOTATIONSENTRY']._serialized_end=1390
+  _globals['_EVICTION']._serialized_start=1393
+  _globals['_EVICTION']._serialized_end=1591
+  _globals['_EVICTION_CAUSE']._serialized_start=1484
+  _globals['_EVICTION_CAUSE']._serialized_end=1591
+  _globals['_REVOCATION']._serialized_start=1594
+  _globals['_REVOCATION']._serialized_end=1814
+  _globals['_REVOCATION_CAUSE']._serialized_start=1710
+  _globals['_REVOCATION_CAUSE']._serialized_end=1814
 # @@protoc_insertion_point(module_scope)

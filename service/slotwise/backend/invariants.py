@@ -8,6 +8,7 @@ from slotwise.backend.leader import loading
 from slotwise.backend.model.records import Assignment, Bot, Charge, Lease, Reservation
 from slotwise.backend.store import audit
 from slotwise.backend.store.changes import RECONFIGURED, ValueKind
+from slotwise.common.units import PARTS_PER_GPU, from_count, to_count
 from slotwise.db.database import Database
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.events import Snapshot
@@ -44,30 +45,37 @@ def _hosts_fit_their_leases(pool: _StoredPool) -> Iterator[str]:
     grown = set()
     for _, lease in pool.leases():
         for resource, amount in lease.assignment.allocation.hosts[lease.rank].records:
-            used[lease.host, resource] += amount
+            used[lease.host, resource] += to_count(resource, amount)
             if lease.assignment.started_ms > pool.reconfigured_ms:
                 grown.add((lease.host, resource))
     for host, resource in sorted(grown):
         total = pool.bots[host].host.resources.get(resource, 0) if host in pool.bots else 0
-        if used[host, resource] > total:
-            yield f"{host} has {total} {resource}, and {used[host, resource]} are leased"
+        if (leased := from_count(resource, used[host, resource])) > total:
+            yield f"{host} has {total} {resource}, and {leased} are leased"
 
 
 def _devices_are_leased_once(pool: _StoredPool) -> Iterator[str]:
+    """Shares of a GPU may be leased side by side, while they add up to no more than the whole."""
     holders = defaultdict(list)
+    parts: Counter[str] = Counter()
     for name, lease in pool.leases():
-        for resource, numbers in lease.assignment.allocation.hosts[lease.rank].devices:
+        share = lease.assignment.allocation.hosts[lease.rank]
+        for resource, numbers in share.devices:
             for number in numbers:
-                holders[f"{resource} {number} of {lease.host}"].append(name)
+                device = f"{resource} {number} of {lease.host}"
+                holders[device].append(name)
+                parts[device] += round(min(dict(share.records).get(resource, 1), 1) * PARTS_PER_GPU)
     for device, names in holders.items():
-        if len(names) > 1:
+        if parts[device] > PARTS_PER_GPU:
             yield f"{device} is leased to {' and '.join(sorted(names))}"
 
 
-def _caps(snapshot: Snapshot) -> dict[str, tuple[int, int]]:
+def _caps(snapshot: Snapshot) -> dict[str, tuple[float, float]]:
     """The use and the cap of each shared resource, limit and quota."""
     core = Core.restore(snapshot)
-    caps = {f"shared {one.resource}": (one.used, one.total) for one in core.shared()}
+    caps: dict[str, tuple[float, float]] = {
+        f"shared {one.resource}": (one.used, one.total) for one in core.shared()
+    }
     for limit in core.limits():
         subject = f" for {limit.subject}" if limit.subject else ""
         caps[f"limit {limit.name} on {limit.resource}{subject}"] = (limit.used, limit.cap)
@@ -76,7 +84,10 @@ def _caps(snapshot: Snapshot) -> dict[str, tuple[int, int]]:
             most = snapshot.farm.queues[queue.name].borrow.get(resource) if queue.parent else 0
             if most is not None:
                 used = queue.used.get(resource, 0)
-                caps[f"quota of {queue.name} on {resource}"] = (used, used - borrowed + most)
+                caps[f"quota of {queue.name} on {resource}"] = (
+                    used,
+                    round(used - borrowed + most, 3),
+                )
     return caps
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slotwise.common.amounts import amount_of
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
 from slotwise.scheduler.events import Allocation, Event, Host, HostShare, Job, Record, Shape
@@ -166,7 +167,7 @@ def _allocation(message: Recording.Allocation) -> Allocation:
 
 
 def _records(amounts: Iterable[Recording.Amount]) -> tuple[Record, ...]:
-    return tuple(Record(one.resource, one.amount) for one in amounts)
+    return tuple(Record(one.resource, amount_of(one, "amount")) for one in amounts)
 
 
 def _labels(labels: Iterable[Recording.Label]) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -176,7 +177,7 @@ def _labels(labels: Iterable[Recording.Label]) -> tuple[tuple[str, tuple[str, ..
 def _host(message: Recording.Host) -> Host:
     return Host(
         message.name,
-        dict(_records(message.resources)),
+        {one.resource: one.amount for one in message.resources},
         dict(_labels(message.labels)),
         message.accepting,
         windows=tuple(events.Window(w.start_ms, w.end_ms, w.reason) for w in message.windows),

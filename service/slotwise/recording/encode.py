@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
+from slotwise.common.amounts import store_amount
 from slotwise.scheduler import events
 from slotwise.scheduler.core import SCHEDULER_VERSION
 from slotwise.scheduler.cycle import CycleResult
@@ -151,11 +152,11 @@ def _fill_allocation(message: Recording.Allocation, allocation: Allocation) -> N
     for share in allocation.hosts:
         entry = message.hosts.add(host=share.host)
         for resource, amount in share.records:
-            entry.records.add(resource=resource, amount=amount)
+            store_amount(entry.records.add(resource=resource), "amount", amount)
         for resource, numbers in share.devices:
             entry.devices.add(resource=resource, numbers=numbers)
     for resource, amount in allocation.shared:
-        message.shared.add(resource=resource, amount=amount)
+        message.shared.add(resource=resource, amount=int(amount))
 
 
 def _labels(labels: Iterable[tuple[str, tuple[str, ...]]]) -> list[Recording.Label]:

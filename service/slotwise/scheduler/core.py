@@ -31,6 +31,7 @@ from slotwise.scheduler.pool.ledger import subset_cap_use, totals
 from slotwise.scheduler.pool.memory import Memory
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.backlog import Backlog
+from slotwise.scheduler.request.model import is_costly
 
 SCHEDULER_VERSION = 1
 """Recordings store this. Raise it in a release that decides anything differently from the last."""
@@ -149,7 +150,18 @@ class Core:
             return
         if job.id in pool.earmarks and pool.earmarks[job.id].job != job:
             pool.drop_earmark(job.id)
+        if "gpu" in job.shape.request and job.id not in self._backlog.jobs:
+            self._learn_gpu_mix(job.shape)
         self._backlog.push(job, now_ms)
+
+    def _learn_gpu_mix(self, shape: Shape) -> None:
+        # Parsing a costly request must wait for its turn.
+        for option in () if is_costly(shape) else self._backlog.need(shape).options[:1]:
+            for part in option.parts:
+                if part.takes_gpus:
+                    self._pool.stranding.mix.add(
+                        part.bite(min(part.ptile or part.slots, part.slots))
+                    )
 
     def _set_host(self, host: events.Host) -> None:
         pool = self._pool
@@ -174,7 +186,10 @@ class Core:
         pool = self._pool = Pool(farm, old.table, old.memory)
         counts, self._shared_counts = self._shared_counts, {}
         for name, count in counts.items():
-            if pool.shared.get(name) == old.farm.resources[name].shared:
+            if (
+                farm.is_shared(name)
+                and farm.resources[name].shared == old.farm.resources[name].shared
+            ):
                 self._set_shared_count(name, count)
         self._backlog.configure(pool, self._plugins)
         self._take_over(run.describe() for run in old.running.values())

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from slotwise.common.units import GPU
 from slotwise.scheduler.actions import earmarks
 from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.budget import Budget
@@ -260,17 +261,20 @@ class Cycle:
     def _repeats(self, group: Group, allocation: Allocation, room: Room) -> bool:
         """Whether the group's next jobs would get the same allocation, while it has room.
 
-        With `pack`, the best host stays the best as it fills, unless the request reads load.
+        With `pack`, the best host stays the best as it fills, unless the request reads load, or
+        the host has GPUs that could be stranded.
         """
         part, *others = group.need.parts
         if others or len(part.sizes) > 1 or len(allocation.hosts) > 1 or part.member.order:
             return False
+        (share,) = allocation.hosts
         _, rising, erratic = selection(part, room)
         return not (
             rising
             or erratic
             or group.account.exclusive
-            or allocation.hosts[0].devices
+            or share.devices
+            or (self._allocator.stranding and room.free(GPU)[room.table.column[share.host]] > 0)
             or self._tracer
             or group.queue in self._waiting.restless
             or self._allocator.plugins.places_its_own_way

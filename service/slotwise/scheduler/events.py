@@ -1,7 +1,8 @@
 """The core's inputs: hosts, jobs, allocations, the events that change them, and snapshots.
 
-Times are integer milliseconds on the caller's clock. Amounts are integers; `mem`, `tmp` and `swp`
-are in MiB. Nothing here may be changed once the core has seen it. Plugins import from this module.
+Times are integer milliseconds on the caller's clock. Amounts are integers, but for a share of a
+GPU; `mem`, `tmp` and `swp` are in MiB. Nothing here may be changed once the core has seen it.
+Plugins import from this module.
 """
 
 from collections.abc import Mapping
@@ -93,10 +94,10 @@ class Job:
 
 
 class Record(NamedTuple):
-    """An amount of one resource."""
+    """An amount of one resource. It is an `int` unless it is a share of one GPU."""
 
     resource: str
-    amount: int
+    amount: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,7 @@ class HostShare:
 
     @property
     def slots(self) -> int:
-        return next((amount for resource, amount in self.records if resource == SLOTS), 0)
+        return int(next((amount for resource, amount in self.records if resource == SLOTS), 0))
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,7 +71,7 @@ def _where_or_why(view: JobView) -> str:
     return f"{view.why.reason}: {view.why.message}" if view.why else "not tried yet"
 
 
-def _use(used: Mapping[str, int], totals: Mapping[str, int]) -> str:
+def _use(used: Mapping[str, float], totals: Mapping[str, float]) -> str:
     return ", ".join(
         f"{name} {format_amount(name, used.get(name, 0))} of {format_amount(name, total)}"
         for name, total in totals.items()

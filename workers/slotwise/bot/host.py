@@ -4,11 +4,9 @@ import math
 import os
 import platform
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -16,6 +14,7 @@ import structlog
 
 from slotwise.bot.cgroups import own_limits
 from slotwise.bot.container_runtimes import find_runtimes
+from slotwise.bot.gpus import find_gpus, gpu_labels, visible_names
 from slotwise.bot.settings import BotSettings
 from slotwise.common.dimensions import LABEL_PREFIX
 from slotwise.common.errors import InputError
@@ -39,34 +38,18 @@ def describe_worker(
 
 
 def detect_worker(settings: BotSettings) -> Worker:
-    visible = visible_gpus()
-    if "gpu" not in settings.resources:
-        gpus = _count_gpus() if visible is None else len(visible)
-    elif (gpus := settings.resources["gpu"]) > len(visible or ()) and visible is not None:
-        raise InputError(f"gpu={gpus} is more than the {len(visible)} in CUDA_VISIBLE_DEVICES")
-    resources = _resources() | ({"gpu": gpus} if gpus else {}) | settings.resources
-    labels = _labels() | settings.labels | {RUNTIME_KEY: list(find_runtimes(settings))}
-    return describe_worker(settings.name, resources, labels)
-
-
-def visible_gpus() -> list[str] | None:
-    """Returns the GPUs in the bot's own CUDA_VISIBLE_DEVICES, up to any `-1`, as CUDA does."""
-    text = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if text is None:
-        return None
-    names = (name.strip() for name in text.split(","))
-    return list(takewhile(lambda name: name.isdigit() or name[:4] in ("GPU-", "MIG-"), names))
-
-
-def _count_gpus() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    try:
-        listing = subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True, timeout=30)
-    except (OSError, subprocess.SubprocessError) as error:
-        log.warning("nvidia-smi failed, so no GPU is offered", cause=str(error))
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+    found = find_gpus()
+    count = settings.resources.get("gpu", len(found))
+    if count > len(found) and visible_names() is not None:
+        raise InputError(f"gpu={count} is more than the {len(found)} in CUDA_VISIBLE_DEVICES")
+    gpus = found[:count]
+    resources = _resources() | ({"gpu": count} if count else {}) | settings.resources
+    labels = _labels() | gpu_labels(gpus) | settings.labels
+    labels[RUNTIME_KEY] = list(find_runtimes(settings))
+    worker = describe_worker(settings.name, resources, labels)
+    for gpu in (gpu for gpu in gpus if gpu.model):
+        worker.gpus.add(uuid=gpu.name, model=gpu.model, memory_mib=gpu.memory_mib)
+    return worker
 
 
 def _resources() -> dict[str, int]:

@@ -1,6 +1,7 @@
 """`slotwise bots`."""
 
 from slotwise.cli.operating import PoolOption, describe_window, pages
+from slotwise.common.amounts import amounts_of
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount
 from slotwise.terminal.connect import connect
@@ -36,5 +37,5 @@ def _row(bot: Bot) -> tuple[object, ...]:
 
 
 def _use(bot: Bot, resource: str) -> str:
-    used, capacity = bot.used.get(resource, 0), bot.capacity.get(resource, 0)
+    used, capacity = amounts_of(bot, "used").get(resource, 0), bot.capacity.get(resource, 0)
     return f"{format_amount(resource, used)}/{format_amount(resource, capacity)}"

@@ -9,6 +9,7 @@ from grpc import StatusCode
 from slotwise.cli.licence_follower import Follower, NoCountError
 from slotwise.cli.operating import PoolOption, chosen_pool
 from slotwise.client import SlotwiseError
+from slotwise.common.amounts import amount_of
 from slotwise.common.errors import InputError
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount, parse_amount, parse_duration
@@ -38,7 +39,12 @@ def show(context: typer.Context, pool: PoolOption = DEFAULT, json: JsonOption = 
         print_table(
             ("LIMIT", "FOR", "RESOURCE", "IN USE", "MAX", "FREE"),
             (
-                (one.name, one.scope or "-", one.resource, *_use(one.resource, one.used, one.max))
+                (
+                    one.name,
+                    one.scope or "-",
+                    one.resource,
+                    *_use(one.resource, amount_of(one, "used"), amount_of(one, "max")),
+                )
                 for one in usage.limits
             ),
         )
@@ -46,7 +52,7 @@ def show(context: typer.Context, pool: PoolOption = DEFAULT, json: JsonOption = 
         say("No shared resources or limits are in use; declare them with `slotwise apply`.")
 
 
-def _use(resource: str, used: int, total: int) -> list[str]:
+def _use(resource: str, used: float, total: float) -> list[str]:
     return [format_amount(resource, amount) for amount in (used, total, max(total - used, 0))]
 
 

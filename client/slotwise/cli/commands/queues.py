@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.operating import PoolOption, chosen_pool, format_amounts
+from slotwise.common.amounts import amounts_of
 from slotwise.common.ids import DEFAULT
 from slotwise.common.queue_tree import in_tree_order
 from slotwise.common.units import format_duration
@@ -41,9 +42,13 @@ def _row(depth: int, queue: PoolUsage.Queue) -> tuple[object, ...]:
     return (
         "  " * depth + queue.name,
         "stopped" if queue.stopped else "open",
-        format_amounts(queue.quota),
-        format_amounts({name: amount for name, amount in queue.used.items() if amount}),
-        format_amounts({name: amount for name, amount in queue.borrowed.items() if amount}),
+        format_amounts(amounts_of(queue, "quota")),
+        format_amounts(
+            {name: amount for name, amount in amounts_of(queue, "used").items() if amount}
+        ),
+        format_amounts(
+            {name: amount for name, amount in amounts_of(queue, "borrowed").items() if amount}
+        ),
         queue.running,
         queue.pending,
         format_duration(queue.oldest_wait.ToMilliseconds() / 1000) if queue.pending else "-",

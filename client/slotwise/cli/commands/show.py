@@ -11,6 +11,7 @@ from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.following import canonical_id
 from slotwise.client.specs import OPTIONS
 from slotwise.client.tasks import state_name
+from slotwise.common.amounts import amounts_of
 from slotwise.common.notices import notices_of
 from slotwise.common.scratch import by_folder
 from slotwise.common.suspension import shown_state
@@ -120,7 +121,7 @@ def _attempt(attempt: Attempt) -> Fields:
         devices = "".join(
             f"; {name} {','.join(map(str, held.numbers))}" for name, held in host.devices.items()
         )
-        yield "Host", f"{host.host} ({_amounts(host.resources)}{devices})"
+        yield "Host", f"{host.host} ({_amounts(amounts_of(host, 'resources'))}{devices})"
     yield "Shared", _amounts(attempt.allocation.shared)
     yield "Started", format_time(attempt.start_time)
     yield "Ran for", describe.run_time(attempt)
@@ -143,7 +144,7 @@ def _duration(duration: Duration) -> str:
     return format_duration(seconds) if seconds else ""
 
 
-def _amounts(amounts: Mapping[str, int]) -> str:
+def _amounts(amounts: Mapping[str, float]) -> str:
     return ", ".join(f"{name}={format_amount(name, amounts[name])}" for name in sorted(amounts))
 
 

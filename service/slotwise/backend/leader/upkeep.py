@@ -103,7 +103,7 @@ def _sample(state: PoolState) -> LoadSample:
     slots = sum(bot.host.resources.get("slots", 0) for bot in state.bots.values() if bot.session)
     return LoadSample(
         slots=slots,
-        slots_used=min(slots, sum(queue.used.get("slots", 0) for queue in roots)),
+        slots_used=min(slots, int(sum(queue.used.get("slots", 0) for queue in roots))),
         pending=sum(queue.pending for queue in roots),
         oldest_wait_seconds=max(queue.oldest_wait_ms for queue in roots) / 1000,
     )

@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotwise.backend.model.records import Timeouts
 from slotwise.backend.model.requirements import Constraints, Requirement, constraints_of, label_of
+from slotwise.common.amounts import amounts_of, store_amounts
 from slotwise.common.ids import DEFAULT
 from slotwise.farmfile.model import DEFAULT_PRIORITY, SLOTS
 from slotwise.remoteworkers import reservations_pb2, worker_pb2
@@ -120,9 +121,10 @@ class AllocationForms(NamedTuple):
 def forms_of(allocation: Allocation) -> AllocationForms:
     placement = scheduling_pb2.Placement(annotations=dict(allocation.annotations))
     for resource, amount in allocation.shared:
-        placement.allocation.shared[resource] += amount
+        placement.allocation.shared[resource] += int(amount)
     for share in allocation.hosts:
-        host = placement.allocation.hosts.add(host=share.host, resources=dict(share.records))
+        host = placement.allocation.hosts.add(host=share.host)
+        store_amounts(host, "resources", dict(share.records))
         for resource, numbers in share.devices:
             host.devices[resource].numbers.extend(numbers)
     outcome = reservations_pb2.Reservation(
@@ -137,7 +139,7 @@ def allocation_of(stored_placement: bytes) -> Allocation:
     hosts = (
         HostShare(
             host.host,
-            tuple(map(Record._make, sorted(host.resources.items()))),
+            tuple(map(Record._make, sorted(amounts_of(host, "resources").items()))),
             tuple(sorted((name, tuple(units.numbers)) for name, units in host.devices.items())),
         )
         for host in placement.allocation.hosts

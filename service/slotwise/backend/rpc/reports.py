@@ -7,8 +7,11 @@ from slotwise.backend.bots.status import bot_state
 from slotwise.backend.model.records import Bot
 from slotwise.backend.model.requirements import label_of
 from slotwise.backend.rpc import out_of_service
+from slotwise.backend.rpc.gpus import describe_gpus
 from slotwise.backend.state.pool import PoolState
+from slotwise.common.amounts import store_amount, store_amounts
 from slotwise.common.scratch import CACHE_PROPERTY
+from slotwise.common.units import from_count, to_count
 from slotwise.scheduler.model.views import LimitView
 from slotwise.server.tokens import Caller
 from slotwise.v1 import pools_pb2
@@ -19,13 +22,13 @@ _CACHES = label_of(CACHE_PROPERTY)
 """A bot may have hundreds, and their hashed names would tell a reader nothing."""
 
 
-def _used(bots: Sequence[Bot]) -> Counter[str]:
+def _used(bots: Sequence[Bot]) -> dict[str, float]:
     used: Counter[str] = Counter()
     for bot in bots:
         for lease in bot.leases.values():
             for resource, amount in lease.assignment.allocation.hosts[lease.rank].records:
-                used[resource] += amount
-    return used
+                used[resource] += to_count(resource, amount)
+    return {resource: from_count(resource, count) for resource, count in used.items()}
 
 
 def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
@@ -39,12 +42,13 @@ def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
         message=message,
         dimensions=[f"{key}={value}" for key, values in labels for value in values],
         capacity=bot.host.resources,
-        used=_used([bot]),
+        gpus=describe_gpus(bot, state.core.farm),
         running=len(bot.leases),
         version=bot.description.version,
         windows=out_of_service.windows_of(bot),
         load=bot.load if bot.session else None,
     )
+    store_amounts(view, "used", _used([bot]))
     view.last_seen_time.FromMilliseconds(bot.last_seen_ms)
     return view
 
@@ -96,7 +100,8 @@ def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
     capacity: Counter[str] = Counter()
     for bot in online:
         capacity.update(bot.host.resources)
-    reply = pools_pb2.PoolUsage(capacity=capacity, used=_used(online), bots_online=len(online))
+    reply = pools_pb2.PoolUsage(capacity=capacity, bots_online=len(online))
+    store_amounts(reply, "used", _used(online))
     for bot in state.bots.values():
         if bot.accepting and bot.session and not bot.in_window:
             reply.bots_in_service += 1
@@ -108,27 +113,27 @@ def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
         line = reply.queues.add(
             name=queue.name,
             parent=queue.parent,
-            quota=queue.quota,
             stopped=queue.stopped,
             strategy=queue.strategy,
             order=queue.order,
         )
+        store_amounts(line, "quota", queue.quota)
         if queue.name in open_queues:
-            line.used.update(queue.used)
-            line.borrowed.update(queue.borrowed)
+            store_amounts(line, "used", queue.used)
+            store_amounts(line, "borrowed", queue.borrowed)
             line.pending, line.running = queue.pending, queue.running
             line.oldest_wait.FromMilliseconds(queue.oldest_wait_ms)
     for shared in state.core.shared():
         reply.shared.add(name=shared.resource, count=shared.total, used=shared.used)
     for limit in state.core.limits():
         if _may_see(caller, limit) and (limit.per != "queue" or limit.subject in open_queues):
-            reply.limits.add(
+            row = reply.limits.add(
                 name=limit.name,
                 scope=limit.subject,
                 resource=limit.resource,
-                max=limit.cap,
-                used=limit.used,
             )
+            store_amount(row, "max", limit.cap)
+            store_amount(row, "used", limit.used)
     return reply
 
 

@@ -1,8 +1,8 @@
 """Whether and where a group's oldest job may start now."""
 
-from slotwise.common.units import format_duration
+from slotwise.common.units import GPU, format_duration
 from slotwise.scheduler.actions.backfill import UNKNOWN, Booking, Bookings
-from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.model.decisions import Reason, Why
 from slotwise.scheduler.placement.diagnosis import Diagnosis, Obstacle, Prospect, Until
 from slotwise.scheduler.placement.search import Search
@@ -22,8 +22,18 @@ class Allocator:
         """`queues` is how many have pending jobs."""
         self.pool, self.plugins, self.now_ms = pool, plugins, now_ms
         self.bookings = Bookings(pool, plugins, now_ms, queues)
+        packs_gpus = (
+            pool.stranding.mix.kinds and GPU in pool.table.resources and not plugins.spreads
+        )
+        self.stranding = pool.stranding if packs_gpus else None
         self.errors: dict[str, Exception] = {}
         """What tries have raised, by job id, unless the job already waited on such an error."""
+
+    def search(self, shape: Shape, room: Room) -> Search:
+        """A search for where a job is to start."""
+        search = Search(shape, room, self.plugins)
+        search.stranding = self.stranding
+        return search
 
     def diagnosis(self, group: Group) -> Diagnosis:
         return Diagnosis(self.pool, self.plugins, group.key.shape, group.need, group.account)
@@ -34,14 +44,14 @@ class Allocator:
             return obstacle
         pool, shape = self.pool, group.key.shape
         room = pool.room(group.account)
-        search = Search(shape, room, self.plugins)
+        search = self.search(shape, room)
         allocation = search.place(group.need)
         if allocation is None:
             return self.diagnosis(group).obstacle(search.cut_short)
         while self.bookings.in_force:
             if due := self.bookings.outlasted_by(shape.time_limit_ms):
                 room = pool.room(group.account, pool.ledger, *(each.ledger for each in due))
-                allocation = Search(shape, room, self.plugins).place(group.need)
+                allocation = self.search(shape, room).place(group.need)
                 if allocation is None:
                     return self._reserved(group, due)
             if not self.bookings.enforce(group.queue):

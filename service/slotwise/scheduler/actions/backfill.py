@@ -111,7 +111,7 @@ class Bookings:
         pool, shape, now_ms = self._pool, group.key.shape, self._now_ms
         forecast, projection = pool.projection(len(self._made))
         search = Search(shape, pool.room(group.account, projection.ledger), self._plugins)
-        search.least = True
+        search.least, search.sparing = True, pool.ledger
         overdue, found = forecast.ended_by(now_ms), {}
 
         def time_after(ended: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from slotwise.scheduler.actions.allocate import Allocator
 from slotwise.scheduler.events import Allocation, Shape
-from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.plugin_set import PluginError
 from slotwise.scheduler.pool.earmarks import Earmark
 from slotwise.scheduler.pool.hosts import HostTable
@@ -37,6 +36,7 @@ def resolve(allocator: Allocator, backlog: Backlog) -> Iterator[tuple[Earmark, A
         barred = account.refusal or backlog.why_stopped(backlog.queues[account.queue])
         if (
             barred
+            or pool.devices.lacks_gpu_numbers(allocation)
             or _meets_a_window(pool.table, earmark)
             or not pool.room(account, settled).admits(allocation)
         ):
@@ -67,6 +67,5 @@ def _elsewhere(allocator: Allocator, backlog: Backlog, earmark: Earmark) -> Allo
     pool, shape = allocator.pool, earmark.job.shape
     with TentativeCharges() as tentative, contextlib.suppress(PluginError):
         tentative.charge([pool.ledger], earmark.account, earmark.allocation, -1)
-        search = Search(shape, pool.room(earmark.account), allocator.plugins)
-        return search.place(backlog.need(shape))
+        return allocator.search(shape, pool.room(earmark.account)).place(backlog.need(shape))
     return None

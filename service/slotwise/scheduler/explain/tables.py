@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from slotwise.common.units import from_count, to_count
+from slotwise.farmfile.fields import Percent
 from slotwise.farmfile.model import TASKS
 from slotwise.scheduler.model.views import HostView, LimitView, QueueView, SharedView
 from slotwise.scheduler.pool.accounts import UNLIMITED
@@ -20,13 +22,23 @@ def _in_use(pool: Pool) -> Ledger:
     return ledger
 
 
+def _amounts(counts: dict[str, int]) -> dict[str, float]:
+    return {resource: from_count(resource, count) for resource, count in counts.items()}
+
+
 def hosts(pool: Pool) -> list[HostView]:
     jobs = Counter(share.host for run in pool.running.values() for share in run.held.hosts)
     on_host = _in_use(pool).on_host
     return [
         HostView(
             host,
-            {row: n for row, n in on_host.get(host.name, {}).items() if n and isinstance(row, str)},
+            _amounts(
+                {
+                    row: n
+                    for row, n in on_host.get(host.name, {}).items()
+                    if n and isinstance(row, str)
+                }
+            ),
             jobs[host.name],
         )
         for host in pool.table.in_order()
@@ -56,11 +68,11 @@ def queues(pool: Pool, backlog: Backlog, now_ms: int) -> list[QueueView]:
             order=node.config.order,
             weight=node.config.weight,
             stopped=backlog.why_stopped(backlog.queues[name]) is not None,
-            quota={resource: amount for resource, amount in node.quota.items() if amount},
-            used={r: n for r, n in use[name].items() if r != TASKS or r in node.limited},
-            borrowed={
-                r: n - node.quota[r] for r, n in use[name].items() if n > node.quota.get(r, n)
-            },
+            quota=_amounts({resource: count for resource, count in node.quota.items() if count}),
+            used=_amounts({r: n for r, n in use[name].items() if r != TASKS or r in node.limited}),
+            borrowed=_amounts(
+                {r: n - node.quota[r] for r, n in use[name].items() if n > node.quota.get(r, n)}
+            ),
             pending=pending[name],
             running=use[name].get(TASKS, 0),
             oldest_wait_ms=now_ms - oldest_ms[name],
@@ -77,8 +89,8 @@ def limits(pool: Pool) -> list[LimitView]:
         if kind == "limit" and used:
             name, subject, resource = where
             cap = pool.farm.limits[name].max[resource]
-            assert isinstance(cap, int)
-            rows.setdefault((name, resource), []).append((subject, used, cap))
+            assert not isinstance(cap, Percent)
+            rows.setdefault((name, resource), []).append((subject, used, to_count(resource, cap)))
     for row in pool.accounts.host_caps:
         caps, left = row.total(pool.table).tolist(), ledger.free(row).tolist()
         rows[row.limit, row.resource] = [
@@ -87,11 +99,19 @@ def limits(pool: Pool) -> list[LimitView]:
             if cap < UNLIMITED
         ]
     return [
-        LimitView(name, limit.per, subject, resource, used, cap)
+        LimitView(
+            name,
+            limit.per,
+            subject,
+            resource,
+            from_count(resource, used),
+            from_count(resource, cap),
+        )
         for name, limit in pool.farm.limits.items()
         for resource, most in sorted(limit.max.items())
         for subject, used, cap in sorted(
-            rows.get((name, resource)) or [("", 0, most if isinstance(most, int) else 0)]
+            rows.get((name, resource))
+            or [("", 0, 0 if isinstance(most, Percent) else to_count(resource, most))]
         )
     ]
 
@@ -99,6 +119,8 @@ def limits(pool: Pool) -> list[LimitView]:
 def shared(pool: Pool) -> list[SharedView]:
     counts = _in_use(pool).counts
     return [
-        SharedView(name, counts.get(shared_key(name), 0), total)
+        SharedView(
+            name, *(int(from_count(name, n)) for n in (counts.get(shared_key(name), 0), total))
+        )
         for name, total in sorted(pool.shared.items())
     ]

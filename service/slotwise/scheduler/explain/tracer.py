@@ -38,6 +38,7 @@ class _NotingSearch(Search):
 def trace_members(allocator: Allocator, group: Group) -> list[MemberTrace]:
     """How each member of the group's request fares on the pool as it is."""
     search = _NotingSearch(group.key.shape, allocator.pool.room(group.account), allocator.plugins)
+    search.stranding = allocator.stranding
     traces: list[MemberTrace] = []
     placed = False
     for number, option in enumerate(group.need.options, 1):
@@ -80,6 +81,7 @@ def _trace_second_choice(
     """Traces a compound that fits only once its earlier members have chosen again."""
     room = noting.room
     search = Search(noting.shape, room, noting.plugins)
+    search.stranding = noting.stranding
     allocations = search.place_members(option) if len(members) > 1 else None
     if allocations is None:
         return False

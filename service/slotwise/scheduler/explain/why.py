@@ -4,6 +4,7 @@ import contextlib
 import heapq
 from collections.abc import Iterator
 
+from slotwise.common.units import from_count
 from slotwise.farmfile.model import SLOTS, TASKS
 from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.backfill import UNKNOWN
@@ -14,7 +15,7 @@ from slotwise.scheduler.model.trace import Check, MemberTrace
 from slotwise.scheduler.model.views import Explanation, Holder
 from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
 from slotwise.scheduler.placement.select import selection
-from slotwise.scheduler.pool.ledger import totals
+from slotwise.scheduler.pool.ledger import counted, totals
 from slotwise.scheduler.queues.backlog import Backlog
 from slotwise.scheduler.queues.job_list import age
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
@@ -138,7 +139,7 @@ def _pool_holders(allocator: Allocator, group: Group, check: Check) -> Iterator[
     elif check.kind == "quota" and account.node:
         key = account.node.path[0].key(resource)
     return (
-        Holder(run.job, resource, amount)
+        Holder(run.job, resource, from_count(resource, amount))
         for run in allocator.pool.running.values()
         if key is None or key in run.account.counters[resource]
         if (amount := totals(run.held).get(resource))
@@ -163,5 +164,5 @@ def _host_holders(allocator: Allocator, group: Group) -> Iterator[Holder]:
     hosts = {names[at] for at in allowed.nonzero()[0].tolist()}
     for run in allocator.pool.running.values():
         shares = (share for share in run.held.hosts if share.host in hosts)
-        if amount := sum(dict(share.records).get(term.resource, 0) for share in shares):
-            yield Holder(run.job, term.resource, amount)
+        if amount := sum(counted(share.records).get(term.resource, 0) for share in shares):
+            yield Holder(run.job, term.resource, from_count(term.resource, amount))

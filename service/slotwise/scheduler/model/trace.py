@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from slotwise.common.errors import printable
-from slotwise.common.units import format_amount
+from slotwise.common.units import format_count
 from slotwise.farmfile.model import SLOTS
 from slotwise.scheduler.events import Allocation, Job
 from slotwise.scheduler.model.decisions import Reason, Why
@@ -21,7 +21,7 @@ class RuledOut:
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """One limit, quota or shared resource, with its numbers."""
+    """One limit, quota or shared resource, with its numbers as `to_count` counts them."""
 
     kind: str
     """`limit`, `quota` or `shared`."""
@@ -43,12 +43,12 @@ class Check:
 
     def __str__(self) -> str:
         used, cap, needs = (
-            format_amount(self.resource, amount) for amount in (self.used, self.cap, self.needs)
+            format_count(self.resource, amount) for amount in (self.used, self.cap, self.needs)
         )
         unit = "" if self.resource in (SLOTS, self.name) else f" {self.resource}"
         text = f"{self.kind} {self.name}: {used} of {cap}{unit} in use, needs {needs}"
         if self.own > self.cap:
-            lent, own = (format_amount(self.resource, n) for n in (self.own - self.cap, self.own))
+            lent, own = (format_count(self.resource, n) for n in (self.own - self.cap, self.own))
             text += f" (others have borrowed {lent} of its {own})"
         return text
 

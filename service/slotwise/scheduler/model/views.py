@@ -14,7 +14,7 @@ class Holder:
 
     job: Job
     resource: str
-    amount: int
+    amount: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Explanation:
 @dataclass(frozen=True, slots=True)
 class HostView:
     host: Host
-    used: Mapping[str, int]
+    used: Mapping[str, float]
     jobs: int
 
 
@@ -59,9 +59,9 @@ class QueueView:
     order: str
     weight: float
     stopped: bool
-    quota: Mapping[str, int]
-    used: Mapping[str, int]
-    borrowed: Mapping[str, int]
+    quota: Mapping[str, float]
+    used: Mapping[str, float]
+    borrowed: Mapping[str, float]
     pending: int
     running: int
     oldest_wait_ms: int
@@ -75,8 +75,8 @@ class LimitView:
     per: str
     subject: str
     resource: str
-    used: int
-    cap: int
+    used: float
+    cap: float
 
 
 @dataclass(frozen=True, slots=True)

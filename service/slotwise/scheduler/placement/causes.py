@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from slotwise.common.units import format_amount, format_duration
+from slotwise.common.units import format_count, format_duration
 from slotwise.farmfile.model import SLOTS, TASKS
 from slotwise.scheduler.events import NEVER, Allocation
 from slotwise.scheduler.model.trace import RuledOut
@@ -56,7 +56,7 @@ def _amounts(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
     room = search.room
     needs = {term.resource: term.total(part.largest_bucket) for term in part.on_host}
     for resource, amount in needs.items():
-        yield f"free {resource} < {format_amount(resource, amount)}", room.free(resource) >= amount
+        yield f"free {resource} < {format_count(resource, amount)}", room.free(resource) >= amount
     for resource, amount in (needs | {TASKS: 1}).items():
         for limit, left in room.host_limits(resource):
             yield f"limit {limit}", left >= amount
@@ -122,7 +122,7 @@ def _shortage(search: Search, part: Part) -> str:
         # Slots that may go anywhere are counted over all the hosts, below.
         if most.max() < needs and not (term.resource == SLOTS and bucket == 1 < part.slots):
             wanted, free = (
-                format_amount(term.resource, max(0, n)) for n in (needs, int(most.max()))
+                format_count(term.resource, max(0, n)) for n in (needs, int(most.max()))
             )
             return (
                 f"{term.resource}: needs {wanted} on one host{share}, "

@@ -93,7 +93,8 @@ class CompoundSearch:
         """Every way to place one member, from the hosts that the fewest others could use."""
         room, hosts = self._room, capacity.nonzero()[0]
         rivals = np.count_nonzero([each[hosts] for each in of_all], axis=0)
-        preferences = [-key[hosts] for key in reversed(self._search.keys(part))]
+        keys = self._search.keys(part, part.largest_bucket, hosts)
+        preferences = [-key[hosts] for key in reversed(keys)]
         roomiest = -np.minimum(capacity[hosts], part.slots)
         hosts = hosts[np.lexsort([*preferences, roomiest, rivals])]
         traits = [*of_all, *self._traits()]
@@ -104,7 +105,7 @@ class CompoundSearch:
         for buckets in self._splits(part, hosts.tolist(), capacity[hosts], kind):
             self._spend(_STEPS_PER_PLACEMENT)
             columns, sizes = zip(*sorted(buckets, key=lambda each: -each[1]), strict=True)
-            allocation = part.allocate([room.table.names[at] for at in columns], sizes)
+            allocation = self._search.allocate(part, sizes, columns)
             if self._search.within_pool(part, part.slots, len(sizes)) and (
                 not (room.limited and room.account.subset_caps)
                 or all(check.passed for check in room.checks_on(allocation))

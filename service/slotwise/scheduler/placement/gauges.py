@@ -16,7 +16,7 @@ from slotwise.request.model import Clause
 from slotwise.scheduler.placement.select import split_filter
 from slotwise.scheduler.pool.accounts import Account, HostCap
 from slotwise.scheduler.pool.hosts import Amounts, Columns
-from slotwise.scheduler.pool.ledger import JOBS, Ledger, Row, shared_key
+from slotwise.scheduler.pool.ledger import JOBS, Ledger, Row, free_in_all, shared_key
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.pool.quota import CounterKey, QueueNode
 from slotwise.scheduler.request.model import HostFilter
@@ -92,10 +92,7 @@ class Supply:
         return free
 
     def least_free(self, row: Row) -> Amounts:
-        free = self.ledgers[0].free(row)
-        for ledger in self.ledgers[1:]:
-            free = np.minimum(free, ledger.free(row))
-        return free
+        return free_in_all(self.ledgers, row)
 
 
 class Gauge(Hashable, Protocol):

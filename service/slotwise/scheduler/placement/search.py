@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from slotwise.common.units import GPU
 from slotwise.farmfile.model import SLOTS
 from slotwise.request.model import Name
 from slotwise.scheduler.events import Allocation, Shape
 from slotwise.scheduler.placement import ranking
 from slotwise.scheduler.placement.compound import CompoundSearch, CutShortError
+from slotwise.scheduler.placement.gpus import with_gpus
 from slotwise.scheduler.placement.select import Evaluator, LoadClauses, selection
 from slotwise.scheduler.plugins.api import Ask, Hosts, read_only
 from slotwise.scheduler.plugins.plugin_set import PluginSet
@@ -19,6 +21,7 @@ from slotwise.scheduler.pool.accounts import UNLIMITED
 from slotwise.scheduler.pool.hosts import Amounts, Columns, Mask, Scores
 from slotwise.scheduler.pool.ledger import Ledger, TentativeCharges
 from slotwise.scheduler.pool.room import Room
+from slotwise.scheduler.pool.stranding import Stranding
 from slotwise.scheduler.request.model import Need, Part, PlacementOption, merge
 
 _MAX_SETS_COMPARED = 64
@@ -41,6 +44,10 @@ class Search:
     topology = True
     nearest_to: Ledger | None = None
     """Prefer the hosts that come nearest to having room in this ledger."""
+    sparing: Ledger | None = None
+    """Prefer the GPUs that are busy in this ledger, which leaves its free ones to others."""
+    stranding: Stranding | None = None
+    """Prefer the hosts and GPUs where the least GPU would be stranded."""
     cut_short: tuple[PlacementOption, ...] = ()
     """The options for which it found neither hosts nor a proof that there are none."""
 
@@ -140,7 +147,7 @@ class Search:
             candidates = fits.nonzero()[0]
             if candidates.size:
                 only = candidates.size == 1 and not self.plugins.places_its_own_way
-                at = candidates.item() if only else ranking.best_one(candidates, self.keys(part))
+                at = candidates.item() if only else self._best_host(part, slots, candidates)
                 return self.tried(part, [slots], [at])
             if part.one_host or slots == part.block:
                 return self.tried(part, [slots], None)
@@ -158,14 +165,23 @@ class Search:
                 default=None,
             )
 
+    def _best_host(self, part: Part, slots: int, candidates: Columns) -> int:
+        if not (self.stranding and part.takes_gpus):
+            at = ranking.best_one(candidates, self.keys(part))
+            # A host with no GPU to strand would win anyway, so most jobs are spared that sum.
+            if not self.stranding or self.room.free(GPU).item(at) <= 0:
+                return at
+        return ranking.best_one(candidates, self.keys(part, slots, candidates))
+
     def _gangs(
         self, part: Part, slots: int, capacity: Amounts
     ) -> Generator[Allocation, None, None]:
         """For each set of hosts in turn, the first plan that fits there."""
         member = part.member if self.topology else replace(part.member, same=(), cu=None)
         ask = Ask(self.shape, member, slots, Hosts(self.room), read_only(capacity))
-        keys = self.keys(part)
-        for subset in self.plugins.subsets(ask, (capacity > 0).nonzero()[0]):
+        candidates = (capacity > 0).nonzero()[0]
+        keys = self.keys(part, part.largest_bucket, candidates)
+        for subset in self.plugins.subsets(ask, candidates):
             room_for = self._within_subset_caps(part, subset, capacity[subset])
             found = None
             with self.plugins.plans(ask, room_for) as plans:
@@ -179,10 +195,12 @@ class Search:
 
     def tried(self, part: Part, plan: Sequence[int], at: list[int] | None) -> Allocation | None:
         """Turns a plan and its hosts into an allocation. The tracer overrides it to see each."""
-        if at is None:
-            return None
+        return None if at is None else self.allocate(part, plan, at)
+
+    def allocate(self, part: Part, plan: Sequence[int], at: Sequence[int]) -> Allocation:
         names = self.room.table.names
-        return part.allocate([names[column] for column in at], plan)
+        allocation = part.allocate([names[column] for column in at], plan)
+        return with_gpus(self, part, allocation) if part.takes_gpus else allocation
 
     def within_pool(self, part: Part, slots: int, hosts: int) -> bool:
         if not part.shared and not self.room.account.capped:
@@ -283,8 +301,13 @@ class Search:
                 left -= term.per_slot * slots + term.per_host * bool(slots)
         return room_for
 
-    def keys(self, part: Part) -> list[ranking.Key]:
-        """What ranks the hosts for a part, from the foremost."""
+    def keys(
+        self, part: Part, bucket: int = 0, candidates: Columns | None = None
+    ) -> list[ranking.Key]:
+        """What ranks the hosts for a part, from the foremost.
+
+        Stranding counts only if it is given the candidates for a bucket of some size.
+        """
         keys: list[ranking.Key] = []
         if self.nearest_to:
             keys.append(self._readiness(part, self.nearest_to))
@@ -297,6 +320,8 @@ class Search:
                 keys.append(np.fmax(values, -np.inf) if values.dtype.kind == "f" else values)
         if self.shape.preferences:
             keys.append(self.room.table.matches(self.shape.preferences))
+        if self.stranding and candidates is not None and not self.plugins.scores_its_own_way:
+            keys.append(self.stranding.scores(self.room, part.bite(bucket), candidates))
         keys.append(self.plugins.score(self.shape, part.member, Hosts(self.room)))
         return keys
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slotwise.common.units import GPU, MAX_AMOUNT, PARTS_PER_GPU, to_count
 from slotwise.farmfile.model import SLOTS
 from slotwise.request import model as lsf
 from slotwise.scheduler.pool.hosts import HostTable, Mask, Scores
@@ -52,10 +53,16 @@ def split_filter(
 def bound_of(clause: lsf.Clause) -> tuple[str, int, float] | None:
     """For such as `mem>100`: the name, 1 for a lower bound or -1 for an upper, and the bound.
 
-    The name must be that of a resource. Amounts are whole, so the bound given is one that passes.
+    The name must be that of a resource. The bound is in the ledger's units, and rules out no
+    amount that passes.
     """
     match clause.expression:
         case lsf.Comparison(sign, lsf.Name(name), lsf.Number(value)) if math.isfinite(value):
+            if name == GPU and sign in _MIRRORED.keys() - {"=="}:
+                count = to_count(GPU, max(-MAX_AMOUNT, min(value, MAX_AMOUNT)))
+                is_exact = count / PARTS_PER_GPU == value
+                step = 1 if sign[0] == ">" else -1
+                return name, step, count + step * (is_exact and "=" not in sign)
             if sign in (">", ">="):
                 return name, 1, math.floor(value) + 1 if sign == ">" else value
             if sign in ("<", "<="):
@@ -199,7 +206,8 @@ class Evaluator:
         if self._is_resource(name):
             self.resources_read.add(name)
             shared = name in self._room.shared
-            return self._room.free_shared(name) if shared else self._room.free(name)
+            free = self._room.free_shared(name) if shared else self._room.free(name)
+            return free / PARTS_PER_GPU if name == GPU else free
         label = self._table.label_name(name)
         numbers = self._table.derived(("numbers", label), lambda: self._label_numbers(label))
         if name in lsf.TOTALS:

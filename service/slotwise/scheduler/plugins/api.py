@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
+from slotwise.common.units import GPU, PARTS_PER_GPU
 from slotwise.farmfile.model import Farm, Queue
 from slotwise.request.model import Member
 from slotwise.scheduler.events import Allocation, Job, Shape
@@ -46,10 +47,13 @@ class Hosts:
         return self.table.names
 
     def total(self, resource: str) -> Amounts:
-        return read_only(self.table.total(resource))
+        total = self.table.total(resource)
+        return read_only(total // PARTS_PER_GPU if resource == GPU else total)
 
     def free(self, resource: str) -> Amounts:
-        return read_only(self._room.free(resource))
+        """What is free. Of `gpu`, that is the GPUs of which no task has any share."""
+        free = self._room.free(resource)
+        return read_only(free // PARTS_PER_GPU if resource == GPU else free)
 
     def fullness(self) -> Scores:
         """The part of each host's slots that is in use, from 0 to 1."""

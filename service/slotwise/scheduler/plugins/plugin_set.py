@@ -64,6 +64,9 @@ class PluginSet:
             (p.farm.scheduler.topology for n, p in plugins.items() if n == "topology"), ()
         )
         """The farm's levels of hosts, widest first."""
+        self.spreads = any(
+            p.farm.scheduler.placement == "spread" for n, p in plugins.items() if n == "placement"
+        )
         self._orders, self._victim_orders = having("task_order"), having("victim_order")
         self.prechecks, self._subsets = having("precheck"), having("host_subsets")
         self._filters, self._scores = having("host_filter"), having("host_score")
@@ -72,6 +75,7 @@ class PluginSet:
         # The core takes short cuts that it can prove only for its own plugins.
         self.splits_its_own_way = foreign(self._subsets, self._plans)
         self.vetoes = self.splits_its_own_way or foreign(self._filters)
+        self.scores_its_own_way = foreign(self._scores)
         self.places_its_own_way = self.vetoes or foreign(self._scores, self._binds, self.prechecks)
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slotwise.common.errors import InputError
+from slotwise.common.units import to_count
 from slotwise.farmfile.fields import Percent
 from slotwise.farmfile.model import Farm, Limit
 from slotwise.scheduler.events import Shape
@@ -41,7 +42,11 @@ class HostCap:
     def _caps(self, table: HostTable) -> Amounts:
         cap = self.config.max[self.resource]
         totals = table.total(self.resource)
-        caps = totals * cap.hundredths // 10_000 if isinstance(cap, Percent) else cap
+        caps = (
+            totals * cap.hundredths // 10_000
+            if isinstance(cap, Percent)
+            else to_count(self.resource, cap)
+        )
         covered = table.named(self.config.hosts) if self.config.hosts else table.everywhere
         return np.where(covered, caps, UNLIMITED)
 
@@ -80,9 +85,9 @@ class Account:
     def _bind(self, name: str, limit: Limit) -> None:
         subjects = {"user": self.user, "queue": self.queue, "namespace": self.namespace}
         for resource, amount in sorted(limit.max.items()):
-            assert isinstance(amount, int), "only a limit per host has percentages"
+            assert not isinstance(amount, Percent), "only a limit per host has percentages"
             key = ("limit", name, subjects.get(limit.per, ""), resource)
-            cap = Cap(name, resource, amount, key, frozenset(limit.hosts))
+            cap = Cap(name, resource, to_count(resource, amount), key, frozenset(limit.hosts))
             (self.subset_caps if limit.hosts else self.caps.setdefault(resource, [])).append(cap)
 
 

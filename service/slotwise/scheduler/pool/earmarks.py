@@ -1,6 +1,6 @@
 """Earmarks: room that is kept for a job between the eviction of its victims and its start."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slotwise.scheduler.events import Allocation, HostShare, Job, Record
 from slotwise.scheduler.pool.accounts import Account
@@ -41,7 +41,14 @@ class Earmarks(dict[str, Earmark]):
 
     def remember(self, job_id: str, allocation: Allocation) -> None:
         """Stores an earmark for a restart, as lists: a store of JSON may reorder an object."""
-        hosts = [[share.host, list(map(list, share.records))] for share in allocation.hosts]
+        hosts = [
+            [
+                share.host,
+                list(map(list, share.records)),
+                *([name, list(units)] for name, units in share.devices),
+            ]
+            for share in allocation.hosts
+        ]
         self._memory.put(_PREFIX + job_id, [hosts, list(map(list, allocation.shared))])
 
     def forget(self, job_id: str) -> None:
@@ -50,8 +57,13 @@ class Earmarks(dict[str, Earmark]):
     def remembered(self) -> dict[str, Allocation]:
         return {
             job_id: Allocation(
-                tuple(HostShare(host, tuple(map(Record._make, held))) for host, held in hosts),
+                tuple(_share(*each) for each in hosts),
                 tuple(map(Record._make, shared)),
             )
             for job_id, (hosts, shared) in self._memory.under(_PREFIX).items()
         }
+
+
+def _share(host: str, records: list[Any], *devices: list[Any]) -> HostShare:
+    numbered = tuple((name, tuple(units)) for name, units in devices)
+    return HostShare(host, tuple(map(Record._make, records)), numbered)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.common.dimensions import SUBMITTERS_PROPERTY
+from slotwise.common.units import to_count
 from slotwise.request.model import HOST_NAME
 from slotwise.scheduler.events import Host
 from slotwise.scheduler.pool.calendar import Calendar
@@ -139,10 +140,12 @@ class HostTable:
         return mask
 
     def total(self, resource: str) -> Amounts:
-        return self.derived(
-            ("total", resource),
-            lambda: np.array([h.resources.get(resource, 0) for h in self.in_order()], np.int64),
-        )
+        """What each host has, as `to_count` counts it."""
+        return self.derived(("total", resource), lambda: self._read_total(resource))
+
+    def _read_total(self, resource: str) -> Amounts:
+        amounts = [host.resources.get(resource, 0) for host in self.in_order()]
+        return np.array(amounts, np.int64) * to_count(resource, 1)
 
     def label_name(self, key: str) -> str:
         """The key, or one name for all the labels that no host has, so they share their arrays."""

@@ -4,18 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from slotwise.common.units import to_count
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler.events import NEVER, Allocation, Host, Job, RunningJob
 from slotwise.scheduler.pool.accounts import Account, Accounts
 from slotwise.scheduler.pool.devices import Devices
 from slotwise.scheduler.pool.earmarks import Earmark, Earmarks
 from slotwise.scheduler.pool.forecast import Forecast, Projection
+from slotwise.scheduler.pool.gpu_mix import GpuMix
 from slotwise.scheduler.pool.hosts import HostTable
 from slotwise.scheduler.pool.ledger import Ledger
 from slotwise.scheduler.pool.memory import History, Memory
 from slotwise.scheduler.pool.quota import QueueNode
 from slotwise.scheduler.pool.room import Room
 from slotwise.scheduler.pool.running import Run, VictimIndex
+from slotwise.scheduler.pool.stranding import Stranding
 
 
 @dataclass(slots=True)
@@ -42,7 +45,11 @@ class Pool:
 
     def __init__(self, farm: Farm, table: HostTable, memory: Memory) -> None:
         self.farm, self.table, self.memory = farm, table, memory
-        self.shared = {name: r.shared for name, r in farm.resources.items() if r.shared is not None}
+        self.shared = {
+            name: to_count(name, r.shared)
+            for name, r in farm.resources.items()
+            if r.shared is not None
+        }
         """The count of each shared resource, such as a licence."""
         self.accounts = Accounts(farm)
         self.ledger = Ledger(table)
@@ -50,6 +57,7 @@ class Pool:
         self.idle = Ledger(table)
         """An empty ledger, for asking what an idle farm could hold."""
         self.devices = Devices(farm, table)
+        self.stranding = Stranding(GpuMix(memory))
         self.history = History(memory, farm)
         self.running: dict[str, Run] = {}
         self.in_array: Counter[str] = Counter()
@@ -70,6 +78,7 @@ class Pool:
             self.changes.note_resize()
 
     def set_shared_count(self, resource: str, count: int) -> None:
+        count = to_count(resource, count)
         if self.shared[resource] != count:
             self.shared[resource] = count
             self.changes.note_resize()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from slotwise.common.units import to_count
 from slotwise.farmfile.model import Farm, Queue
 
 CounterKey = tuple[str, ...]
@@ -15,6 +16,10 @@ class QueueNode:
         self.name = name
         self.config = config
         self.parent = parent
+        self.own_quota, self._borrow, self._lend = (
+            {resource: to_count(resource, amount) for resource, amount in amounts.items()}
+            for amounts in (config.quota, config.borrow, config.lend)
+        )
         self.children: list[QueueNode] = []
         self.path: tuple[QueueNode, ...] = (*parent.path, self) if parent else (self,)
         """The queues from the root down to this one."""
@@ -47,16 +52,16 @@ class QueueNode:
         if self.parent is None:
             return max(0, pooled - drawn)
         from_above = self.parent.headroom(counts, resource)
-        if resource in self.config.borrow:
-            allowed = pooled + self.config.borrow[resource] - max(drawn, kept)
+        if resource in self._borrow:
+            allowed = pooled + self._borrow[resource] - max(drawn, kept)
             from_above = max(0, min(from_above, allowed))
         return max(0, kept - drawn) + from_above
 
     def ceiling(self, resource: str) -> int | None:
         """The most that it may ever use, where its own settings say so."""
-        if self._keepers or (self.parent and resource not in self.config.borrow):
+        if self._keepers or (self.parent and resource not in self._borrow):
             return None
-        return self.quota[resource] + (self.config.borrow[resource] if self.parent else 0)
+        return self.quota[resource] + (self._borrow[resource] if self.parent else 0)
 
     def _drawn(self, counts: Counts, resource: str) -> int:
         """Its use, less what the queues below cover from quota that they keep to themselves."""
@@ -76,11 +81,11 @@ class QueueNode:
             child._add_up(limited)
         self._keepers = [child for child in self.children if child.config.lend or child._keepers]
         for resource in sorted(limited):
-            own = self.config.quota.get(resource, 0)
+            own = self.own_quota.get(resource, 0)
             self.quota[resource] = own + sum(child.quota[resource] for child in self.children)
             pooled = own + sum(c._pooled[resource] - c._kept[resource] for c in self.children)
             self._pooled[resource] = pooled
-            self._kept[resource] = max(0, pooled - self.config.lend.get(resource, pooled))
+            self._kept[resource] = max(0, pooled - self._lend.get(resource, pooled))
 
 
 def build_tree(farm: Farm) -> dict[str, QueueNode]:

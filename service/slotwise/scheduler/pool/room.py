@@ -5,14 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from slotwise.farmfile.model import TASKS
-from slotwise.scheduler.events import Allocation
+from slotwise.scheduler.events import Allocation, HostShare
 from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.pool.accounts import UNLIMITED, Account, Cap
+from slotwise.scheduler.pool.gpus import gpu_layout, gpus_held
 from slotwise.scheduler.pool.hosts import Amounts, Mask
 from slotwise.scheduler.pool.ledger import (
     JOBS,
     Ledger,
     Row,
+    counted,
+    free_in_all,
+    gpus_free_in_all,
     host_cap_use,
     shared_key,
     subset_cap_use,
@@ -38,10 +42,11 @@ class Room:
         """False to ask what would fit without limits and quota."""
 
     def free(self, row: Row) -> Amounts:
-        free = self.ledgers[0].free(row)
-        for ledger in self.ledgers[1:]:
-            free = np.minimum(free, ledger.free(row))
-        return free
+        ledgers = self.ledgers
+        return ledgers[0].free(row) if len(ledgers) == 1 else free_in_all(ledgers, row)
+
+    def free_gpus(self) -> Amounts:
+        return gpus_free_in_all(self.ledgers)
 
     def free_slots(self) -> int:
         """An upper bound on the slots that a job could get."""
@@ -136,17 +141,25 @@ class Room:
                 return False
             if self.account.exclusive and not self.vacant()[column[share.host]]:
                 return False
-            if any(self.free(name)[column[share.host]] < amount for name, amount in share.records):
+            if not self._has_room_for(share, column[share.host]):
                 return False
         return all(name in self.shared for name, _ in allocation.shared) and all(
             check.passed for check in self.checks_on(allocation)
         )
 
+    def _has_room_for(self, share: HostShare, at: int) -> bool:
+        if any(self.free(name)[at] < count for name, count in counted(share.records).items()):
+            return False
+        if not share.devices:
+            return True
+        free = self.free_gpus()[gpu_layout(self.table).span(at)]
+        return all(number < free.size and free[number] >= part for number, part in gpus_held(share))
+
     def copies(self, allocation: Allocation) -> int:
         """How many of an allocation on one host fit."""
         (share,) = allocation.hosts
         at = self.table.column[share.host]
-        most = min([self.usable(name).item(at) // amount for name, amount in share.records])
+        most = min([self.usable(name).item(at) // n for name, n in counted(share.records).items()])
         for _, left in self.host_limits(TASKS) if self.account.by_host else ():
             most = min(most, left.item(at))
         if self.account.capped or allocation.shared:

@@ -63,6 +63,6 @@ class Shares:
         def own(name: str) -> int:
             return self._counts.get(node.own_key(name), 0)
 
-        idle = [own(name) < quota for name, quota in node.config.quota.items() if quota]
+        idle = [own(name) < quota for name, quota in node.own_quota.items() if quota]
         share = max((own(name) / total for name, total in self._totals), default=0)
         return [not (idle and all(idle)), share, node.name]

@@ -9,11 +9,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from slotwise.common.errors import InputError
+from slotwise.common.units import GPU, from_count, to_count
 from slotwise.farmfile.model import SLOTS, TASKS, Farm
 from slotwise.request.model import Compound, Usage
 from slotwise.request.model import Member as Member
 from slotwise.request.parser import parse_request
+from slotwise.request.resolve import check_gpu_shares
 from slotwise.scheduler.events import Allocation, HostShare, Record, Shape
+from slotwise.scheduler.model.bite import Bite
 
 MAX_OPTIONS = 256
 _PLAIN_LENGTH = 512
@@ -29,7 +32,7 @@ def is_costly(shape: Shape) -> bool:
 
 
 class UsageTerm(NamedTuple):
-    """How much of one resource a member takes."""
+    """How much of one resource a member takes, as `to_count` counts it."""
 
     resource: str
     per_slot: int = 0
@@ -71,6 +74,8 @@ class Part:
         self.on_host = [term for term in terms if not farm.is_shared(term.resource)]
         self.shared = [term for term in terms if farm.is_shared(term.resource)]
         self.terms = [*terms, UsageTerm(TASKS, per_job=1)]
+        self.takes_gpus = any(term.resource == GPU for term in terms) and farm.is_device(GPU)
+        """Whether it must be given particular GPUs."""
         select = tuple(clause.text for clause in member.select)
         self.filter = HostFilter(select, shape.constraints, shape.host)
         self.is_costly = is_costly(shape)
@@ -87,12 +92,19 @@ class Part:
             return self.slots
         return min(self.ptile, self.slots) if self.ptile else self.block
 
+    def bite(self, slots: int) -> Bite:
+        amounts = {term.resource: term.total(slots) for term in self.on_host}
+        return Bite(amounts.get(GPU, 0), slots, amounts.get("mem", 0))
+
     def allocate(self, hosts: Sequence[str], buckets: Sequence[int]) -> Allocation:
         shares = [
             HostShare(host, self.records(slots, is_first=not at))
             for at, (host, slots) in enumerate(zip(hosts, buckets, strict=True))
         ]
-        shared = [Record(t.resource, t.total(sum(buckets), len(hosts))) for t in self.shared]
+        shared = [
+            Record(t.resource, from_count(t.resource, t.total(sum(buckets), len(hosts))))
+            for t in self.shared
+        ]
         return Allocation(tuple(shares), tuple(shared))
 
     def records(self, slots: int, *, is_first: bool) -> tuple[Record, ...]:
@@ -100,7 +112,9 @@ class Part:
         records = []
         for resource, per_slot, per_host, per_job in self.on_host:
             if amount := per_slot * slots + per_host + per_job * is_first:
-                records.append(Record(resource, amount))
+                records.append(
+                    Record(resource, from_count(GPU, amount) if resource == GPU else amount)
+                )
         return tuple(records)
 
 
@@ -146,12 +160,15 @@ class Need:
 
 def _term(usage: Usage, farm: Farm) -> UsageTerm:
     scope = usage.scope or farm.scope_of(usage.resource)
-    amounts = (usage.amount * (scope == each) for each in ("slot", "host", "job"))
+    count = to_count(usage.resource, usage.amount)
+    amounts = (count * (scope == each) for each in ("slot", "host", "job"))
     return UsageTerm(usage.resource, *amounts)
 
 
 def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[PlacementOption]:
     fewest, most = compound.slot_range(shape.min_slots, shape.max_slots)
+    if "gpu" in shape.request:
+        check_gpu_shares(compound, (fewest, most), farm)
     rest = range(fewest - compound.counted_slots, most - compound.counted_slots + 1)
     choices = [
         [
@@ -165,18 +182,24 @@ def _options(compound: Compound, shape: Shape, farm: Farm) -> Iterable[Placement
 
 def merge(members: Sequence[Allocation]) -> Allocation:
     """The members of a compound as one allocation, which lists each host once."""
-    on_host: dict[str, list[Record]] = {}
+    on_host: dict[str, list[HostShare]] = {}
     for member in members:
         for share in member.hosts:
-            on_host.setdefault(share.host, []).extend(share.records)
+            on_host.setdefault(share.host, []).append(share)
     return Allocation(
-        tuple(HostShare(host, _summed(records)) for host, records in on_host.items()),
+        tuple(map(_merged, on_host.values())),
         _summed(record for member in members for record in member.shared),
     )
 
 
+def _merged(shares: Sequence[HostShare]) -> HostShare:
+    records = _summed(record for share in shares for record in share.records)
+    gpus = sorted(number for share in shares for number in dict(share.devices).get(GPU, ()))
+    return HostShare(shares[0].host, records, ((GPU, tuple(gpus)),) if gpus else ())
+
+
 def _summed(records: Iterable[Record]) -> tuple[Record, ...]:
-    amounts: dict[str, int] = {}
+    amounts: dict[str, float] = {}
     for resource, amount in records:
         amounts[resource] = amounts.get(resource, 0) + amount
     return tuple(itertools.starmap(Record, sorted(amounts.items())))

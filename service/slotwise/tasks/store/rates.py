@@ -20,11 +20,12 @@ class Rates(NamedTuple):
 
 def rates_of(attempt: Attempt) -> Rates:
     hosts = attempt.allocation.hosts
-    slots = gpus = memory_mib = 0
+    slots = memory_mib = 0
+    gpus = 0.0
     for host in hosts:
         amount = host.resources.get
         slots += amount("slots", 0)
-        gpus += amount("gpu", 0)
+        gpus += host.exact_resources.get("gpu", amount("gpu", 0))
         memory_mib += amount("mem", 0)
     slots = slots or 1
     seconds = seconds_of(attempt.end_time) - seconds_of(attempt.start_time)

@@ -5,6 +5,7 @@ import sys
 
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.keeper.wire import TemporaryFile
+from slotwise.bot.running.gpu_variables import gpu_variables
 from slotwise.bot.running.launchers import launcher_variables
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.settings import BotSettings
@@ -38,13 +39,10 @@ def inherited_environment(settings: BotSettings) -> dict[str, str]:
     }
 
 
-def task_environment(
-    attempt: ClaimedAttempt, facts: AttemptFacts, visible_gpus: list[str] | None
-) -> dict[str, str]:
+def task_environment(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[str, str]:
     """What goes on top of the inherited environment. Later entries win."""
     placement, templates = attempt.placement, attempt.task.env_templates
-    hosts, slots = placement.allocation.hosts, facts.slots
-    gpus = hosts[placement.rank].devices.get("gpu") if hosts else None
+    slots = facts.slots
     return {
         "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
         "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
@@ -59,10 +57,7 @@ def task_environment(
         "SLOTWISE_RANK": str(placement.rank),
         "SLOTWISE_HOSTS": ",".join(slots),
         "SLOTWISE_HOST_SLOTS": ",".join(map(str, slots.values())),
-        "CUDA_VISIBLE_DEVICES": ",".join(
-            visible_gpus[number] if visible_gpus else str(number)
-            for number in (gpus.numbers if gpus else ())
-        ),
+        **gpu_variables(placement),
     }
 
 

@@ -13,7 +13,6 @@ from slotwise.bot.files.outbox import ticket_of
 from slotwise.bot.files.task_caches import CacheLoan, loan_for
 from slotwise.bot.files.transfers import FileTransfers, TransferError
 from slotwise.bot.files.workdir import WorkDir
-from slotwise.bot.host import visible_gpus
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.custody import remove_entry
 from slotwise.bot.keeper.files.removal import remove_tree
@@ -61,7 +60,6 @@ class CommandRunner:
         self._temporary = temporary
         self._guard = guard
         self._cores = CoreBook()
-        self._visible_gpus = visible_gpus()
 
     async def run(self, attempt: ClaimedAttempt) -> Attempt:
         if attempt.record is not None:
@@ -221,7 +219,7 @@ class CommandRunner:
             }
         return wire.RunCommand(
             task=fields,
-            env=account.env | task_environment(attempt, facts, self._visible_gpus),
+            env=account.env | task_environment(attempt, facts),
             user=account.user,
             may_be_root=self._may_be_root,
             cwd=cwd or ("" if needs_scratch else task.submit_dir),
