@@ -16,6 +16,7 @@ from slotwise.client import Client, InputError, SlotwiseError, Task, TaskSpec, T
 from slotwise.local.certificates import issue
 from slotwise.relays.peers import own_location, pass_to_peer
 from slotwise.server.errors import RefusedError
+from slotwise.v1.admin_pb2 import CreateTokenRequest, RevokeTokenRequest, Token
 from slotwise.v1.relays_pb2 import BotFrame
 from tests.relays.support import inside, running
 from tests.support.farm import SLOTWISE, destroy
@@ -47,6 +48,18 @@ def test_it_has_the_attempts_directory_and_variables_and_its_own(farm, client, n
 def test_bytes_pass_unchanged_and_input_need_not_be_read(client, task_id):
     assert inside(client, task_id, "cat", DATA) == (DATA, b"", 0)
     assert inside(client, task_id, "head -c 5", DATA) == (DATA[:5], b"", 0)
+
+
+def test_input_that_comes_after_the_exit_loses_no_output(farm, client, task_id):
+    mark = farm.folder / "exited"
+    script = f"for n in 1 2 3 4 5 6 7 8 9; do echo $n; sleep 0.02; done; : >{mark}; exit 3"
+    with client.exec(task_id, ["sh", "-c", script]) as relay:
+        wait_until(mark.exists)
+        for _ in range(3):
+            inside(client, task_id, "true")
+            relay.write(b"late")
+        assert relay.communicate()[0].split() == [b"%d" % n for n in range(1, 10)]
+        assert relay.wait() == 3
 
 
 def test_a_terminal_has_the_size_and_type_that_were_asked_for(client, task_id):
@@ -172,6 +185,56 @@ def test_a_broken_relay_is_said_and_stops_only_a_task_that_lacks_its_input(farm,
     assert (ended.state, ended.message) == (Task.FAILED, "the relay that carried its input broke")
     assert not mark.with_suffix(".whole").exists()
     assert inside(client, task_id, "echo alive")[0] == b"alive\n"
+
+
+def test_a_resumable_relay_loses_nothing_when_apis_restart(farm, client, task_id):
+    expected = "".join(f"{number}\n" for number in range(1, 3_000_001)).encode()
+    with client.exec(task_id, ["sh", "-c", "seq 3000000; exit 3"], resumable=True) as relay:
+        pieces = [relay.read()]
+        clients_api, bots_api = farm.all("api")[:2]
+        clients_api.stop()
+        bots_api.kill()
+        for api in clients_api, bots_api:
+            api.start()
+        farm.wait_ready()
+        pieces += relay
+        assert relay.wait() == 3
+    assert (
+        hashlib.sha256(b"".join(one.data for one in pieces)).digest()
+        == hashlib.sha256(expected).digest()
+    )
+
+
+def test_a_resumable_relay_hangs_up_when_it_is_closed(farm, client, task_id):
+    mark = farm.folder / "resumable"
+    command = ["sh", "-c", TELLS_OF_A_HANG_UP.format(mark)]
+    with client.exec(task_id, command, resumable=True) as relay:
+        assert relay.read().data == b"ready\n"
+    wait_until(mark.exists)
+    with pytest.raises(SlotwiseError, match="cannot run"):
+        client.exec(task_id, ["nothing-here"], resumable=True)
+
+
+def test_revoking_a_token_ends_its_streams_but_not_those_within_its_task(farm, client):
+    mark = farm.folder / "revoked"
+    token = client.admin.CreateToken(CreateTokenRequest(token=Token(name="eve", role="admin")))
+    eve = farm.client(token.secret)
+    task_id = eve.submit(["sh", "-c", "echo up; sleep 600"])
+    try:
+        wait_until(lambda: client.read_output(task_id)[0])
+        own_token = inside(client, task_id, "echo $SLOTWISE_TOKEN")[0].decode().strip()
+        launched = farm.client(own_token).exec(task_id, ["cat"])
+        relay = eve.exec(task_id, ["sh", "-c", TELLS_OF_A_HANG_UP.format(mark)])
+        output = eve.stream_output(task_id)
+        assert (relay.read().data, next(output).data) == (b"ready\n", b"up\n")
+        client.admin.RevokeToken(RevokeTokenRequest(id=token.id))
+        for stream in relay, output:
+            with pytest.raises(SlotwiseError, match="revoked"):
+                list(stream)
+        wait_until(mark.exists)
+        assert launched.communicate(b"alive") == (b"alive", b"")
+    finally:
+        client.cancel(task_id, force=True)
 
 
 @pytest.mark.parametrize("kind", ["sandbox", "account"])

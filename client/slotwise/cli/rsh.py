@@ -3,6 +3,7 @@
 import itertools
 import os
 import pwd
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -51,4 +52,7 @@ def main(arguments: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # These are sent to all of a task's processes, but meant for its ranks.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     sys.exit(main(sys.argv[1:]))

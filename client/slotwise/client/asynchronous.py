@@ -357,11 +357,17 @@ class AsyncClient:
         rank: int = 0,
         env: Mapping[str, str] | None = None,
         terminal: Terminal | None = None,
+        resumable: bool = False,
     ) -> "AsyncRelay":
-        """Starts a further process in a running task. `env` goes on top of the task's variables."""
+        """Starts a further process in a running task. `env` goes on top of the task's variables.
+
+        A `resumable` relay outlasts the APIs that it passes through, and takes no input.
+        """
         from slotwise.client.relays.opening import to_process
 
-        return await to_process(self._calls, task_id, command, rank, env or {}, terminal)
+        return await to_process(
+            self._calls, task_id, command, rank, env or {}, terminal, resumable=resumable
+        )
 
     async def attach(
         self, task_id: str, *, terminal: Terminal | None = None

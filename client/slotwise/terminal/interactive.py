@@ -30,7 +30,12 @@ def run_inside(
 ) -> int | None:
     """Runs a further process in a task, on this process's streams, and returns its exit code."""
     terminal = own_terminal() if tty else None
-    with client.exec(task_id, command, rank=rank, env=env, terminal=terminal) as relay:
+    interactive = interactive and not _is_stdin_null()
+    # A batch task that reaches into itself, as a launcher does, has nobody to try again for it.
+    resumable = not (interactive or tty) and task_id == os.environ.get("SLOTWISE_TASK_ID")
+    with client.exec(
+        task_id, command, rank=rank, env=env, terminal=terminal, resumable=resumable
+    ) as relay:
         if not (interactive or tty):
             relay.end_input()
         return converse(relay, passes_stdin=interactive or tty, tty=tty)
@@ -75,6 +80,12 @@ def _read_stdin() -> bytes:
             return os.read(STDIN, CHUNK_BYTES)
         except BlockingIOError:
             select.select([STDIN], [], [])
+
+
+def _is_stdin_null() -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(STDIN), os.stat(os.devnull))
+    return False
 
 
 def say_if_stdin_is_unread() -> None:

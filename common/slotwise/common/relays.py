@@ -8,6 +8,8 @@ INPUT_WINDOW_BYTES = 2**21
 
 It fits in gRPC's own window, so a process that reads nothing can't keep a hang-up from its bot.
 """
+FRAMES_KEPT = 16
+"""The most frames of a resumable relay that a bot sends before the client has counted them."""
 MAX_PORT = 65535
 
 ALREADY_ATTACHED = "that command already has a client"

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/relays.proto\x12\x0bslotwise.v1\x1a\x16slotwise/v1/task.proto\"\x93\x01\n\x0b\x43lientFrame\x12(\n\x04open\x18\x01 \x01(\x0b\x32\x18.slotwise.v1.RelayTargetH\x00\x12\x0f\n\x05input\x18\x02 \x01(\x0cH\x00\x12\x16\n\x0c\x65nd_of_input\x18\x03 \x01(\x08H\x00\x12)\n\x06resize\x18\x04 \x01(\x0b\x32\x17.slotwise.v1.WindowSizeH\x00\x42\x06\n\x04kind\"\xcc\x02\n\x0bRelayTarget\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x33\n\x07process\x18\x03 \x01(\x0b\x32 .slotwise.v1.RelayTarget.ProcessH\x00\x12\x0e\n\x04port\x18\x04 \x01(\x05H\x00\x12\x11\n\x07\x63ommand\x18\x05 \x01(\x08H\x00\x12\'\n\x08terminal\x18\x06 \x01(\x0b\x32\x15.slotwise.v1.Terminal\x12\x15\n\rvalidate_only\x18\x07 \x01(\x08\x1a~\n\x07Process\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32).slotwise.v1.RelayTarget.Process.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"?\n\x08Terminal\x12\x0c\n\x04type\x18\x01 \x01(\t\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\xdd\x02\n\x08\x42otFrame\x12*\n\x04join\x18\x01 \x01(\x0b\x32\x1a.slotwise.v1.BotFrame.JoinH\x00\x12\x11\n\x07started\x18\x02 \x01(\x05H\x00\x12*\n\x06output\x18\x03 \x01(\x0b\x32\x18.slotwise.v1.OutputChunkH\x00\x12\x15\n\x0binput_taken\x18\x04 \x01(\x05H\x00\x12\x17\n\rend_of_output\x18\x05 \x01(\x08H\x00\x12(\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x19.slotwise.v1.BotFrame.EndH\x00\x1aH\n\x04Join\x12\x16\n\x0einstruction_id\x18\x01 \x01(\x03\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12\x11\n\tpassed_on\x18\x03 \x01(\x08\x1a:\n\x03\x45nd\x12\x16\n\texit_code\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x0c\n\n_exit_codeB\x06\n\x04kind2\x8c\x01\n\x06Relays\x12@\n\tOpenRelay\x12\x18.slotwise.v1.ClientFrame\x1a\x15.slotwise.v1.BotFrame(\x01\x30\x01\x12@\n\tJoinRelay\x12\x15.slotwise.v1.BotFrame\x1a\x18.slotwise.v1.ClientFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18slotwise/v1/relays.proto\x12\x0bslotwise.v1\x1a\x16slotwise/v1/task.proto\"\xc1\x01\n\x0b\x43lientFrame\x12(\n\x04open\x18\x01 \x01(\x0b\x32\x18.slotwise.v1.RelayTargetH\x00\x12\x0f\n\x05input\x18\x02 \x01(\x0cH\x00\x12\x16\n\x0c\x65nd_of_input\x18\x03 \x01(\x08H\x00\x12)\n\x06resize\x18\x04 \x01(\x0b\x32\x17.slotwise.v1.WindowSizeH\x00\x12\x19\n\x0f\x66rames_received\x18\x05 \x01(\x03H\x00\x12\x11\n\x07hang_up\x18\x06 \x01(\x08H\x00\x42\x06\n\x04kind\"\xb8\x03\n\x0bRelayTarget\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x33\n\x07process\x18\x03 \x01(\x0b\x32 .slotwise.v1.RelayTarget.ProcessH\x00\x12\x0e\n\x04port\x18\x04 \x01(\x05H\x00\x12\x11\n\x07\x63ommand\x18\x05 \x01(\x08H\x00\x12\'\n\x08terminal\x18\x06 \x01(\x0b\x32\x15.slotwise.v1.Terminal\x12\x15\n\rvalidate_only\x18\x07 \x01(\x08\x12\x37\n\nresumption\x18\x08 \x01(\x0b\x32#.slotwise.v1.RelayTarget.Resumption\x1a~\n\x07Process\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32).slotwise.v1.RelayTarget.Process.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\nResumption\x12\n\n\x02id\x18\x01 \x01(\t\x12\x17\n\x0f\x66rames_received\x18\x02 \x01(\x03\x42\x06\n\x04kind\"?\n\x08Terminal\x12\x0c\n\x04type\x18\x01 \x01(\t\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.slotwise.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\xdd\x02\n\x08\x42otFrame\x12*\n\x04join\x18\x01 \x01(\x0b\x32\x1a.slotwise.v1.BotFrame.JoinH\x00\x12\x11\n\x07started\x18\x02 \x01(\x05H\x00\x12*\n\x06output\x18\x03 \x01(\x0b\x32\x18.slotwise.v1.OutputChunkH\x00\x12\x15\n\x0binput_taken\x18\x04 \x01(\x05H\x00\x12\x17\n\rend_of_output\x18\x05 \x01(\x08H\x00\x12(\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x19.slotwise.v1.BotFrame.EndH\x00\x1aH\n\x04Join\x12\x16\n\x0einstruction_id\x18\x01 \x01(\x03\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12\x11\n\tpassed_on\x18\x03 \x01(\x08\x1a:\n\x03\x45nd\x12\x16\n\texit_code\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x0c\n\n_exit_codeB\x06\n\x04kind2\x8c\x01\n\x06Relays\x12@\n\tOpenRelay\x12\x18.slotwise.v1.ClientFrame\x1a\x15.slotwise.v1.BotFrame(\x01\x30\x01\x12@\n\tJoinRelay\x12\x15.slotwise.v1.BotFrame\x1a\x18.slotwise.v1.ClientFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,23 +35,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELAYTARGET_PROCESS_ENVENTRY']._loaded_options = None
   _globals['_RELAYTARGET_PROCESS_ENVENTRY']._serialized_options = b'8\001'
   _globals['_CLIENTFRAME']._serialized_start=66
-  _globals['_CLIENTFRAME']._serialized_end=213
-  _globals['_RELAYTARGET']._serialized_start=216
-  _globals['_RELAYTARGET']._serialized_end=548
-  _globals['_RELAYTARGET_PROCESS']._serialized_start=414
-  _globals['_RELAYTARGET_PROCESS']._serialized_end=540
-  _globals['_RELAYTARGET_PROCESS_ENVENTRY']._serialized_start=498
-  _globals['_RELAYTARGET_PROCESS_ENVENTRY']._serialized_end=540
-  _globals['_TERMINAL']._serialized_start=550
-  _globals['_TERMINAL']._serialized_end=613
-  _globals['_WINDOWSIZE']._serialized_start=615
-  _globals['_WINDOWSIZE']._serialized_end=658
-  _globals['_BOTFRAME']._serialized_start=661
-  _globals['_BOTFRAME']._serialized_end=1010
-  _globals['_BOTFRAME_JOIN']._serialized_start=870
-  _globals['_BOTFRAME_JOIN']._serialized_end=942
-  _globals['_BOTFRAME_END']._serialized_start=944
-  _globals['_BOTFRAME_END']._serialized_end=1002
-  _globals['_RELAYS']._serialized_start=1013
-  _globals['_RELAYS']._serialized_end=1153
+  _globals['_CLIENTFRAME']._serialized_end=259
+  _globals['_RELAYTARGET']._serialized_start=262
+  _globals['_RELAYTARGET']._serialized_end=702
+  _globals['_RELAYTARGET_PROCESS']._serialized_start=517
+  _globals['_RELAYTARGET_PROCESS']._serialized_end=643
+  _globals['_RELAYTARGET_PROCESS_ENVENTRY']._serialized_start=601
+  _globals['_RELAYTARGET_PROCESS_ENVENTRY']._serialized_end=643
+  _globals['_RELAYTARGET_RESUMPTION']._serialized_start=645
+  _globals['_RELAYTARGET_RESUMPTION']._serialized_end=694
+  _globals['_TERMINAL']._serialized_start=704
+  _globals['_TERMINAL']._serialized_end=767
+  _globals['_WINDOWSIZE']._serialized_start=769
+  _globals['_WINDOWSIZE']._serialized_end=812
+  _globals['_BOTFRAME']._serialized_start=815
+  _globals['_BOTFRAME']._serialized_end=1164
+  _globals['_BOTFRAME_JOIN']._serialized_start=1024
+  _globals['_BOTFRAME_JOIN']._serialized_end=1096
+  _globals['_BOTFRAME_END']._serialized_start=1098
+  _globals['_BOTFRAME_END']._serialized_end=1156
+  _globals['_RELAYS']._serialized_start=1167
+  _globals['_RELAYS']._serialized_end=1307
 # @@protoc_insertion_point(module_scope)

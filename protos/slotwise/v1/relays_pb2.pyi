@@ -29,10 +29,16 @@ class ClientFrame(_message.Message):
     INPUT_FIELD_NUMBER: _builtins.int
     END_OF_INPUT_FIELD_NUMBER: _builtins.int
     RESIZE_FIELD_NUMBER: _builtins.int
+    FRAMES_RECEIVED_FIELD_NUMBER: _builtins.int
+    HANG_UP_FIELD_NUMBER: _builtins.int
     input: _builtins.bytes
     """At most 2 MiB may be sent and not yet counted by `input_taken`."""
     end_of_input: _builtins.bool
     """Closing the stream does not say this, since a break could then pass for the end of the input."""
+    frames_received: _builtins.int
+    """With a `resumption`: how many of the bot's frames have come. The bot sends at most 16 more."""
+    hang_up: _builtins.bool
+    """With a `resumption`, only this hangs up, so send it after `end` too. The call then ends."""
     @_builtins.property
     def open(self) -> Global___RelayTarget: ...
     @_builtins.property
@@ -44,12 +50,14 @@ class ClientFrame(_message.Message):
         input: _builtins.bytes = ...,
         end_of_input: _builtins.bool = ...,
         resize: Global___WindowSize | None = ...,
+        frames_received: _builtins.int = ...,
+        hang_up: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "input", b"input", "kind", b"kind", "open", b"open", "resize", b"resize"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "frames_received", b"frames_received", "hang_up", b"hang_up", "input", b"input", "kind", b"kind", "open", b"open", "resize", b"resize"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "input", b"input", "kind", b"kind", "open", b"open", "resize", b"resize"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_of_input", b"end_of_input", "frames_received", b"frames_received", "hang_up", b"hang_up", "input", b"input", "kind", b"kind", "open", b"open", "resize", b"resize"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "input", "end_of_input", "resize"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "input", "end_of_input", "resize", "frames_received", "hang_up"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -105,6 +113,30 @@ class RelayTarget(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Resumption(_message.Message):
+        """It lets a later call take the relay up where a broken one left it."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        FRAMES_RECEIVED_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        """The client picks it at random. The process is started once for each."""
+        frames_received: _builtins.int
+        """How many of the bot's frames came in earlier calls."""
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            frames_received: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["frames_received", b"frames_received", "id", b"id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TASK_ID_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
@@ -112,6 +144,7 @@ class RelayTarget(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    RESUMPTION_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     rank: _builtins.int
     port: _builtins.int
@@ -126,6 +159,10 @@ class RelayTarget(_message.Message):
     def terminal(self) -> Global___Terminal:
         """Gives the process a terminal. The command of a task with `tty` always has one."""
 
+    @_builtins.property
+    def resumption(self) -> Global___RelayTarget.Resumption:
+        """Only for a process with no terminal. Its input is empty."""
+
     def __init__(
         self,
         *,
@@ -136,10 +173,11 @@ class RelayTarget(_message.Message):
         command: _builtins.bool = ...,
         terminal: Global___Terminal | None = ...,
         validate_only: _builtins.bool = ...,
+        resumption: Global___RelayTarget.Resumption | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "port", b"port", "process", b"process", "terminal", b"terminal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "port", b"port", "process", b"process", "resumption", b"resumption", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "port", b"port", "process", b"process", "rank", b"rank", "task_id", b"task_id", "terminal", b"terminal", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "port", b"port", "process", b"process", "rank", b"rank", "resumption", b"resumption", "task_id", b"task_id", "terminal", b"terminal", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["process", "port", "command"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -265,7 +303,7 @@ class BotFrame(_message.Message):
 
     @_builtins.property
     def end(self) -> Global___BotFrame.End:
-        """The last frame."""
+        """The last frame. The call ends once the client has closed its stream or cancelled it."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class RelaysStub:
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     def __init__(self, channel):
@@ -50,7 +50,7 @@ class RelaysStub:
 
 class RelaysServicer:
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     def OpenRelay(self, request_iterator, context):
@@ -90,7 +90,7 @@ def add_RelaysServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Relays:
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     @staticmethod

@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class RelaysStub:
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     @_typing.overload
@@ -43,7 +43,7 @@ class RelaysStub:
 @_typing.type_check_only
 class RelaysAsyncStub(RelaysStub):
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -54,7 +54,7 @@ class RelaysAsyncStub(RelaysStub):
 
 class RelaysServicer(metaclass=_abc_1.ABCMeta):
     """A relay is a live connection between a client and something inside a running attempt. The APIs
-    pass its frames on and store none. It cannot be resumed: if it breaks, the call fails UNAVAILABLE.
+    pass its frames on and store none. If it breaks, the call fails UNAVAILABLE.
     """
 
     @_abc_1.abstractmethod

@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 import structlog
 
+from slotwise.common.command_tokens import task_key_in
 from slotwise.relays.switchboard import Switchboard
 from slotwise.relays.targets import check_target, target_member
 from slotwise.server.errors import reading
@@ -34,6 +35,8 @@ class RelaysService:
         if target.validate_only:
             yield BotFrame(end=BotFrame.End())
             return
+        # A task's launcher must last as long as the task, which no revocation ends.
+        call.outlives_token = task_key_in(call.caller.secret) == view.key
         to = target.WhichOneof("kind")
         log.info("opening a relay", task=target.task_id, user=call.caller.name, to=to)
         async with aclosing(self._switchboard.open(member, first, frames)) as replies:

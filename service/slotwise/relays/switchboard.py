@@ -1,5 +1,6 @@
 """Bringing a client's call and a bot's call together."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -33,12 +34,24 @@ class Switchboard:
         """Serves a client's call."""
         junction = Junction()
         await junction.to_bot.put(first)
+        has_client_finished = asyncio.Event()
+
+        async def sent() -> AsyncIterator[ClientFrame]:
+            try:
+                async for frame in rest:
+                    yield frame
+            finally:
+                has_client_finished.set()
+
         try:
             await self._summon(member, junction)
-            async with aclosing(exchange(rest, junction.to_bot, junction.to_client)) as frames:
+            async with aclosing(exchange(sent(), junction.to_bot, junction.to_client)) as frames:
                 async for frame in frames:
                     yield frame
-                    if frame.HasField("end"):
+                    # The client of a resumable relay has yet to say that it got this.
+                    if frame.HasField("end") and not first.open.HasField("resumption"):
+                        # A client whose write fails because the call is over loses unread frames.
+                        await has_client_finished.wait()
                         return
         finally:
             junction.to_bot.close()

@@ -15,6 +15,11 @@ def check_target(target: RelayTarget) -> None:
         raise invalid("open", f"the limit is {MAX_FRAME_BYTES >> 20} MiB, with the command")
     with reading("open.terminal.type"):
         check_text(target.terminal.type)
+    if target.HasField("resumption"):
+        if not target.HasField("process") or target.HasField("terminal"):
+            raise invalid("open.resumption", "only a process with no terminal is resumable")
+        if not target.resumption.id:
+            raise invalid("open.resumption.id", "it must not be empty")
     match target.WhichOneof("kind"):
         case "process":
             _check_process(target.process)

@@ -4,6 +4,7 @@ A service is a class with one method for each RPC, named in snake case and marke
 It takes the request and a `Call`. A server refuses to start if one is missing or unmarked.
 """
 
+import asyncio
 import collections
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
@@ -28,6 +29,7 @@ from slotwise.db.storage import StorageProbe, outage_cause
 from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
 from slotwise.server.health import HealthService
 from slotwise.server.settings import ListenSettings
+from slotwise.server.token_watch import TokenWatch
 from slotwise.server.tokens import Authenticator, Caller, Role
 from slotwise.server.turns import turn
 
@@ -67,6 +69,8 @@ class Call:
     caller: Caller
     seconds_left: float | None = None
     """The time until the caller's deadline, measured at the start of the call."""
+    outlives_token: bool = False
+    """A handler sets this to keep its stream open after the token is revoked or has expired."""
 
 
 def allow(*roles: Role) -> Callable[[Handler], Handler]:
@@ -135,6 +139,8 @@ class RpcServer:
     ) -> None:
         self._settings = settings
         self._authenticator = authenticator
+        self._token_watch = TokenWatch(authenticator)
+        self._watching: asyncio.Task[None] | None = None
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = HealthService(storage)
         self._service_names: list[str] = []
@@ -157,6 +163,7 @@ class RpcServer:
         raise_open_file_limit()
         port = self._bind()
         await self._server.start()
+        self._watching = asyncio.create_task(self._token_watch.run())
         await self.set_serving(True)
         log.info("listening", address=self._settings.listen, port=port)
         return port
@@ -170,6 +177,8 @@ class RpcServer:
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
         await self._server.stop(_SHUTDOWN_GRACE_SECONDS)
+        if self._watching:
+            self._watching.cancel()
 
     def _bind(self) -> int:
         address, cert, key = self._settings.listen, self._settings.tls_cert, self._settings.tls_key
@@ -208,22 +217,22 @@ class RpcServer:
             except Exception as error:
                 await _abort(context, error)
 
-        async def replies(request: Any, context: Context) -> AsyncIterator[Any]:
-            try:
-                call = await self._admit(handle, context)
-                with self._counted(call):
-                    async for message in handle(_decoded(kind, request), call):
-                        yield message
-            except Exception as error:
-                await _abort(context, error)
-
-        async def converse(requests: AsyncIterator[bytes], context: Context) -> None:
+        async def replies(request: Any, context: Context) -> None:
             try:
                 call = await self._admit(handle, context)
                 # No turn is taken for a large message, since it may wait long for its reader.
-                decoded = (_decoded(kind, data) async for data in requests)
+                decoded = (
+                    (_decoded(kind, data) async for data in request)
+                    if is_stream
+                    else _decoded(kind, request)
+                )
                 with self._counted(call):
-                    async with aclosing(handle(decoded, call)) as messages:
+                    async with (
+                        self._token_watch.while_valid(
+                            call.caller.secret, unless=lambda: call.outlives_token
+                        ),
+                        aclosing(handle(decoded, call)) as messages,
+                    ):
                         async for message in messages:
                             await context.write(message)
             except Exception as error:
@@ -232,7 +241,7 @@ class RpcServer:
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming and method.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(converse, None, encode)
+            return grpc.stream_stream_rpc_method_handler(replies, None, encode)
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(replies, None, encode)
         if method.client_streaming:

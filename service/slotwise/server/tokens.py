@@ -164,11 +164,13 @@ class Authenticator:
         self._trusted_until: dict[str, float] = {}
         self._lookups = Batcher(self._look_up, max_weight=1000)
         self._running_tasks = Batcher(self._read_running, max_weight=1000)
+        self.distrusted = asyncio.Event()
         listener.subscribe(Channel.TOKENS, self.distrust)
 
     def distrust(self) -> None:
         """Has every token checked again at its next use."""
         self._trusted_until = {}
+        self.distrusted.set()
 
     async def caller(self, secret: str) -> Caller:
         if (key := task_key_in(secret)) is not None:

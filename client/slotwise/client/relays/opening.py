@@ -11,6 +11,7 @@ from slotwise.client.errors import SlotwiseError
 from slotwise.client.following import canonical_id
 from slotwise.client.options import check_texts, whole_number
 from slotwise.client.relays.relay import AsyncRelay
+from slotwise.client.relays.resumable import ResumableRelay
 from slotwise.client.tasks import Terminal, has_ended
 from slotwise.common.backoff import doubling_delay
 from slotwise.common.errors import InputError
@@ -31,6 +32,8 @@ async def to_process(
     rank: int,
     env: Mapping[str, str],
     terminal: Terminal | None,
+    *,
+    resumable: bool,
 ) -> AsyncRelay:
     if isinstance(command, str) or not command:
         raise InputError("give the program and its arguments as a list")
@@ -38,7 +41,7 @@ async def to_process(
     target = _target(task_id, rank, terminal)
     target.process.command.extend(check_texts(command, "command"))
     target.process.env.update(env)
-    return await AsyncRelay.open(calls, target)
+    return await (ResumableRelay if resumable else AsyncRelay).open(calls, target)
 
 
 async def to_port(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import grpc
@@ -16,7 +17,7 @@ from slotwise.v1.relays_pb2_grpc import RelaysStub
 from slotwise.v1.task_pb2 import OutputChunk
 
 _PIECES_HELD = 4
-_BREAKS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+BREAKS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
 class AsyncRelay:
@@ -27,7 +28,8 @@ class AsyncRelay:
     """
 
     def __init__(self, calls: Calls, target: RelayTarget) -> None:
-        self._call = RelaysStub(calls.channel).OpenRelay(metadata=calls.metadata)
+        self._new_call = partial(RelaysStub(calls.channel).OpenRelay, metadata=calls.metadata)
+        self._call = self._new_call()
         self._server = calls.policy.server
         self._target = target
         self._attempt = 0
@@ -49,7 +51,7 @@ class AsyncRelay:
             async with relay._changed:
                 await relay._changed.wait_for(lambda: relay._attempt or relay._is_over)
         except BaseException:
-            relay._call.cancel()
+            await relay.close()
             raise
         if relay._error and not relay._attempt:
             raise relay._error
@@ -130,16 +132,26 @@ class AsyncRelay:
                     if not writing.cancelled():
                         writing.result()
 
+    async def _next_frame(self) -> BotFrame | None:
+        frame = await self._call.read()
+        return frame if isinstance(frame, BotFrame) else None
+
+    async def _finish_call(self) -> None:
+        self._call.cancel()
+
     async def _receive(self) -> None:
         try:
-            while isinstance(frame := await self._call.read(), BotFrame):
+            while frame := await self._next_frame():
                 async with self._changed:
                     await self._changed.wait_for(lambda: len(self._pieces) < _PIECES_HELD)
                     self._take(frame)
                     self._changed.notify_all()
+                if frame.HasField("end"):
+                    await self._finish_call()
+                    break
         except grpc.RpcError as failure:
             self._error = error = from_rpc_error(failure, self._server)
-            if self._attempt and error.code in _BREAKS:
+            if self._attempt and error.code in BREAKS:
                 message = f"the relay to task {self._target.task_id} broke: {error}"
                 self._error = SlotwiseError(grpc.StatusCode.UNAVAILABLE, message)
         finally:

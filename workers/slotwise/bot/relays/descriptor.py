@@ -41,7 +41,7 @@ class Descriptor:
         self._bytes_left = max_bytes
         self._ready.set()
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | bytearray) -> None:
         loop, rest = asyncio.get_running_loop(), memoryview(data)
         while rest:
             try:

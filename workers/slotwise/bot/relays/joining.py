@@ -6,12 +6,13 @@ from contextlib import suppress
 import grpc
 
 from slotwise.bot.attempt import ClaimedAttempt
-from slotwise.bot.relays.link import Link
+from slotwise.bot.relays.link import JoinCall, Link
 from slotwise.bot.relays.relay import Relay
+from slotwise.bot.relays.resumable_link import ResumableLink
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import bearer
 from slotwise.v1.instructions_pb2 import Answer, Delivery
-from slotwise.v1.relays_pb2 import BotFrame, ClientFrame
+from slotwise.v1.relays_pb2 import BotFrame, ClientFrame, RelayTarget
 from slotwise.v1.relays_pb2_grpc import RelaysStub
 
 _JOIN_SECONDS = 10.0
@@ -22,6 +23,8 @@ class RelayJoiner:
         self._stub = RelaysStub(api)
         self._metadata = bearer(settings.token)
         self._running: set[asyncio.Task[None]] = set()
+        self._resumable: dict[tuple[str, str], ResumableLink] = {}
+        """By the attempt's token and the id that the client picked."""
 
     async def join(self, attempt: ClaimedAttempt, delivery: Delivery) -> Answer:
         """Calls the API, and answers as soon as the client's first frame has come."""
@@ -41,8 +44,30 @@ class RelayJoiner:
             return Answer(error=f"the API at {address} did not answer; see SLOTWISE_PEER_ADDRESS")
         if not isinstance(first, ClientFrame):
             return Answer(error="the client has gone")
-        running = asyncio.create_task(Relay(attempt, first.open, Link(call)).run())
+        if first.open.HasField("resumption"):
+            self._start_or_resume(attempt, first.open, call)
+        else:
+            self._start(attempt, first.open, Link(call))
+        return Answer()
+
+    def _start_or_resume(
+        self, attempt: ClaimedAttempt, target: RelayTarget, call: JoinCall
+    ) -> None:
+        key = attempt.token, target.resumption.id
+        if link := self._resumable.get(key):
+            link.resume(call, target.resumption.frames_received)
+        elif target.resumption.frames_received:
+            # The relay will only say that it is gone.
+            self._start(attempt, target, Link(call))
+        else:
+            self._resumable[key] = link = ResumableLink(call, lambda: attempt.is_closed)
+            self._start(attempt, target, link).add_done_callback(lambda _: self._resumable.pop(key))
+
+    def _start(
+        self, attempt: ClaimedAttempt, target: RelayTarget, link: Link
+    ) -> asyncio.Task[None]:
+        running = asyncio.create_task(Relay(attempt, target, link).run())
         self._running.add(running)
         running.add_done_callback(self._running.remove)
-        running.add_done_callback(lambda _: call.cancel())
-        return Answer()
+        running.add_done_callback(lambda _: link.break_off())
+        return running

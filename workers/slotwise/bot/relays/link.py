@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeAlias
 
 import grpc
 
 from slotwise.common.relays import CHUNK_BYTES, INPUT_WINDOW_BYTES
 from slotwise.v1.relays_pb2 import BotFrame, ClientFrame, WindowSize
+
+JoinCall: TypeAlias = "grpc.aio.StreamStreamCall[BotFrame, ClientFrame]"
 
 
 class HungUpError(Exception):
@@ -17,7 +20,7 @@ class HungUpError(Exception):
 class Link:
     """The link always reads its call, so that a hang-up is seen even while no input is taken."""
 
-    def __init__(self, call: "grpc.aio.StreamStreamCall[BotFrame, ClientFrame]") -> None:
+    def __init__(self, call: JoinCall) -> None:
         self._call = call
         self._sending = asyncio.Lock()
         self._input = bytearray()
@@ -37,6 +40,8 @@ class Link:
         """Takes the client's frames until the call is over, or it sends more than it may."""
         with suppress(grpc.RpcError):
             while isinstance(frame := await self._call.read(), ClientFrame):
+                if frame.hang_up:
+                    return
                 if frame.HasField("resize"):
                     self.on_resize(frame.resize)
                 elif not self._has_input_ended:
@@ -49,12 +54,12 @@ class Link:
     def break_off(self) -> None:
         self._call.cancel()
 
-    async def deliver_input(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def deliver_input(self, write: Callable[[bytearray], Awaitable[None]]) -> None:
         """Returns at the end of the input. What nobody reads any more is dropped."""
         uncounted_bytes = 0
         while self._input or not self._has_input_ended:
             self._arrived.clear()
-            if not (data := bytes(self._input[:CHUNK_BYTES])):
+            if not (data := self._input[:CHUNK_BYTES]):
                 await self._arrived.wait()
                 continue
             del self._input[:CHUNK_BYTES]

@@ -61,6 +61,8 @@ class Relay:
         try:
             if self._attempt.open_relays > MAX_RELAYS:
                 raise _RefusedError(f"the limit is {MAX_RELAYS} relays to a task on one host")
+            if self._target.resumption.frames_received:
+                raise _RefusedError("the process that the relay led to is gone")
             tether = Tether()
             match self._target.WhichOneof("kind"):
                 case "port":
