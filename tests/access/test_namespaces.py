@@ -11,6 +11,7 @@ import grpc
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
+from slotwise.client.errors import SlotwiseError
 from slotwise.client.specs import TaskSpec
 from slotwise.common.channels import bearer, open_channel
 from slotwise.v1 import admin_pb2, files_pb2, pools_pb2, tasks_pb2
@@ -129,6 +130,8 @@ TESTED_BELOW = {
     "Tasks/ReleaseTask",
     "Tasks/MoveTask",
     "Tasks/RetryTask",
+    *(f"Tasks/{verb}Task" for verb in ("Measure", "Signal", "Requeue", "Suspend", "Resume")),
+    "Relays/OpenRelay",
 }
 ABOUT_NO_TASK = {
     "Admin/FindBackend",
@@ -181,6 +184,16 @@ def test_the_explanation_of_ones_own_task_names_no_holder_from_another_namespace
 def test_a_task_of_another_namespace_cannot_be_deleted(world):
     request = tasks_pb2.DeleteTaskRequest(id=world.ended.id)
     assert ask(world, "Tasks/DeleteTask", request, world.confined) == "NOT_FOUND"
+
+
+def test_a_running_task_of_another_namespace_is_out_of_reach(world):
+    for verb in ("Measure", "Signal", "Requeue", "Suspend", "Resume"):
+        fields = {"name": "TERM"} if verb == "Signal" else {}
+        request = getattr(tasks_pb2, f"{verb}TaskRequest")(id=world.running, **fields)
+        assert ask(world, f"Tasks/{verb}Task", request, world.confined) == "NOT_FOUND"
+    with pytest.raises(SlotwiseError) as refusal:
+        world.farm.client(world.confined).exec(world.running, ["true"]).communicate()
+    assert refusal.value.code == grpc.StatusCode.NOT_FOUND
 
 
 def test_usage_counts_only_ones_own_namespaces(world):

@@ -17,7 +17,10 @@ def test_ls_of_an_array_has_what_show_has_for_each_element(slotwise):
     assert [(one["id"], one["exit_code"]) for one in elements] == [
         (f"{array}[{index}]", index) for index in range(3)
     ]
-    assert elements[1] == slotwise.json("show", f"{array}[1]")
+    shown = slotwise.json("show", f"{array}[1]")
+    assert shown.pop("live_use") is None
+    # A listing has no private options.
+    assert elements[1] == shown | {"umask": None, "submit_env": {}}
     assert datetime.fromisoformat(elements[1]["attempts"][0]["end_time"]).tzinfo
     assert len(slotwise.json("ls", array, "--state", "Failed,cancelled")) == 2
 

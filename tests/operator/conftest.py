@@ -81,7 +81,7 @@ def with_slow_plugin(tmp_path_factory):
     return {"PYTHONPATH": str(folder)}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def three_bots(new_farm, with_slow_plugin):
     """bot1, bot2 and bot3, with two slots each."""
     with new_farm(backends=0, bots=0) as farm:

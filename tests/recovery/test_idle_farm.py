@@ -84,7 +84,9 @@ def test_the_api_is_frozen(farm):
     api.freeze()
     done = farm.cli("status", check=False, timeout=30)
     api.thaw()
-    assert done.returncode == 1 and f"cannot reach {farm.server}" in done.stderr
+    # Which is said depends on whether the connection or the call gives up first.
+    either = f"cannot reach {farm.server}", f"{farm.server} did not answer"
+    assert done.returncode == 1 and any(text in done.stderr for text in either)
 
 
 def test_an_item_keeps_failing(farm):

@@ -4,7 +4,7 @@ from slotwise.client import Client, TaskSpec
 from tests.relays.support import running
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def farm(new_farm):
     """Its two bots call the second API, and its clients the first."""
     with new_farm(apis=2, bots=0) as farm:
@@ -14,19 +14,19 @@ def farm(new_farm):
         yield farm
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client(farm):
     return farm.client()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def nearby(farm):
     """A client of the API that the bots call."""
     with Client(farm.all("api")[1].address, farm.admin_token) as client:
         yield client
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def task_id(farm, client):
     spec = TaskSpec(["sleep", "600"], env={"COLOUR": "red"}, cwd=farm.folder)
     with running(client, spec) as started:

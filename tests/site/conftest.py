@@ -13,25 +13,25 @@ notify:
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def mail():
     with MailServer() as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def chat():
     with Webhook() as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def slow():
     with Webhook() as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def farm(new_farm, mail, chat, slow):
     settings = {"MAIL_URL": mail.url, "CHAT_URL": chat.url, "SLOW_URL": slow.url}
     settings |= {"SLOTWISE_QUEUE_LEASE": "2s", "no_proxy": "*"}

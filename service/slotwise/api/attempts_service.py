@@ -1,6 +1,7 @@
 """The Attempts service, which bots call."""
 
 from slotwise.api.tasks_service import statuses
+from slotwise.common.errors import InputError
 from slotwise.common.files import MAX_TASK_FILES
 from slotwise.common.launchers import ADDRESS
 from slotwise.request.model import MAX_SLOTS
@@ -64,7 +65,12 @@ def _key_of_claim(one: ClaimTasksRequest.Claim) -> int:
     with reading("placement.allocation.hosts"):
         for host in hosts:
             check_text(host.host)
+            if not all(0 <= amount < 2**63 for amount in host.exact_resources.values()):
+                raise InputError("an exact amount must be a number from 0")
         check_range(sum(host.resources.get("slots", 0) for host in hosts), MAX_SLOTS)
+    with reading("placement.allocation.shared"):
+        for name in one.placement.allocation.shared:
+            check_text(name)
     return key_of(one.payload.task_id, "payload.task_id")
 
 
