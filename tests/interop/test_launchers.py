@@ -59,13 +59,15 @@ def local(tmp_path_factory):
         local = cleanup.enter_context(local_farm(folder / "home", [*machines[0], *SLOTWISE]))
         local.cli("up", "--no-bot")
         local.cli("tls", "--local", ADDRESSES[0], cwd=folder)
+        # Each machine has a disk of its own there.
+        (folder / "work").mkdir()
         for number, machine in enumerate(machines):
             # MPI takes hosts that have one name to be one host.
             script = f"""
-                hostname m{number}; set -a; . ./bot.env
+                hostname m{number}; mount -t tmpfs none {folder}/work; set -a; . ./bot.env
                 exec slotwise bot --slots 2 -d gang=yes --user root --trust '*' \\
-                    --work-dir {folder}/work{number}"""
-            command = [*machine, find_tool("unshare"), "--uts", "sh", "-ec", script]
+                    --work-dir {folder}/work/bot"""
+            command = [*machine, find_tool("unshare"), "--uts", "--mount", "sh", "-ec", script]
             bot = subprocess.Popen(command, cwd=folder / "slotwise-join", env=user_environment())
             cleanup.callback(bot.wait, 60)
             cleanup.callback(bot.send_signal, signal.SIGINT)
@@ -95,6 +97,21 @@ def test_an_all_reduce_spans_the_hosts_with_no_options(local, tmp_path, mpi, lau
         ["1", "3", "3", here, "0", "0", "yes"],
         ["2", "3", "3", there, "1", "0", "yes"],
     ]
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_ranks_start_beside_their_own_hosts_inputs(local, tmp_path, mpi):
+    (tmp_path / "part").mkdir()
+    (tmp_path / "part/where").write_text('#!/bin/sh\necho "$SLOTWISE_RANK $(pwd -P) $HOME"\n')
+    (tmp_path / "part/where").chmod(0o755)
+    settings = [f"--env={name}={value}" for name, value in MPI_SETTINGS.items()]
+    script = f"cd part; {installed(mpi)}/bin/mpiexec ./where"
+    command = ["--input=part", "--time-limit=120s", "--grace=1s", "--", "sh", "-c", script]
+    done = local.cli("run", *ON_BOTH, *settings, *command, cwd=tmp_path)
+    ranks, folders, homes = zip(*sorted(map(str.split, done.stdout.splitlines())), strict=True)
+    assert ranks == ("0", "0", "1")
+    assert folders[0] == folders[1] != folders[2] and folders[2].endswith("/part")
+    assert len(set(homes)) == 1
 
 
 def test_torchrun_finds_its_peers(local, tmp_path):

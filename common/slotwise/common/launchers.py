@@ -36,11 +36,18 @@ SHARED_HOST_SETTINGS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+HYDRA_OPTIONS_FILE = ".slotwise-hydra"
+SCRATCH_VARIABLE = "SLOTWISE_SCRATCH_DIR"
 OF_ONE_ATTEMPT = frozenset(
     {
-        *(*HOSTFILE_VARIABLES, *RSH_VARIABLES, *RSH_SETTINGS),
+        *(*HOSTFILE_VARIABLES, *RSH_VARIABLES, *RSH_SETTINGS, "HYDRA_CONFIG_FILE"),
         *("MASTER_ADDR", "MASTER_PORT", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
         *("PET_NNODES", "PET_NODE_RANK", "GLOO_SOCKET_IFNAME"),
     }
 )
 """What must not pass from a task to one that it submits."""
+
+
+def scratch_variables(scratch_dir: str, tmp_dir: str) -> dict[str, str]:
+    """Returns the variables of a gang's member whose directory has another path on each host."""
+    return {SCRATCH_VARIABLE: scratch_dir, "HYDRA_CONFIG_FILE": f"{tmp_dir}/{HYDRA_OPTIONS_FILE}"}

@@ -61,6 +61,11 @@ class CommandWorld:
             env["SLOTWISE_TLS_CA"] = f"{self._tmp_dir}/{_CA_FILE}"
         for name, _, _, variables in request.tmp_files:
             env |= dict.fromkeys(variables, f"{self._tmp_dir}/{name}")
+        if in_scratch and "SLOTWISE_RSH" in env:
+            # Few tasks need this module, and it would add to every keeper's start.
+            from slotwise.common.launchers import scratch_variables
+
+            env |= scratch_variables(request.scratch_dir, self._tmp_dir)
         return env | request.env
 
     @contextmanager

@@ -8,6 +8,7 @@ from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.keeper.wire import TemporaryFile
 from slotwise.common.launchers import (
     HOSTFILE_VARIABLES,
+    HYDRA_OPTIONS_FILE,
     RSH_SETTINGS,
     RSH_VARIABLES,
     SHARED_HOST_SETTINGS,
@@ -43,7 +44,9 @@ def launcher_files(attempt: ClaimedAttempt) -> tuple[TemporaryFile, ...]:
     lines = (f"{host}\n" * count for host, count in zip(_addresses(attempt), slots, strict=False))
     hostfile = (".slotwise-hosts", "".join(lines), 0o444, HOSTFILE_VARIABLES)
     rsh = (".slotwise-rsh", _RSH, 0o555, RSH_VARIABLES)
-    return (hostfile, rsh) if attempt.addresses else (hostfile,)
+    # In a scratch directory, this keeps MPICH's ranks wherever the stand-in for ssh starts them.
+    options = (HYDRA_OPTIONS_FILE, "-wdir /proc/self/cwd\n", 0o444, ())
+    return (hostfile, rsh, options) if attempt.addresses else (hostfile,)
 
 
 def _addresses(attempt: ClaimedAttempt) -> tuple[str, ...]:
