@@ -190,6 +190,19 @@ def test_a_user_who_loses_in_a_queue_that_gains_is_named_after_the_change(what_i
     assert re.search("ann loses .* bo gains", report.page["users"])
 
 
+def test_one_more_start_does_not_hide_a_longer_wait(what_if):
+    scenario = """
+    farm: {limits: {none: {users: [ann], max: {gpu: 0}}}}
+    hosts: [{name: h, resources: {slots: 1, gpu: 1}}]
+    tasks:
+      - {name: train, user: ann, runs: 100, time_limit: 100, request: "rusage[gpu=1]"}
+      - {name: test, user: ann, at: 1, runs: 1}
+    """
+    assert what_if(recorded(scenario), "").text[4] == (
+        "It is mixed for user ann (starts 1 more task, but mean wait 0s -> 1m39s)."
+    )
+
+
 def test_a_recording_of_format_1_takes_a_what_if():
     path = Path(__file__).parents[1] / "recording/format-1.rec"
     unchanged, changed = slotwise("replay", path, "--remove-hosts", "*", "--json").lines

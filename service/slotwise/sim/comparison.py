@@ -15,7 +15,7 @@ _LEAST_SECONDS, _LEAST_SHARE = 0.01, 0.01
 CLOSE_MS, CLOSE_SHARE = 1000, 0.1
 """Two waits of a task are close if they differ by no more than either of these."""
 
-Outcome = Literal["loses", "gains", "same"]
+Outcome = Literal["loses", "gains", "mixed", "same"]
 
 
 class Pair(NamedTuple):
@@ -73,7 +73,9 @@ class Row:
 
     @property
     def outcome(self) -> Outcome:
-        """A task that never starts outweighs any wait."""
+        """No shorter wait makes up for a task that never starts."""
+        if self.more_never_started < 0 < self.longer_wait:
+            return "mixed"
         harm = self.more_never_started or self.longer_wait
         return "loses" if harm > 0 else "gains" if harm < 0 else "same"
 

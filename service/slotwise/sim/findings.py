@@ -116,23 +116,28 @@ def _verdict(effect: Comparison) -> list[str]:
 
 def _who(kind: str, rows: Sequence[Row]) -> str:
     clauses = []
+    mixed = [f"{row.name} ({_how(row)})" for row in rows if row.outcome == "mixed"]
     for outcome, plural in (("loses", "lose"), ("gains", "gain")):
         some = [row for row in rows if row.outcome == outcome]
         some.sort(key=lambda row: (-abs(row.more_never_started), -abs(row.longer_wait)))
         names = [f"{row.name} ({_how(row)})" for row in some]
         if len(names) > 1:
             clauses.append(f"{kind}s {listed(names)} {plural}")
-        else:
+        elif names or not mixed:
             clauses.append(f"{kind} {names[0]} {outcome}" if names else f"no {kind} {outcome}")
+    if mixed:
+        clauses.append(f"it is mixed for {kind}{'s' * (len(mixed) > 1)} {listed(mixed)}")
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
 def _how(row: Row) -> str:
-    if count := row.more_never_started:
-        return f"{counted(abs(count), 'task')} {'fewer' if count > 0 else 'more'} started"
     before, after = (COLUMNS["MEAN WAIT"](figures) for figures in (row.before, row.after))
-    return f"mean wait {before} -> {after}"
+    wait = f"mean wait {before} -> {after}"
+    if not (count := row.more_never_started):
+        return wait
+    starts = f"starts {counted(abs(count), 'fewer task' if count > 0 else 'more task')}"
+    return f"{starts}, but {wait}" if row.outcome == "mixed" else starts
 
 
 def _never_started(effect: Comparison) -> list[Pair]:
