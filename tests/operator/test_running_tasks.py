@@ -166,6 +166,20 @@ def test_suspension_and_signals_reach_a_host_that_the_command_does_not_run_on(de
             desk.client.cancel(task_id)
 
 
+def test_a_queues_cap_bounds_a_suspension(desk):
+    desk.configure("queues: {short: {max_time_limit: 1h}, default: {}}")
+    uncapped, capped = desk.blocker(), desk.blocker(queue="short")
+    for task_id in uncapped, capped:
+        desk.until_running(task_id)
+    desk.configure("queues: {short: {max_time_limit: 1s}, default: {}}")
+    for task_id in uncapped, capped:
+        desk.client.suspend(task_id)
+    attempt = last_attempt(desk, capped)
+    assert attempt.state == Attempt.TIMED_OUT and "suspended for longer" in attempt.message
+    assert desk.client.get(uncapped).suspended
+    desk.client.cancel(uncapped)
+
+
 def test_a_suspended_task_hears_of_its_cancel(desk):
     task_id, members = family(desk, grace="10m")
     desk.client.suspend(task_id)

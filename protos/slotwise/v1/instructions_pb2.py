@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eslotwise/v1/instructions.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16slotwise/v1/task.proto\"\xf1\x01\n\x0bInstruction\x12,\n\njoin_relay\x18\n \x01(\x0b\x32\x16.slotwise.v1.JoinRelayH\x00\x12.\n\x0bsend_signal\x18\x0b \x01(\x0b\x32\x17.slotwise.v1.SendSignalH\x00\x12*\n\tset_clock\x18\x0c \x01(\x0b\x32\x15.slotwise.v1.SetClockH\x00\x12\'\n\x07requeue\x18\r \x01(\x0b\x32\x14.slotwise.v1.RequeueH\x00\x12\'\n\x07measure\x18\x0e \x01(\x0b\x32\x14.slotwise.v1.MeasureH\x00\x42\x06\n\x04kind\"D\n\tJoinRelay\x12\x10\n\x08relay_id\x18\x01 \x01(\t\x12%\n\x03\x61pi\x18\x02 \x01(\x0b\x32\x18.slotwise.v1.ApiLocation\"H\n\x0b\x41piLocation\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x10\n\x08uses_tls\x18\x02 \x01(\x08\x12\x16\n\x0e\x63\x65rtified_name\x18\x03 \x01(\t\"6\n\nSendSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\x12\x66irst_process_only\x18\x02 \x01(\x08\"L\n\x08SetClock\x12\x11\n\tsuspended\x18\x01 \x01(\x08\x12-\n\ntime_limit\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1a\n\x07Requeue\x12\x0f\n\x07message\x18\x01 \x01(\t\"\t\n\x07Measure\":\n\x06\x41nswer\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12!\n\x03use\x18\x02 \x01(\x0b\x32\x14.slotwise.v1.LiveUse\"*\n\x18WatchInstructionsRequest\x12\x0e\n\x06\x62ot_id\x18\x01 \x01(\t\"u\n\x08\x44\x65livery\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12-\n\x0binstruction\x18\x05 \x01(\x0b\x32\x18.slotwise.v1.Instruction\"b\n\x18\x41nswerInstructionRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12#\n\x06\x61nswer\x18\x03 \x01(\x0b\x32\x13.slotwise.v1.Answer\"\x1b\n\x19\x41nswerInstructionResponse2\xc7\x01\n\x0cInstructions\x12S\n\x11WatchInstructions\x12%.slotwise.v1.WatchInstructionsRequest\x1a\x15.slotwise.v1.Delivery0\x01\x12\x62\n\x11\x41nswerInstruction\x12%.slotwise.v1.AnswerInstructionRequest\x1a&.slotwise.v1.AnswerInstructionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eslotwise/v1/instructions.proto\x12\x0bslotwise.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16slotwise/v1/task.proto\"\xf1\x01\n\x0bInstruction\x12,\n\njoin_relay\x18\n \x01(\x0b\x32\x16.slotwise.v1.JoinRelayH\x00\x12.\n\x0bsend_signal\x18\x0b \x01(\x0b\x32\x17.slotwise.v1.SendSignalH\x00\x12*\n\tset_clock\x18\x0c \x01(\x0b\x32\x15.slotwise.v1.SetClockH\x00\x12\'\n\x07requeue\x18\r \x01(\x0b\x32\x14.slotwise.v1.RequeueH\x00\x12\'\n\x07measure\x18\x0e \x01(\x0b\x32\x14.slotwise.v1.MeasureH\x00\x42\x06\n\x04kind\"D\n\tJoinRelay\x12\x10\n\x08relay_id\x18\x01 \x01(\t\x12%\n\x03\x61pi\x18\x02 \x01(\x0b\x32\x18.slotwise.v1.ApiLocation\"H\n\x0b\x41piLocation\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x10\n\x08uses_tls\x18\x02 \x01(\x08\x12\x16\n\x0e\x63\x65rtified_name\x18\x03 \x01(\t\"6\n\nSendSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\x12\x66irst_process_only\x18\x02 \x01(\x08\"\x7f\n\x08SetClock\x12\x11\n\tsuspended\x18\x01 \x01(\x08\x12-\n\ntime_limit\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0emax_suspension\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1a\n\x07Requeue\x12\x0f\n\x07message\x18\x01 \x01(\t\"\t\n\x07Measure\":\n\x06\x41nswer\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12!\n\x03use\x18\x02 \x01(\x0b\x32\x14.slotwise.v1.LiveUse\"*\n\x18WatchInstructionsRequest\x12\x0e\n\x06\x62ot_id\x18\x01 \x01(\t\"u\n\x08\x44\x65livery\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12-\n\x0binstruction\x18\x05 \x01(\x0b\x32\x18.slotwise.v1.Instruction\"b\n\x18\x41nswerInstructionRequest\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12#\n\x06\x61nswer\x18\x03 \x01(\x0b\x32\x13.slotwise.v1.Answer\"\x1b\n\x19\x41nswerInstructionResponse2\xc7\x01\n\x0cInstructions\x12S\n\x11WatchInstructions\x12%.slotwise.v1.WatchInstructionsRequest\x1a\x15.slotwise.v1.Delivery0\x01\x12\x62\n\x11\x41nswerInstruction\x12%.slotwise.v1.AnswerInstructionRequest\x1a&.slotwise.v1.AnswerInstructionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,21 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SENDSIGNAL']._serialized_start=491
   _globals['_SENDSIGNAL']._serialized_end=545
   _globals['_SETCLOCK']._serialized_start=547
-  _globals['_SETCLOCK']._serialized_end=623
-  _globals['_REQUEUE']._serialized_start=625
-  _globals['_REQUEUE']._serialized_end=651
-  _globals['_MEASURE']._serialized_start=653
-  _globals['_MEASURE']._serialized_end=662
-  _globals['_ANSWER']._serialized_start=664
-  _globals['_ANSWER']._serialized_end=722
-  _globals['_WATCHINSTRUCTIONSREQUEST']._serialized_start=724
-  _globals['_WATCHINSTRUCTIONSREQUEST']._serialized_end=766
-  _globals['_DELIVERY']._serialized_start=768
-  _globals['_DELIVERY']._serialized_end=885
-  _globals['_ANSWERINSTRUCTIONREQUEST']._serialized_start=887
-  _globals['_ANSWERINSTRUCTIONREQUEST']._serialized_end=985
-  _globals['_ANSWERINSTRUCTIONRESPONSE']._serialized_start=987
-  _globals['_ANSWERINSTRUCTIONRESPONSE']._serialized_end=1014
-  _globals['_INSTRUCTIONS']._serialized_start=1017
-  _globals['_INSTRUCTIONS']._serialized_end=1216
+  _globals['_SETCLOCK']._serialized_end=674
+  _globals['_REQUEUE']._serialized_start=676
+  _globals['_REQUEUE']._serialized_end=702
+  _globals['_MEASURE']._serialized_start=704
+  _globals['_MEASURE']._serialized_end=713
+  _globals['_ANSWER']._serialized_start=715
+  _globals['_ANSWER']._serialized_end=773
+  _globals['_WATCHINSTRUCTIONSREQUEST']._serialized_start=775
+  _globals['_WATCHINSTRUCTIONSREQUEST']._serialized_end=817
+  _globals['_DELIVERY']._serialized_start=819
+  _globals['_DELIVERY']._serialized_end=936
+  _globals['_ANSWERINSTRUCTIONREQUEST']._serialized_start=938
+  _globals['_ANSWERINSTRUCTIONREQUEST']._serialized_end=1036
+  _globals['_ANSWERINSTRUCTIONRESPONSE']._serialized_start=1038
+  _globals['_ANSWERINSTRUCTIONRESPONSE']._serialized_end=1065
+  _globals['_INSTRUCTIONS']._serialized_start=1068
+  _globals['_INSTRUCTIONS']._serialized_end=1267
 # @@protoc_insertion_point(module_scope)

@@ -146,20 +146,26 @@ class SetClock(_message.Message):
 
     SUSPENDED_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    MAX_SUSPENSION_FIELD_NUMBER: _builtins.int
     suspended: _builtins.bool
     @_builtins.property
     def time_limit(self) -> _duration_pb2.Duration:
         """Unset leaves the limit that the task was claimed with."""
+
+    @_builtins.property
+    def max_suspension(self) -> _duration_pb2.Duration:
+        """As a suspension begins: how long it may last before the attempt times out. Unset is for ever."""
 
     def __init__(
         self,
         *,
         suspended: _builtins.bool = ...,
         time_limit: _duration_pb2.Duration | None = ...,
+        max_suspension: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_suspension", b"max_suspension", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["suspended", b"suspended", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_suspension", b"max_suspension", "suspended", b"suspended", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,8 @@
 The bots enforce the limit, and the backend plans by it, so both are told of every change.
 """
 
+import math
+
 from slotwise.common.ids import INDEX_MASK, reservation_name
 from slotwise.common.units import MAX_DURATION_SECONDS
 from slotwise.pushqueue.items import retime_item
@@ -13,12 +15,13 @@ from slotwise.v1.batch_reservations_pb2 import Retiming
 from slotwise.v1.instructions_pb2 import Instruction, SetClock
 
 
-def suspend(change: Change, row: ToRun) -> None:
+def suspend(change: Change, row: ToRun, max_seconds: float | None) -> None:
+    """The attempt times out if it is not resumed within `max_seconds`."""
     assert row.claims
     if not row.suspended:
         _count_suspended(change, row, 1)
         set_time(row.claims.attempt.suspend_time, change.now)
-        _announce(change, row)
+        _announce(change, row, max_seconds)
 
 
 def resume(change: Change, row: ToRun) -> None:
@@ -60,11 +63,13 @@ def _count_suspended(change: Change, row: ToRun, step: int) -> None:
         change.head(row).suspended += step
 
 
-def _announce(change: Change, row: ToRun) -> None:
+def _announce(change: Change, row: ToRun, max_suspension_seconds: float | None = None) -> None:
     assert row.claims and row.reservation_id
     clock = SetClock(suspended=bool(row.suspended))
     if row.time_limit_ms:
         clock.time_limit.FromMilliseconds(row.time_limit_ms)
+    if max_suspension_seconds:
+        clock.max_suspension.FromMilliseconds(math.ceil(max_suspension_seconds * 1000))
     change.instruct(row, Instruction(set_clock=clock))
 
     row.claims.retimings += 1

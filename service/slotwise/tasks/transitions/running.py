@@ -3,16 +3,21 @@
 Given an array, each acts on the elements that are running, a page in each commit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from slotwise.common.errors import quoted
 from slotwise.common.ids import format_task_id
 from slotwise.common.signals import signal_name
+from slotwise.common.units import format_duration
+from slotwise.farmfile.model import Queue
 from slotwise.server.errors import RefusedError, failed_precondition, reading
 from slotwise.tasks.checks import check_text
 from slotwise.tasks.queries.views import View
+from slotwise.tasks.rules import read_farm
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import ToRun, is_running
+from slotwise.tasks.store.pools import read_pool
+from slotwise.tasks.store.rows import ToRun, is_running, seconds_of
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions import clock
 from slotwise.tasks.transitions.hold import hold_next_try
@@ -37,7 +42,10 @@ class RunningControl:
         await self._apply(view, partial(_signal, signal=signal, request_id=request.request_id))
 
     async def suspend(self, view: View) -> None:
-        await self._apply(view, _suspend)
+        """A queue's `max_time_limit` also bounds how long a suspended attempt holds its room."""
+        pool = await read_pool(self._store.database, view.row.pool)
+        queues = (await read_farm(pool.farm_text)).queues if pool else {}
+        await self._apply(view, partial(_suspend, queues=queues))
 
     async def resume(self, view: View) -> None:
         """Resuming what is not suspended changes nothing, so the call is safe to repeat."""
@@ -90,12 +98,21 @@ def _signal(change: Change, row: ToRun, signal: SendSignal, request_id: str) -> 
         change.instruct(row, Instruction(send_signal=signal))
 
 
-def _suspend(change: Change, row: ToRun) -> None:
+def _suspend(change: Change, row: ToRun, queues: Mapping[str, Queue]) -> None:
     assert row.claims
     _refuse_if_cancelled(change, row)
     if row.claims.requeue_requested:
         raise failed_precondition(f"task {format_task_id(row.key)} is being requeued")
-    clock.suspend(change, row)
+    seconds_left = None
+    if (queue := queues.get(row.queue)) and queue.max_time_limit:
+        seconds_left = queue.max_time_limit - seconds_of(row.claims.attempt.suspended_for)
+        if seconds_left <= 0 and not row.suspended:
+            most = format_duration(queue.max_time_limit)
+            raise failed_precondition(
+                f"task {format_task_id(row.key)} has been suspended for the {most} "
+                f"that the queue {quoted(row.queue)} allows"
+            )
+    clock.suspend(change, row, seconds_left)
 
 
 def _requeue(change: Change, row: ToRun, user: str, hold: bool) -> None:

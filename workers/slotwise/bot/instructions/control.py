@@ -21,7 +21,8 @@ async def send_signal(attempt: ClaimedAttempt, delivery: Delivery) -> Answer:
 
 async def set_clock(attempt: ClaimedAttempt, delivery: Delivery) -> Answer:
     clock = delivery.instruction.set_clock
-    _tell(attempt, wire.SetClock(clock.suspended, clock.time_limit.ToNanoseconds() / 1e9))
+    limit, most = (one.ToNanoseconds() / 1e9 for one in (clock.time_limit, clock.max_suspension))
+    _tell(attempt, wire.SetClock(clock.suspended, limit, most))
     return Answer()
 
 

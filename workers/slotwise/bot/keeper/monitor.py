@@ -56,7 +56,7 @@ class CommandMonitor:
         self.clock = CommandClock(task)
         self._terminate_at = _NEVER
         """On the command's clock, when stragglers or a command that was warned get SIGTERM."""
-        self._kill_at = _NEVER
+        self._kill_at = self._suspension_ends_at = _NEVER
         self._is_ending = self._terminated = False
         self._sample_at = now + _SAMPLE_SECONDS
         self._samples = 0
@@ -91,7 +91,7 @@ class CommandMonitor:
             readers += self._pipes
         timeout = min(
             self.clock.seconds_until(min(self._warn_at(), self._end_at())),
-            min(self._kill_at, self._sample_at) - time.monotonic(),
+            min(self._kill_at, self._sample_at, self._suspension_ends_at) - time.monotonic(),
         )
         readable, writable, _ = select.select(
             readers,
@@ -155,7 +155,10 @@ class CommandMonitor:
         if setting.suspended:
             self._tree.signal(signal.SIGSTOP)
             self._sample_at = min(self._sample_at, time.monotonic() + _SAMPLE_SECONDS)
+            if setting.max_suspension_seconds:
+                self._suspension_ends_at = time.monotonic() + setting.max_suspension_seconds
         elif self.clock.is_suspended:
+            self._suspension_ends_at = _NEVER
             self._tree.resume()
         self.clock.set_suspended(setting.suspended)
         if setting.limit_seconds:
@@ -176,6 +179,8 @@ class CommandMonitor:
                 self._terminate(signal.SIGTERM)
             else:
                 self._end(wire.OUT_OF_TIME)
+        if now >= self._suspension_ends_at:
+            self._end(wire.OUT_OF_SUSPENSION)
         if now >= self._sample_at:
             if self.clock.is_suspended:
                 # A process may have forked as it was stopped, or been continued from outside.
@@ -188,6 +193,7 @@ class CommandMonitor:
     def _end(self, ending: str, max_grace_seconds: float = _NEVER, *, evicts: bool = False) -> None:
         """Starts to end the processes. If the command has exited already, its ending stays."""
         self._tree.awaits_processes = False
+        self._suspension_ends_at = _NEVER
         self._reap()
         task, warning = self._task, self._task.warning_signal
         if not self._is_ending and not self._tree.gone:

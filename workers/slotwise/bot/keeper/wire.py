@@ -11,6 +11,7 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 EXITED = "exited"
 STOPPED = "stopped"
 OUT_OF_TIME = "out of time"
+OUT_OF_SUSPENSION = "suspended for too long"
 OUT_OF_MEMORY = "out of memory"
 OUT_OF_CPU = "out of CPU time"
 NOT_STARTED = "not started"
@@ -107,6 +108,8 @@ class SetClock(NamedTuple):
     suspended: bool
     limit_seconds: float
     """Zero leaves the time limit as it is."""
+    max_suspension_seconds: float = 0
+    """How long a suspension that begins may last. Zero is for ever."""
 
 
 class MeasureCommand(NamedTuple):

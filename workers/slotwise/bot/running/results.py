@@ -29,6 +29,9 @@ def result_of(
         )
         message = f"reached its time limit of {limit}"
         result = Attempt(state=Attempt.TIMED_OUT, message=message)
+    elif ending == wire.OUT_OF_SUSPENSION:
+        message = "was suspended for longer than its queue's max_time_limit"
+        result = Attempt(state=Attempt.TIMED_OUT, message=message)
     elif ending == wire.OUT_OF_MEMORY:
         message = f"killed at its memory limit of {format_mebibytes(attempt.task.mem_limit_mib)}"
         result = Attempt(state=Attempt.FAILED, message=message, killed_by_mem_limit=True)
