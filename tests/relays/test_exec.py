@@ -189,6 +189,11 @@ def test_a_broken_relay_is_said_and_stops_only_a_task_that_lacks_its_input(farm,
 
 def test_a_resumable_relay_loses_nothing_when_apis_restart(farm, client, task_id):
     expected = "".join(f"{number}\n" for number in range(1, 3_000_001)).encode()
+    gate = farm.folder / "restarted"
+    remote = f"echo before; until [ -e {gate} ]; do sleep 0.1; done; echo after; exit 4"
+    launch = ["sh", "-c", '$SLOTWISE_RSH "${SLOTWISE_HOSTS#*,}" "$0"', remote]
+    gang = client.submit(TaskSpec(launch, slots=2, request="span[ptile=1]"))
+    wait_until(lambda: any(client.read_output(gang)))
     with client.exec(task_id, ["sh", "-c", "seq 3000000; exit 3"], resumable=True) as relay:
         pieces = [relay.read()]
         clients_api, bots_api = farm.all("api")[:2]
@@ -199,6 +204,8 @@ def test_a_resumable_relay_loses_nothing_when_apis_restart(farm, client, task_id
         farm.wait_ready()
         pieces += relay
         assert relay.wait() == 3
+    gate.touch()
+    assert (client.wait(gang).exit_code, client.read_output(gang)[0]) == (4, b"before\nafter\n")
     assert (
         hashlib.sha256(b"".join(one.data for one in pieces)).digest()
         == hashlib.sha256(expected).digest()

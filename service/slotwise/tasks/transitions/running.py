@@ -43,7 +43,7 @@ class RunningControl:
 
     async def suspend(self, view: View) -> None:
         """A queue's `max_time_limit` also bounds how long a suspended attempt holds its room."""
-        pool = await read_pool(self._store.database, view.row.pool)
+        pool = await read_pool(self._store.database, view.live.pool) if view.live else None
         queues = (await read_farm(pool.farm_text)).queues if pool else {}
         await self._apply(view, partial(_suspend, queues=queues))
 
