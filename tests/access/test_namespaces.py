@@ -108,6 +108,10 @@ ABOUT_THEIRS = {
         pools_pb2.ListPendingReasonsRequest(reservation_ids=[reservation_id(w.pending)])
     ],
     "Pools/GetPoolUsage": lambda w: [pools_pb2.GetPoolUsageRequest()],
+    "Pools/ListWork": lambda w: [
+        pools_pb2.ListWorkRequest(**wanted)
+        for wanted in ({"running_only": True}, {"queue": "closed"}, {"bot": "bot1"})
+    ],
     "Files/DownloadFile": lambda w: [
         files_pb2.DownloadFileRequest(
             task_id=w.ended.id, sha256=w.ended.attempts[0].collected[0].sha256
@@ -235,6 +239,7 @@ def test_nothing_can_be_submitted_to_another_namespace_or_changed_in_it(world):
 
 def test_the_dashboard_shows_nothing_of_another_namespace(world):
     pages = [route.split()[1] for route in DASHBOARD if route.startswith("GET")]
+    pages += ["/bot?name=bot1", "/usage?by=user"]
     telling = set()
     for page in pages:
         path = page.format(id=world.pending.id if "why" in page else world.ended.id, name="app.js")
@@ -246,4 +251,13 @@ def test_the_dashboard_shows_nothing_of_another_namespace(world):
             assert (free.status, confined.status) == (200, 404)
         if "hush" in free.text:
             telling.add(page)
-    assert telling == {"/tasks", "/tasks/{id}", "/licences"}
+    assert telling == {
+        "/tasks",
+        "/work",
+        "/licences",
+        "/bot?name=bot1",
+        "/usage?by=user",
+        "/tasks/{id}",
+        "/tasks/{id}/output",
+        "/tasks/{id}/download",
+    }

@@ -33,6 +33,7 @@ POOLS = {
     "Pools/BatchDrainBots": ADMIN,
     "Pools/BatchUndrainBots": ADMIN,
     "Pools/GetPoolUsage": READERS | {"licences"},
+    "Pools/ListWork": READERS,
     "Pools/StopQueue": ADMIN,
     "Pools/ResumeQueue": ADMIN,
     "Pools/ListPendingReasons": READERS,
@@ -116,6 +117,11 @@ BACKEND = {
 DASHBOARD = {
     "GET /": READERS,
     "GET /bots": READERS,
+    "GET /bot": READERS,
+    "GET /bot/failures": READERS,
+    "GET /work": READERS,
+    "GET /usage": READERS,
+    "GET /find": READERS,
     "GET /queues": READERS,
     "GET /licences": READERS,
     "GET /dead-letters": ADMIN,
@@ -123,14 +129,23 @@ DASHBOARD = {
     "GET /tasks/{id}": READERS,
     "GET /tasks/{id}/why": READERS,
     "GET /tasks/{id}/output": USERS,
+    "GET /tasks/{id}/waits": READERS,
+    "GET /tasks/{id}/download": USERS,
     "GET /static/{name}": ANYONE,
     "POST /bots/drain": ADMIN,
     "POST /bots/undrain": ADMIN,
+    "POST /bots/maintenance": ADMIN,
     "POST /queues/stop": ADMIN,
     "POST /queues/resume": ADMIN,
     "POST /dead-letters/{id}/retry": ADMIN,
     "POST /tasks/{id}/cancel": USERS,
     "POST /tasks/{id}/retry": USERS,
+    "POST /tasks/{id}/hold": USERS,
+    "POST /tasks/{id}/release": USERS,
+    "POST /tasks/{id}/suspend": USERS,
+    "POST /tasks/{id}/resume": USERS,
+    "POST /tasks/{id}/requeue": USERS,
+    "POST /tasks/{id}/delete": USERS,
     "POST /sign-in": READERS,
     "POST /sign-out": ANYONE,
 }
@@ -206,7 +221,7 @@ def test_each_rpc_is_open_to_exactly_the_listed_roles(farm, tokens, kind, table)
 def test_each_dashboard_route_is_open_to_exactly_the_listed_roles(farm, tokens):
     assert {f"{method} {path}" for method, path, _ in routes()} == DASHBOARD.keys()
     meanings = {403: "denied", 401: "asked for a token"}
-    meanings |= dict.fromkeys((200, 400, 404, 409), "let in")
+    meanings |= dict.fromkeys((200, 303, 400, 404, 409), "let in")
     task_id = farm.client(tokens["user"]).submit(["true"])
     statuses = {}
     for route in DASHBOARD:

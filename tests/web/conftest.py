@@ -22,7 +22,7 @@ def site(new_farm):
         for kind, address in farm.metrics.items():
             settings = {"SLOTWISE_METRICS_LISTEN": address, "SLOTWISE_SAMPLE_INTERVAL": "0.5s"}
             getattr(farm, f"add_{kind}")(env=settings, wait=False)
-        farm.add_bot("-d", "note=<i>bot</i>")
+        farm.add_bot("-d", "note=<i>bot</i>", "--resource", "gpu=2")
         farm.client().pools.ApplyFarm(ApplyFarmRequest(text=FARM))
         yield farm
 
@@ -37,4 +37,5 @@ def chromium():
         missing("Chromium")
     sync_api.expect.set_options(timeout=60_000)
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        # Emulating a GPU would cost more CPU than the pages do.
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])

@@ -1,4 +1,4 @@
-import base64
+import re
 import socket
 import ssl
 from urllib.parse import urlsplit
@@ -7,6 +7,8 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.client.specs import TaskSpec
+from slotwise.v1.pools_pb2 import ListWorkRequest
+from slotwise.v1.tasks_pb2 import BatchCancelTasksRequest, ListTasksRequest, TaskFilter
 from slotwise.web.store import read_history
 from tests.support.http import fetch
 from tests.support.waiting import wait_until
@@ -64,6 +66,15 @@ def test_no_browser_is_signed_in_by_another_site(site):
         ("/?span=forever", 400),
         ("/?pool=nowhere", 200),
         ("/bots?pool=nowhere", 400),
+        ("/bot?name=nobody", 404),
+        ("/bot/failures?name=%25", 200),
+        ("/work?state=asleep", 400),
+        ("/work?page=x", 400),
+        ("/work?queue=nowhere&resource=none&page=999", 200),
+        ("/usage?by=colour", 400),
+        ("/usage?measure=licence&span=90d", 200),
+        ("/find?q=99999999999999999999", 303),
+        ("/tasks?page=5&back=%0A%0Ax", 200),
     ],
 )
 def test_any_address_gets_a_clear_answer_under_the_strict_policy(site, path, status):
@@ -83,11 +94,95 @@ def test_a_long_log_is_shown_from_near_its_end(site):
     client = site.client()
     task = client.wait(client.submit(TaskSpec(["seq", "1000000"])))
 
-    reply = fetch(site.dashboard, f"/tasks/{task.id}/output", site.admin_token).json()
+    shown, whole = (
+        fetch(site.dashboard, f"/tasks/{task.id}/{part}", site.admin_token).text
+        for part in ("output", "download")
+    )
 
-    text = b"".join(base64.b64decode(chunk["data"]) for chunk in reply["chunks"])
-    assert reply["skipped"] and reply["ended"]
-    assert 2**18 <= len(text) < 2**21 and client.read_output(task.id)[0].endswith(text)
+    notice, *lines = re.sub("<[^>]*>", "", shown).strip().splitlines()
+    assert "left out" in notice and lines == whole.splitlines()[-1999:]
+    assert whole.encode() == client.read_output(task.id)[0]
+
+
+def test_a_reused_result_names_its_source_and_shows_the_end_of_that_output(site, tmp_path):
+    client = site.client()
+    (tmp_path / "input").touch()
+    spec = TaskSpec(["seq", "100000"], reuse=True, inputs=tmp_path / "input")
+    source, reuse = (client.wait(client.submit(spec)).id for _ in range(2))
+
+    page, output = (
+        fetch(site.dashboard, f"/tasks/{reuse}{part}", site.admin_token).text
+        for part in ("", "/output")
+    )
+
+    assert f'Result of</dt><dd><a href="/tasks/{source}">' in page and ">100000\n" in output
+
+
+def test_a_share_of_a_gpu_is_shown_as_it_is(site):
+    client = site.client()
+    task = client.submit(TaskSpec(["sleep", "600"], gpus=0.25))
+    wait_until(lambda: client.get(task).attempts)
+
+    for path, words in {
+        "/": "0.25 of 2",
+        "/bots": "0.25 of 2 gpu",
+        "/bot?name=bot1": f"Task {task} (0.25)",
+        "/queues": "0.25 gpu",
+        "/licences": "1 of 6 slots",
+        "/work?bot=bot1&resource=gpu": "holding 0.25 gpu",
+        f"/tasks/{task}": "0.25 gpu on bot1",
+    }.items():
+        assert words in re.sub("<[^>]*>", "", fetch(site.dashboard, path, site.admin_token).text)
+    client.wait(client.cancel(task).id)
+
+
+def test_a_retry_whose_answer_was_lost_is_not_made_again(site):
+    client = site.client()
+    task = client.cancel(client.submit(TaskSpec(["true"], hold=True)))
+
+    first, repeat, other = (
+        fetch(site.dashboard, f"/tasks/{task.id}/retry", site.admin_token, form=form).json()
+        for form in ({"retry_id": "a"}, {"retry_id": "a"}, {"retry_id": "b"})
+    )
+
+    assert first["location"] == repeat["location"] != other["location"]
+    for reply in first, other:
+        client.wait(client.cancel(reply["location"].rpartition("/")[2]).id)
+
+
+def test_part_of_a_name_is_text_and_also_narrows_a_cancel(site):
+    client = site.client()
+    ids = [client.submit(TaskSpec(["true"], name=name, hold=True)) for name in ("A_%z", "axyz")]
+    wanted = TaskFilter(name_part="a_%")
+
+    assert [
+        task.id for task in client.tasks.ListTasks(ListTasksRequest(filter=wanted)).tasks
+    ] == ids[:1]
+    assert client.tasks.BatchCancelTasks(BatchCancelTasksRequest(filter=wanted)).cancelled == 1
+    assert not client.cancel(ids[1]).notes
+
+
+def test_the_list_of_work_has_each_task_once_across_its_pages(site):
+    client = site.client()
+    ids = [
+        client.submit(
+            TaskSpec(["sleep", "600"], queue="research", slots=2, array="1-3", priority=priority)
+        )
+        for priority in (50, 60)
+    ]
+
+    def page(token="", **wanted):
+        return client.pools.ListWork(ListWorkRequest(page_size=4, page_token=token, **wanted))
+
+    wait_until(lambda: (work := page(queue="company")).running == 2 and work.pending == 4)
+    first = page(queue="company")
+    items = [*first.items, *page(first.next_page_token, queue="company").items]
+    assert sorted(item.task_id for item in items) == sorted(f"{n}[{i}]" for n in ids for i in "123")
+    limited = page(limit="each_user", scope=items[0].user)
+    assert (limited.running, limited.pending, limited.held["slots"]) == (2, 0, first.held["slots"])
+    assert not page(queue="default").items and not page(limit="each_user", scope="nobody").items
+    for task_id in ids:
+        client.wait(client.cancel(task_id).id)
 
 
 def test_the_backend_samples_the_load_and_deletes_samples_after_a_week(site):

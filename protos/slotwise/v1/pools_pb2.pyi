@@ -145,19 +145,26 @@ class ListBotsRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ONLINE_ONLY_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     page_size: _builtins.int
     page_token: _builtins.str
+    name: _builtins.str
+    """Only the bot with this name."""
+    online_only: _builtins.bool
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        name: _builtins.str = ...,
+        online_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "online_only", b"online_only", "page_size", b"page_size", "page_token", b"page_token", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,7 +176,10 @@ class ListBotsResponse(_message.Message):
 
     BOTS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TOTAL_SIZE_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
+    total_size: _builtins.int
+    """On all pages."""
     @_builtins.property
     def bots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bot]: ...
     def __init__(
@@ -177,10 +187,11 @@ class ListBotsResponse(_message.Message):
         *,
         bots: _abc.Iterable[Global___Bot] | None = ...,
         next_page_token: _builtins.str = ...,
+        total_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bots", b"bots", "next_page_token", b"next_page_token", "total_size", b"total_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -297,6 +308,26 @@ class Bot(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DevicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
@@ -310,11 +341,16 @@ class Bot(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     WINDOWS_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
+    DRAIN_DEADLINE_TIME_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___Bot.State.ValueType
     message: _builtins.str
     running: _builtins.int
     version: _builtins.str
+    drained: _builtins.bool
+    """An operator has drained it, which `state` does not show while it is offline or unhealthy."""
     @_builtins.property
     def dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each is `KEY=VALUE`."""
@@ -339,6 +375,14 @@ class Bot(_message.Message):
     def windows(self) -> _containers.RepeatedCompositeFieldContainer[Global___MaintenanceWindow]:
         """Those that have not ended, from the earliest."""
 
+    @_builtins.property
+    def drain_deadline_time(self) -> _timestamp_pb2.Timestamp:
+        """When that drain evicts what still runs."""
+
+    @_builtins.property
+    def devices(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The resources of `capacity` that are devices, with how many of each it has."""
+
     def __init__(
         self,
         *,
@@ -355,10 +399,13 @@ class Bot(_message.Message):
         version: _builtins.str = ...,
         load: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         windows: _abc.Iterable[Global___MaintenanceWindow] | None = ...,
+        drained: _builtins.bool = ...,
+        drain_deadline_time: _timestamp_pb2.Timestamp | None = ...,
+        devices: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_seen_time", b"last_seen_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain_deadline_time", b"drain_deadline_time", "last_seen_time", b"last_seen_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "dimensions", b"dimensions", "exact_used", b"exact_used", "gpus", b"gpus", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "devices", b"devices", "dimensions", b"dimensions", "drain_deadline_time", b"drain_deadline_time", "drained", b"drained", "exact_used", b"exact_used", "gpus", b"gpus", "last_seen_time", b"last_seen_time", "load", b"load", "message", b"message", "name", b"name", "running", b"running", "state", b"state", "used", b"used", "version", b"version", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -738,6 +785,7 @@ class PoolUsage(_message.Message):
         STOPPED_FIELD_NUMBER: _builtins.int
         STRATEGY_FIELD_NUMBER: _builtins.int
         ORDER_FIELD_NUMBER: _builtins.int
+        STOPPED_BY_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         parent: _builtins.str
         pending: _builtins.int
@@ -745,6 +793,8 @@ class PoolUsage(_message.Message):
         stopped: _builtins.bool
         strategy: _builtins.str
         order: _builtins.str
+        stopped_by: _builtins.str
+        """If it is stopped: itself, or else the nearest queue above it that an operator stopped."""
         @_builtins.property
         def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
         @_builtins.property
@@ -776,10 +826,11 @@ class PoolUsage(_message.Message):
             stopped: _builtins.bool = ...,
             strategy: _builtins.str = ...,
             order: _builtins.str = ...,
+            stopped_by: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["oldest_wait", b"oldest_wait"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed", b"borrowed", "exact_borrowed", b"exact_borrowed", "exact_quota", b"exact_quota", "exact_used", b"exact_used", "name", b"name", "oldest_wait", b"oldest_wait", "order", b"order", "parent", b"parent", "pending", b"pending", "quota", b"quota", "running", b"running", "stopped", b"stopped", "strategy", b"strategy", "used", b"used"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed", b"borrowed", "exact_borrowed", b"exact_borrowed", "exact_quota", b"exact_quota", "exact_used", b"exact_used", "name", b"name", "oldest_wait", b"oldest_wait", "order", b"order", "parent", b"parent", "pending", b"pending", "quota", b"quota", "running", b"running", "stopped", b"stopped", "stopped_by", b"stopped_by", "strategy", b"strategy", "used", b"used"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -790,19 +841,23 @@ class PoolUsage(_message.Message):
         NAME_FIELD_NUMBER: _builtins.int
         COUNT_FIELD_NUMBER: _builtins.int
         USED_FIELD_NUMBER: _builtins.int
+        PENDING_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         count: _builtins.int
         used: _builtins.int
+        pending: _builtins.int
+        """The pending tasks of the caller's namespaces that ask for it."""
         def __init__(
             self,
             *,
             name: _builtins.str = ...,
             count: _builtins.int = ...,
             used: _builtins.int = ...,
+            pending: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "name", b"name", "used", b"used"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "name", b"name", "pending", b"pending", "used", b"used"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1010,6 +1065,231 @@ class PoolUsage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PoolUsage: _TypeAlias = PoolUsage  # noqa: Y015
+
+@_typing.final
+class ListWorkRequest(_message.Message):
+    """Every field that is set must match. Only tasks of the caller's namespaces are listed and counted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    RUNNING_ONLY_FIELD_NUMBER: _builtins.int
+    PENDING_ONLY_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    BOT_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    running_only: _builtins.bool
+    pending_only: _builtins.bool
+    queue: _builtins.str
+    """With the queues below it."""
+    bot: _builtins.str
+    resource: _builtins.str
+    """The task holds some of it, or asks for it."""
+    limit: _builtins.str
+    """These two name a line of `PoolUsage.limits` that the task counts against."""
+    scope: _builtins.str
+    page_size: _builtins.int
+    """The default is 100, and the most 1,000."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        running_only: _builtins.bool = ...,
+        pending_only: _builtins.bool = ...,
+        queue: _builtins.str = ...,
+        bot: _builtins.str = ...,
+        resource: _builtins.str = ...,
+        limit: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "limit", b"limit", "page_size", b"page_size", "page_token", b"page_token", "pending_only", b"pending_only", "pool", b"pool", "queue", b"queue", "resource", b"resource", "running_only", b"running_only", "scope", b"scope"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWorkRequest: _TypeAlias = ListWorkRequest  # noqa: Y015
+
+@_typing.final
+class ListWorkResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ExactHeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    EXACT_HELD_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    running: _builtins.int
+    """These three are totals over all pages. With a `bot`, `held` is what is held there."""
+    pending: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkItem]:
+        """The running ones, oldest first. Then the pending ones, with like tasks together."""
+
+    @_builtins.property
+    def held(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def exact_held(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[Global___WorkItem] | None = ...,
+        next_page_token: _builtins.str = ...,
+        running: _builtins.int = ...,
+        pending: _builtins.int = ...,
+        held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        exact_held: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exact_held", b"exact_held", "held", b"held", "items", b"items", "next_page_token", b"next_page_token", "pending", b"pending", "running", b"running"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWorkResponse: _TypeAlias = ListWorkResponse  # noqa: Y015
+
+@_typing.final
+class WorkItem(_message.Message):
+    """A task or an element, as the scheduler has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ExactHeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    SINCE_TIME_FIELD_NUMBER: _builtins.int
+    ALLOCATION_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    EXACT_HELD_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.str
+    user: _builtins.str
+    queue: _builtins.str
+    @_builtins.property
+    def since_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was placed, or queued."""
+
+    @_builtins.property
+    def allocation(self) -> _scheduling_pb2.Allocation:
+        """Set once it is placed. `held` has its sums."""
+
+    @_builtins.property
+    def held(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def reason(self) -> _scheduling_pb2.PendingReason:
+        """As of the scheduler's last look at it."""
+
+    @_builtins.property
+    def exact_held(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        queue: _builtins.str = ...,
+        since_time: _timestamp_pb2.Timestamp | None = ...,
+        allocation: _scheduling_pb2.Allocation | None = ...,
+        held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        reason: _scheduling_pb2.PendingReason | None = ...,
+        exact_held: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "reason", b"reason", "since_time", b"since_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "exact_held", b"exact_held", "held", b"held", "queue", b"queue", "reason", b"reason", "since_time", b"since_time", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkItem: _TypeAlias = WorkItem  # noqa: Y015
 
 @_typing.final
 class StopQueueRequest(_message.Message):

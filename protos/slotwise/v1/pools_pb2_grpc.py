@@ -82,6 +82,11 @@ class PoolsStub:
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.GetPoolUsageRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_pools__pb2.PoolUsage.FromString,
                 _registered_method=True)
+        self.ListWork = channel.unary_unary(
+                '/slotwise.v1.Pools/ListWork',
+                request_serializer=slotwise_dot_v1_dot_pools__pb2.ListWorkRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_pools__pb2.ListWorkResponse.FromString,
+                _registered_method=True)
         self.StopQueue = channel.unary_unary(
                 '/slotwise.v1.Pools/StopQueue',
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.StopQueueRequest.SerializeToString,
@@ -179,6 +184,13 @@ class PoolsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListWork(self, request, context):
+        """The running and pending tasks that the numbers of GetPoolUsage and ListBots count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StopQueue(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -263,6 +275,11 @@ def add_PoolsServicer_to_server(servicer, server):
                     servicer.GetPoolUsage,
                     request_deserializer=slotwise_dot_v1_dot_pools__pb2.GetPoolUsageRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_pools__pb2.PoolUsage.SerializeToString,
+            ),
+            'ListWork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWork,
+                    request_deserializer=slotwise_dot_v1_dot_pools__pb2.ListWorkRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_pools__pb2.ListWorkResponse.SerializeToString,
             ),
             'StopQueue': grpc.unary_unary_rpc_method_handler(
                     servicer.StopQueue,
@@ -540,6 +557,33 @@ class Pools:
             '/slotwise.v1.Pools/GetPoolUsage',
             slotwise_dot_v1_dot_pools__pb2.GetPoolUsageRequest.SerializeToString,
             slotwise_dot_v1_dot_pools__pb2.PoolUsage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Pools/ListWork',
+            slotwise_dot_v1_dot_pools__pb2.ListWorkRequest.SerializeToString,
+            slotwise_dot_v1_dot_pools__pb2.ListWorkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,8 @@ class PoolsStub:
     BatchUndrainBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]
     GetPoolUsage: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]
     """The queues, shared resources and limits, with their use."""
+    ListWork: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ListWorkRequest, _pools_pb2.ListWorkResponse]
+    """The running and pending tasks that the numbers of GetPoolUsage and ListBots count."""
     StopQueue: _grpc.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]
     ResumeQueue: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ResumeQueueRequest, _empty_pb2.Empty]
     ListPendingReasons: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ListPendingReasonsRequest, _pools_pb2.ListPendingReasonsResponse]
@@ -81,6 +83,8 @@ class PoolsAsyncStub(PoolsStub):
     BatchUndrainBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]  # type: ignore[assignment]
     GetPoolUsage: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]  # type: ignore[assignment]
     """The queues, shared resources and limits, with their use."""
+    ListWork: _aio.UnaryUnaryMultiCallable[_pools_pb2.ListWorkRequest, _pools_pb2.ListWorkResponse]  # type: ignore[assignment]
+    """The running and pending tasks that the numbers of GetPoolUsage and ListBots count."""
     StopQueue: _aio.UnaryUnaryMultiCallable[_pools_pb2.StopQueueRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     ResumeQueue: _aio.UnaryUnaryMultiCallable[_pools_pb2.ResumeQueueRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     ListPendingReasons: _aio.UnaryUnaryMultiCallable[_pools_pb2.ListPendingReasonsRequest, _pools_pb2.ListPendingReasonsResponse]  # type: ignore[assignment]
@@ -162,6 +166,14 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pools_pb2.PoolUsage, _abc.Awaitable[_pools_pb2.PoolUsage]]:
         """The queues, shared resources and limits, with their use."""
+
+    @_abc_1.abstractmethod
+    def ListWork(
+        self,
+        request: _pools_pb2.ListWorkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pools_pb2.ListWorkResponse, _abc.Awaitable[_pools_pb2.ListWorkResponse]]:
+        """The running and pending tasks that the numbers of GetPoolUsage and ListBots count."""
 
     @_abc_1.abstractmethod
     def StopQueue(

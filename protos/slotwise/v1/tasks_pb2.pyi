@@ -147,6 +147,8 @@ class TaskFilter(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    NAME_PART_FIELD_NUMBER: _builtins.int
+    OR_ANY_ELEMENT_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
     BOT_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
@@ -157,6 +159,10 @@ class TaskFilter(_message.Message):
     namespace: _builtins.str
     queue: _builtins.str
     name: _builtins.str
+    name_part: _builtins.str
+    """Its name contains this, in any letter case."""
+    or_any_element: _builtins.bool
+    """An array also matches if one of its elements is in one of the states. A cancel ignores it."""
     bot: _builtins.str
     """An attempt of it, or of one of its elements, has had a place on this bot. If only RUNNING is
     asked for, that is its present attempt. It is for listings, and a cancel refuses it.
@@ -186,6 +192,8 @@ class TaskFilter(_message.Message):
         namespace: _builtins.str = ...,
         queue: _builtins.str = ...,
         name: _builtins.str = ...,
+        name_part: _builtins.str = ...,
+        or_any_element: _builtins.bool = ...,
         tags: _abc.Iterable[_builtins.str] | None = ...,
         bot: _builtins.str = ...,
         parent: _builtins.str = ...,
@@ -194,7 +202,7 @@ class TaskFilter(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "ended_after", b"ended_after", "name", b"name", "namespace", b"namespace", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "ended_after", b"ended_after", "name", b"name", "name_part", b"name_part", "namespace", b"namespace", "or_any_element", b"or_any_element", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -666,7 +674,10 @@ class ExplainTaskRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    PRESENT_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    present_only: _builtins.bool
+    """Only what keeps it waiting now. That is quick, since the recording is not searched."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """Ask for the scheduler's full trace at this moment."""
@@ -676,10 +687,11 @@ class ExplainTaskRequest(_message.Message):
         *,
         id: _builtins.str = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
+        present_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "present_only", b"present_only", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,6 +35,7 @@ class PoolsService:
     batch_drain_bots = _passed_on("BatchDrainBots")
     batch_undrain_bots = _passed_on("BatchUndrainBots")
     get_pool_usage = _passed_on("GetPoolUsage", *READERS, Role.LICENCES)
+    list_work = _passed_on("ListWork", *READERS)
     stop_queue = _passed_on("StopQueue")
     resume_queue = _passed_on("ResumeQueue")
     list_pending_reasons = _passed_on("ListPendingReasons", *READERS)

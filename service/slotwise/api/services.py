@@ -57,7 +57,7 @@ class Services:
 
         rules = RulesCache(database, self.listener)
         leader_caller = LeaderCaller(database, self.leaders)
-        finder = TaskFinder(store)
+        self.finder = finder = TaskFinder(store)
         self.watcher = EndWatcher(store, finder, self.listener)
         transitions = TransitionRunner(store)
         submitter = Submitter(store, Admission(store, rules), settings.max_unfinished_per_user)

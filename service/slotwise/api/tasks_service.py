@@ -232,7 +232,7 @@ class TasksService:
     async def explain_task(self, request: tasks_pb2.ExplainTaskRequest, call: Call) -> Explanation:
         view = await self._finder.one(request.id, call.caller)
         at = request.time if request.HasField("time") else None
-        return await self._explainer.explain(view, at, call)
+        return await self._explainer.explain(view, at, call, present_only=request.present_only)
 
     @allow(Role.USER)
     def stream_output(

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 from slotwise.farmfile.model import Farm
@@ -15,6 +15,7 @@ from slotwise.scheduler.cycle import Cycle, CycleResult
 from slotwise.scheduler.events import Allocation, Event, Job, RunningJob, Shape, Snapshot
 from slotwise.scheduler.explain import tables
 from slotwise.scheduler.explain.why import explain, why_now
+from slotwise.scheduler.explain.work import pending_by_resource, work
 from slotwise.scheduler.model import views
 from slotwise.scheduler.model.decisions import (
     Cut,
@@ -343,6 +344,13 @@ class Core:
 
     def shared(self) -> list[views.SharedView]:
         return tables.shared(self._pool)
+
+    def work(self, wanted: views.WorkFilter, start: int, count: int) -> views.WorkView:
+        """The jobs that a number in those tables counts."""
+        return work(self._pool, self._backlog, wanted, start, count)
+
+    def pending_by_resource(self, sees: Callable[[str], bool]) -> Mapping[str, int]:
+        return pending_by_resource(self._backlog, sees)
 
     def job(self, job_id: str) -> views.JobView | None:
         if run := self._pool.running.get(job_id):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from markupsafe import Markup
 
@@ -24,6 +25,8 @@ Point = tuple[float, float]
 class Series:
     name: str
     points: Sequence[Point]
+    breaks: Sequence[int] = ()
+    """The positions of the points that are not joined to the one before."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,7 @@ def line_chart(
     series: Sequence[Series],
     *,
     x: Axis = _NUMBERS,
+    x_span: tuple[float, float] | None = None,
     y: Axis = _NUMBERS,
     width: int = 960,
     height: int = 240,
@@ -60,6 +64,7 @@ def line_chart(
     points = [point for one in series for point in one.points] or [(0.0, 0.0)]
     x_low = min(point[0] for point in points)
     x_high = max(x_low + x.at_least, *(point[0] for point in points))
+    x_low, x_high = x_span or (x_low, x_high)
     y_ticks = y.ticks(0, max(point[1] for point in points), most=5)
     right, bottom = width - _RIGHT, height - _BOTTOM
 
@@ -82,7 +87,8 @@ def line_chart(
     ]
     for position, one in enumerate(series):
         colour = COLOURS[position % len(COLOURS)]
-        parts.append(_line([place(point) for point in one.points], colour, bottom))
+        for start, stop in pairwise([0, *one.breaks, len(one.points)]):
+            parts.append(_line([place(point) for point in one.points[start:stop]], colour, bottom))
         if len(series) > 1:
             parts.append(_legend_entry(_LEFT + 130 * position, one.name, colour))
     return Markup(
@@ -118,10 +124,12 @@ def averaged(steps: Iterable[Point], end: float, buckets: int) -> list[Point]:
 def _line(points: Sequence[Point], colour: str, baseline: float) -> Markup:
     if not points:
         return Markup()
-    path = "M" + "L".join(f"{across:.1f} {down:.1f}" for across, down in points)
+    # With its first point twice, a line of one point shows as a dot.
+    path = "M" + "L".join(f"{across:.1f} {down:.1f}" for across, down in [points[0], *points])
     return Markup(
         '<path d="{0}V{2}H{3:.1f}Z" fill="{1}" opacity=".1"/>'
-        '<path d="{0}" fill="none" stroke="{1}" stroke-width="1.6" stroke-linejoin="round"/>'
+        '<path d="{0}" fill="none" stroke="{1}" stroke-width="1.6" stroke-linejoin="round" '
+        'stroke-linecap="round"/>'
     ).format(path, colour, baseline, points[0][0])
 
 

@@ -19,7 +19,7 @@ from slotwise.api.services import Services
 from slotwise.server.errors import RefusedError, denied, invalid, not_found, unavailable
 from slotwise.server.rpc import READERS, as_refusal
 from slotwise.server.tokens import Caller, Role
-from slotwise.web import pool_pages, task_pages
+from slotwise.web import bot_pages, output_pages, pool_pages, task_actions, task_pages, usage_page
 from slotwise.web.sign_ins import SignIns
 from slotwise.web.visit import CALL_SECONDS, Visit, read_form, render
 
@@ -28,25 +28,44 @@ OpenHandler = Callable[[Services, Request], Awaitable[Response]]
 
 _PAGES: dict[str, Handler] = {
     "/": pool_pages.overview,
-    "/bots": pool_pages.bots,
+    "/work": pool_pages.work,
+    "/bots": bot_pages.bots,
+    "/bot": bot_pages.bot,
+    "/bot/failures": bot_pages.failures,
     "/queues": pool_pages.queues,
     "/licences": pool_pages.licences,
     "/dead-letters": pool_pages.dead_letters,
+    "/usage": usage_page.usage,
+    "/find": task_pages.find,
     "/tasks": task_pages.tasks,
     "/tasks/{id}": task_pages.task,
     "/tasks/{id}/why": task_pages.why,
-    "/tasks/{id}/output": task_pages.output,
+    "/tasks/{id}/waits": task_pages.waits,
+    "/tasks/{id}/output": output_pages.output,
+    "/tasks/{id}/download": output_pages.download,
 }
 _ACTIONS: dict[str, Handler] = {
-    "/bots/drain": pool_pages.drain,
-    "/bots/undrain": pool_pages.undrain,
+    "/bots/drain": bot_pages.drain,
+    "/bots/undrain": bot_pages.undrain,
+    "/bots/maintenance": bot_pages.plan_maintenance,
     "/queues/stop": pool_pages.stop_queue,
     "/queues/resume": pool_pages.resume_queue,
     "/dead-letters/{id}/retry": pool_pages.retry_dead_letter,
-    "/tasks/{id}/cancel": task_pages.cancel,
-    "/tasks/{id}/retry": task_pages.retry,
+    "/tasks/{id}/cancel": task_actions.cancel,
+    "/tasks/{id}/hold": task_actions.hold,
+    "/tasks/{id}/release": task_actions.release,
+    "/tasks/{id}/suspend": task_actions.suspend,
+    "/tasks/{id}/resume": task_actions.resume,
+    "/tasks/{id}/requeue": task_actions.requeue,
+    "/tasks/{id}/retry": task_actions.retry,
+    "/tasks/{id}/delete": task_actions.delete,
 }
-_STATIC_TYPES = {"app.css": "text/css", "app.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATIC_TYPES = {
+    "app.css": "text/css",
+    "app.js": "text/javascript",
+    "morph.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -58,6 +77,10 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+_BAD_TOKEN = (
+    "That token is unknown, revoked or expired. "
+    "Paste all of a current one, or run `slotwise ui` to sign in without it."
+)
 _HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
@@ -119,10 +142,12 @@ def _is_from_another_site(request: Request) -> bool:
 def _failure(request: Request, refusal: RefusedError) -> Response:
     status = _HTTP_STATUSES.get(refusal.code, HTTPStatus.INTERNAL_SERVER_ERROR)
     visit = getattr(request.state, "visit", None)
-    if request.method == "POST" or request.scope["path"].endswith("/output"):
+    if request.method == "POST":
         response: Response = JSONResponse({"error": refusal.message}, status)
     elif status == HTTPStatus.UNAUTHORIZED:
-        response = render("sign_in.html", status)
+        # Someone who has not tried to sign in has done nothing wrong.
+        has_tried = "authorization" in request.headers
+        response = render("sign_in.html", status, message=refusal.message if has_tried else "")
     else:
         response = render(
             "error.html", status, visit=visit, heading=status.phrase, message=refusal.message
@@ -133,16 +158,17 @@ def _failure(request: Request, refusal: RefusedError) -> Response:
 
 
 def _signed_in(handler: Handler) -> OpenHandler:
-    async def visit(services: Services, request: Request) -> Response:
+    async def answer(services: Services, request: Request) -> Response:
         scheme, secret = _authorization(request)
         if scheme == "session":
             secret = await SignIns(services.database).token(secret)
         elif scheme != "bearer":
             secret = ""
-        request.state.visit = Visit(services, request, await _person(services, secret))
-        return await handler(request.state.visit)
+        request.state.visit = visit = Visit(services, request, await _person(services, secret))
+        await visit.read_pool_names()
+        return await handler(visit)
 
-    return visit
+    return answer
 
 
 def _authorization(request: Request) -> tuple[str, str]:
@@ -153,7 +179,12 @@ def _authorization(request: Request) -> tuple[str, str]:
 async def _person(services: Services, token: str) -> Caller:
     if not token:
         raise RefusedError(grpc.StatusCode.UNAUTHENTICATED, "Sign in first.")
-    caller = await services.authenticator.caller(token)
+    try:
+        caller = await services.authenticator.caller(token)
+    except RefusedError as refusal:
+        if refusal.code != grpc.StatusCode.UNAUTHENTICATED:
+            raise
+        raise RefusedError(refusal.code, _BAD_TOKEN) from None
     if caller.role not in (Role.ADMIN, *READERS):
         raise denied(f"the dashboard takes an admin, user or viewer token, not a {caller.role}'s")
     return caller

@@ -54,7 +54,7 @@ class SignIns:
         return await self._create(caller, False, SIGN_IN_LIFETIME)
 
     async def token(self, key: str) -> str:
-        return await self._token(store.READ_SIGN_IN, key, "You have been signed out.")
+        return await self._token(store.READ_SIGN_IN, key, "Your sign-in has ended. Sign in again.")
 
     async def close(self, key: str) -> None:
         await self._database.execute(store.DELETE_SIGN_IN, name=_name(key))

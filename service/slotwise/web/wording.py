@@ -1,24 +1,28 @@
 """The templates' filters: how states, times and amounts read on a page."""
 
+import re
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from slotwise.common.amounts import amount_of, amounts_of
 from slotwise.common.notices import notices_of
 from slotwise.common.suspension import element_counts, shown_state
-from slotwise.common.units import MEMORY_RESOURCES, format_duration, format_mebibytes
+from slotwise.common.units import format_amount, format_duration
 from slotwise.v1.pools_pb2 import Bot
 from slotwise.v1.task_pb2 import Attempt, Task
 
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATES_BY_TONE = {
     "good": "SUCCEEDED IDLE",
     "active": "RUNNING BUSY",
-    "warn": "PENDING EVICTED DRAINING DRAINED STOPPED STOPPING SUSPENDED",
+    "warn": "PENDING EVICTED DRAINING DRAINED STOPPED STOPPING",
+    "paused": "SUSPENDED WAITING",
     "bad": "FAILED TIMED_OUT EXPIRED NO_RESOURCE BOT_DIED ERROR SETUP_FAILED UNHEALTHY",
 }
 _TONES = {name: tone for tone, names in _STATES_BY_TONE.items() for name in names.split()}
@@ -36,8 +40,26 @@ def count(number: int) -> str:
     return f"{number:,}"
 
 
-def amount(number: int, resource: str) -> str:
-    return format_mebibytes(number) if resource in MEMORY_RESOURCES else count(number)
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def hours(number: float) -> str:
+    return f"{number:,.{0 if number >= 100 or not number else 1 if number >= 1 else 2}f}"
+
+
+def amount(number: float, resource: str) -> str:
+    text = format_amount(resource, number if number % 1 else int(number))
+    return count(int(text)) if text.isdecimal() else text
+
+
+def shell(command: Iterable[str]) -> str:
+    """A command as it would be typed. Codes that would steer a terminal are spelled out."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], shlex.join(command))
+
+
+def is_array(task: Task) -> bool:
+    return bool(task.array_counts)
 
 
 def duration(length: Duration | float) -> str:
@@ -79,13 +101,15 @@ def task_path(task_id: str) -> str:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    "shell": shlex.join,
     "notices": notices_of,
     "element_counts": element_counts,
     "tone": lambda name: _TONES.get(name, ""),
     **{
         function.__name__: function
-        for function in (state, words, count, amount, duration, until, ago, run_time, detail)
+        for functions in (
+            (state, words, detail, shell, is_array, task_path, amount_of, amounts_of),
+            (count, counted, hours, amount, duration, until, ago, run_time),
+        )
+        for function in functions
     },
-    "task_path": task_path,
 }

@@ -10,7 +10,7 @@ from slotwise.backend.bots import drains
 from slotwise.backend.leader import configuration
 from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation, wire
-from slotwise.backend.rpc import reports
+from slotwise.backend.rpc import reports, work
 from slotwise.backend.rpc.future import StartEstimator
 from slotwise.backend.rpc.out_of_service import window_of
 from slotwise.backend.rpc.past import WaitReplayer
@@ -99,7 +99,7 @@ class PoolsService:
             raise invalid("page_size", "can't be negative")
         count = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
         return await self._leader(request.pool).ask(
-            lambda state: reports.list_bots(state, request.page_token, count)
+            lambda state: reports.list_bots(state, request, count)
         )
 
     @allow()
@@ -145,6 +145,15 @@ class PoolsService:
     ) -> pools_pb2.PoolUsage:
         return await self._leader(request.pool).ask(lambda state: reports.usage(state, call.caller))
 
+    @allow(*READERS)
+    async def list_work(
+        self, request: pools_pb2.ListWorkRequest, call: Call
+    ) -> pools_pb2.ListWorkResponse:
+        start, count = work.page_of(request)
+        return await self._leader(request.pool).ask(
+            lambda state: work.list_work(state, request, call.caller, start, count)
+        )
+
     @allow()
     async def stop_queue(self, request: pools_pb2.StopQueueRequest, call: Call) -> Empty:
         await self._leader(request.pool).change(
@@ -187,7 +196,7 @@ class PoolsService:
         parts = []
         if request.task_id:
             parts.append(self._explain_past(request, call.caller, is_aside=bool(present.reason)))
-        if present.place_in_queue:
+        if request.task_id and present.place_in_queue:
             parts.append(self._estimator.estimate(leader, request.reservation_id))
         reply = pools_pb2.Explanation()
         for part in (*await asyncio.gather(*parts), present):

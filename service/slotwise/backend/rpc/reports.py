@@ -45,11 +45,15 @@ def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
         gpus=describe_gpus(bot, state.core.farm),
         running=len(bot.leases),
         version=bot.description.version,
+        drained=bot.draining,
+        devices={r: n for r, n in bot.host.resources.items() if n and state.core.farm.is_device(r)},
         windows=out_of_service.windows_of(bot),
         load=bot.load if bot.session else None,
     )
     store_amounts(view, "used", _used([bot]))
     view.last_seen_time.FromMilliseconds(bot.last_seen_ms)
+    if bot.drain_deadline_ms is not None:
+        view.drain_deadline_time.FromMilliseconds(bot.drain_deadline_ms)
     return view
 
 
@@ -64,9 +68,17 @@ def describe_drained(state: PoolState, bots: Sequence[Bot]) -> pools_pb2.BatchDr
     )
 
 
-def list_bots(state: PoolState, after: str, count: int) -> pools_pb2.ListBotsResponse:
-    names = sorted(name for name in state.bots if name > after)
+def list_bots(
+    state: PoolState, request: pools_pb2.ListBotsRequest, count: int
+) -> pools_pb2.ListBotsResponse:
+    matching = [
+        name
+        for name, bot in state.bots.items()
+        if request.name in ("", name) and (bot.session or not request.online_only)
+    ]
+    names = sorted(name for name in matching if name > request.page_token)
     return pools_pb2.ListBotsResponse(
+        total_size=len(matching),
         bots=[describe_bot(state, state.bots[name]) for name in names[:count]],
         next_page_token=names[count - 1] if len(names) > count else "",
     )
@@ -109,11 +121,15 @@ def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
             reply.bots_out_of_service[_why_out_of_service(bot)] += 1
     reply.set_aside.extend(out_of_service.set_aside(state, caller))
     open_queues = _open_queues(state, caller)
+    stopped_by = {"": ""}
     for queue in state.core.queues(state.now_ms):
+        is_stopped = queue.name in state.configuration.stopped_queues
+        stopped_by[queue.name] = queue.name if is_stopped else stopped_by[queue.parent]
         line = reply.queues.add(
             name=queue.name,
             parent=queue.parent,
             stopped=queue.stopped,
+            stopped_by=stopped_by[queue.name],
             strategy=queue.strategy,
             order=queue.order,
         )
@@ -123,8 +139,11 @@ def usage(state: PoolState, caller: Caller) -> pools_pb2.PoolUsage:
             store_amounts(line, "borrowed", queue.borrowed)
             line.pending, line.running = queue.pending, queue.running
             line.oldest_wait.FromMilliseconds(queue.oldest_wait_ms)
-    for shared in state.core.shared():
-        reply.shared.add(name=shared.resource, count=shared.total, used=shared.used)
+    licences = state.core.shared()
+    pending = state.core.pending_by_resource(caller.sees) if licences else {}
+    for shared in licences:
+        name = shared.resource
+        reply.shared.add(name=name, count=shared.total, used=shared.used, pending=pending.get(name))
     for limit in state.core.limits():
         if _may_see(caller, limit) and (limit.per != "queue" or limit.subject in open_queues):
             row = reply.limits.add(

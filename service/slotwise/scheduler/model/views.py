@@ -1,6 +1,6 @@
 """Read-only answers about the core's state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slotwise.scheduler.events import Host, Job, RunningJob
@@ -94,3 +94,32 @@ class JobView:
     """None while it is pending."""
     why: Why | None
     """Its reason to wait, as of the last cycle that tried its group."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkFilter:
+    """Which jobs to list. A name that is empty matches all."""
+
+    sees: Callable[[str], bool]
+    """Whether to list the jobs of a namespace."""
+    running: bool = True
+    pending: bool = True
+    queue: str = ""
+    """A cluster queue, with those below it."""
+    host: str = ""
+    resource: str = ""
+    """The job holds some of it, or asks for it."""
+    limit: str = ""
+    subject: str = ""
+    """These two name a `LimitView` that the job counts against."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkView:
+    """One page of the jobs that match a `WorkFilter`, and the totals of them all."""
+
+    jobs: Sequence[Job]
+    running: int
+    pending: int
+    held: Mapping[str, int]
+    """In the ledger's units."""

@@ -14,7 +14,8 @@ _ELEMENTS_SCANNED_AT_ONCE = 20_000
 def _spec_matches(spec: Task, wanted: TaskFilter) -> bool:
     names = ("user", "pool", "namespace", "name")
     same = all(getattr(wanted, name) in ("", getattr(spec, name)) for name in names)
-    return same and set(wanted.tags) <= set(spec.tags)
+    has_part = wanted.name_part.lower() in spec.name.lower()
+    return same and has_part and set(wanted.tags) <= set(spec.tags)
 
 
 async def list_elements(

@@ -74,13 +74,17 @@ class Explainer:
                 reasons |= {key: reply.reasons.get(ids[key] or "", _DISPATCHING) for key in ids}
         return reasons
 
-    async def explain(self, view: View, at: Timestamp | None, call: Call) -> pools_pb2.Explanation:
+    async def explain(
+        self, view: View, at: Timestamp | None, call: Call, *, present_only: bool = False
+    ) -> pools_pb2.Explanation:
         if view.is_array:
             view = replace(await self._telling_element(view), spec=view.spec)
         row, task = view.live, view.to_task()
         request = pools_pb2.ExplainWaitRequest(
             pool=task.pool, task_id=task.id, start_time=task.create_time, trace_time=at
         )
+        if present_only:
+            request.task_id = ""
         if row and row.state == TaskState.WAITING and at is None:
             reason = (await self._waiting_reasons([row]))[row.key]
             return pools_pb2.Explanation(

@@ -10,11 +10,14 @@ from sqlalchemy import (
     FromClause,
     Integer,
     Select,
+    Text,
+    cast,
     literal_column,
     or_,
     select,
     union_all,
 )
+from sqlalchemy.dialects.postgresql import JSONB, array
 
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
 from slotwise.common.suspension import SUSPENDED
@@ -34,6 +37,7 @@ class QueueAndLimit(NamedTuple):
     is_running: bool
 
 
+_SUCCEEDED = literal_column(f"'{TaskState.SUCCEEDED}'", Text)
 _MATCHING_ELEMENTS = Query(
     int,
     " UNION ALL ".join(
@@ -95,6 +99,8 @@ def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnE
         task.c.name: wanted.name,
     }
     conditions = [column == value for column, value in columns.items() if value]
+    if wanted.name_part:
+        conditions.append(task.c.name.icontains(wanted.name_part, autoescape=True))
     if wanted.tags:
         conditions.append(task.c.tags.bool_op("@>")(list(wanted.tags)))
     if namespaces:
@@ -137,8 +143,13 @@ def _in_states(
         table = _recent_results(wanted.ended_after.ToDatetime(UTC))
     key, bits = table.c.key, literal_column(str(INDEX_BITS), Integer)
     in_states: ColumnElement[bool] = table.c.state.in_(sorted(states))
-    if SUSPENDED in states:
+    if SUSPENDED in states and not is_ended:
         in_states |= table.c.suspended > 0
+    if wanted.or_any_element and wanted.states:
+        # An array that succeeded has no other elements, and saying so lets an index serve.
+        in_states |= (table.c.state != _SUCCEEDED) & cast(table.c.array_counts, JSONB).has_any(
+            array(sorted(wanted_states(wanted)))
+        )
     query = (
         select(key.op(">>")(bits).label("id"))
         .select_from(table)
@@ -148,7 +159,9 @@ def _in_states(
         query = query.where(_in_queue(table, wanted.queue))
     if wanted.bot:
         query = query.where(_is_on_bot(key.op(">>")(bits), wanted, before))
-    asks_more = wanted.pool or wanted.namespace or wanted.name or wanted.tags or namespaces
+    asks_more = any(
+        (wanted.pool, wanted.namespace, wanted.name, wanted.name_part, wanted.tags, namespaces)
+    )
     if asks_more or (wanted.user and is_ended):
         same = key == task.c.id.op("<<")(bits)
         # With both forms, the planner can look up either table from the other.
@@ -173,7 +186,7 @@ async def list_tasks(
                 (task_to_run, states & {*UNFINISHED, SUSPENDED}),
                 (task_result, states - {*UNFINISHED, SUSPENDED}),
             )
-            if its_states
+            if its_states or (wanted.or_any_element and table is task_to_run)
         ]
         number = union_all(*parts).subquery().c.id
         query = select(number)

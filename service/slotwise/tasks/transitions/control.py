@@ -177,6 +177,7 @@ def _cancellable(asked: TaskFilter, caller: Caller) -> TaskFilter:
         raise invalid("filter.bot", "a cancel can't choose by bot; drain the bot with a deadline")
     wanted = TaskFilter()
     wanted.CopyFrom(asked)
+    wanted.or_any_element = False
     if caller.role is not Role.ADMIN:
         if asked.user not in ("", caller.name):
             raise denied("only an admin may cancel other users' tasks")
