@@ -11,12 +11,12 @@ from typing import Annotated
 import typer
 
 from slotwise.common.errors import InputError
-from slotwise.compat import lsf
+from slotwise.compat import lsf, slurm
 from slotwise.compat.front_end import FrontEnd
 from slotwise.terminal.failures import report_failure
 from slotwise.terminal.output import say
 
-FRONT_ENDS = [lsf.LSF]
+FRONT_ENDS = [lsf.LSF, slurm.SLURM]
 
 PROGRAMS = {name: front_end for front_end in FRONT_ENDS for name in front_end.programs}
 """Called by one of these names, through a link, `slotwise` is that program."""
@@ -35,6 +35,9 @@ def _load_program(name: str) -> Callable[[Sequence[str]], int]:
 def run_program(name: str, words: Sequence[str]) -> int:
     from slotwise.client import SlotwiseError
 
+    if PROGRAMS[name].version and list(words) in (["-V"], ["--version"]):
+        print(PROGRAMS[name].version)
+        return 0
     try:
         return _load_program(name)(words)
     except (InputError, SlotwiseError) as error:

@@ -21,3 +21,5 @@ class FrontEnd(NamedTuple):
     """The module of each program that shares one, and so is not in a module of its own name."""
     installer: str = ""
     """A module whose `install(folder)` adds what else belongs beside the links."""
+    version: str = ""
+    """What its programs print for `--version`: the release whose behaviour they follow."""

@@ -672,6 +672,8 @@ class Slice(_message.Message):
     MAX_SLOTS_FIELD_NUMBER: _builtins.int
     EXPIRE_FIELD_NUMBER: _builtins.int
     WAIT_FOR_CAPACITY_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    CLUSTER_QUEUE_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     """In LSF's resource requirement syntax."""
     slots: _builtins.int
@@ -680,6 +682,12 @@ class Slice(_message.Message):
     """The most it can use. The default is `slots`."""
     wait_for_capacity: _builtins.bool
     """Keep waiting even if no bot with these dimensions is online."""
+    queue: _builtins.str
+    """The queue to wait in, if not the task's. A task that is moved to a queue which none of its
+    slices names stays there.
+    """
+    cluster_queue: _builtins.str
+    """What `queue` stood for in the farm file when the task was stored. Output only."""
     @_builtins.property
     def dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each is `KEY=VALUE` or `KEY=A|B`, and all must hold. The key `id` names one bot."""
@@ -697,10 +705,12 @@ class Slice(_message.Message):
         max_slots: _builtins.int = ...,
         expire: _duration_pb2.Duration | None = ...,
         wait_for_capacity: _builtins.bool = ...,
+        queue: _builtins.str = ...,
+        cluster_queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire", b"expire"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "expire", b"expire", "max_slots", b"max_slots", "request", b"request", "slots", b"slots", "wait_for_capacity", b"wait_for_capacity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_queue", b"cluster_queue", "dimensions", b"dimensions", "expire", b"expire", "max_slots", b"max_slots", "queue", b"queue", "request", b"request", "slots", b"slots", "wait_for_capacity", b"wait_for_capacity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -108,7 +108,8 @@ async def _updated(old: PoolRules | None, text: str, known_resources: list[str])
     )
 
 
-def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
+def check_caps(rules: PoolRules, task: Task, caller: Caller, field: str = "") -> None:
+    """A refusal names `field`, or else the option that is over its cap."""
     name = rules.queue_name(task.namespace, task.queue)
     queue = rules.farm.queues[name]
     if task.priority < queue.most_urgent_priority and caller.role is not Role.ADMIN:
@@ -116,17 +117,21 @@ def check_caps(rules: PoolRules, task: Task, caller: Caller) -> None:
             grpc.StatusCode.PERMISSION_DENIED,
             f"below {queue.most_urgent_priority} it needs an admin, "
             f"or a lower min_priority on the queue {quoted(name)}",
-            field="task.priority",
+            field=field or "task.priority",
         )
-    check_time_limit_fits(rules, name, task, task.time_limit.ToMilliseconds())
+    check_time_limit_fits(rules, name, task, task.time_limit.ToMilliseconds(), field)
 
 
-def check_time_limit_fits(rules: PoolRules, queue: str, task: Task, limit_ms: int) -> None:
+def check_time_limit_fits(
+    rules: PoolRules, queue: str, task: Task, limit_ms: int, field: str = ""
+) -> None:
     """Refuses a limit that the queue does not allow, or that leaves no time before the warning."""
     cap_seconds = rules.farm.queues[queue].max_time_limit if queue in rules.farm.queues else None
     if cap_seconds and not 0 < limit_ms / 1000 <= cap_seconds:
         most = format_duration(cap_seconds)
-        raise invalid("task.time_limit", f"the queue {quoted(queue)} allows {most} at most")
+        raise invalid(
+            field or "task.time_limit", f"the queue {quoted(queue)} allows {most} at most"
+        )
     # Such a warning would come as the command starts, and kill it before it could catch it.
     if task.HasField("warning_signal") and 0 < limit_ms <= (
         before_ms := task.warning_signal.before.ToMilliseconds()

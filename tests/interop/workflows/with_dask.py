@@ -10,6 +10,12 @@ from steps import FRONT_END, wait_until
 
 CLUSTER, JOB_ID, STATE_COMMAND, FAILED = {
     "lsf": (dask_jobqueue.LSFCluster, "LSB_JOBID", ["bjobs", "-noheader", "-o", "stat"], "EXIT"),
+    "slurm": (
+        dask_jobqueue.SLURMCluster,
+        "SLURM_JOB_ID",
+        ["sacct", "-Xno", "state", "-j"],
+        "FAILED",
+    ),
 }[FRONT_END]
 
 with CLUSTER(cores=1, memory="1GB") as cluster, Client(cluster) as client:

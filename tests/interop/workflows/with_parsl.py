@@ -3,10 +3,10 @@
 import parsl
 from parsl.executors import HighThroughputExecutor
 from parsl.executors.errors import BadStateException
-from parsl.providers import LSFProvider
+from parsl.providers import LSFProvider, SlurmProvider
 from steps import FRONT_END
 
-PROVIDER = {"lsf": LSFProvider}[FRONT_END]
+PROVIDER = {"lsf": LSFProvider, "slurm": SlurmProvider}[FRONT_END]
 
 
 @parsl.python_app(executors=["good"])

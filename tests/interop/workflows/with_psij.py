@@ -6,7 +6,7 @@ from psij import Job, JobExecutor, JobSpec, JobState
 from steps import FRONT_END, wait_until
 
 # Its LSF executor has no state for a job that was killed.
-CANCELLED = {"lsf": JobState.FAILED}[FRONT_END]
+CANCELLED = {"lsf": JobState.FAILED, "slurm": JobState.CANCELED}[FRONT_END]
 
 executor = JobExecutor.get_instance(FRONT_END)
 

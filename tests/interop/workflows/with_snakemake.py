@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steps import FRONT_END, wait_until
 
-REPORTED_FAILURE = {"lsf": "LSF status is: 'EXIT'"}[FRONT_END]
+REPORTED_FAILURE = {"lsf": "LSF status is: 'EXIT'", "slurm": "SLURM status is: 'FAILED'"}[FRONT_END]
 
 Path("Snakefile").write_text("""
 rule bad:

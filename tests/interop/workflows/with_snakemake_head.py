@@ -5,7 +5,10 @@ from pathlib import Path
 
 from steps import FRONT_END
 
-SUBMIT_AND_WAIT = {"lsf": ["bsub", "-K", "-J", "head", "-o", "log"]}[FRONT_END]
+SUBMIT_AND_WAIT = {
+    "lsf": ["bsub", "-K", "-J", "head", "-o", "log"],
+    "slurm": ["sbatch", "--wait", "-J", "head", "-o", "log"],
+}[FRONT_END]
 
 Path("Snakefile").write_text("""
 rule shout:

@@ -119,7 +119,7 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
         task.namespace = _default_namespace(rules, task.queue or DEFAULT, caller)
     elif not caller.sees(task.namespace):
         raise denied(f"task.namespace: this token is confined to {', '.join(caller.namespaces)}")
-    task.queue = task.queue or DEFAULT
+    task.queue = task.queue or (task.slices[0].queue if task.slices else "") or DEFAULT
     name = rules.queue_name(task.namespace, task.queue)
     queue = rules.farm.queues[name]
 
@@ -143,12 +143,29 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
 
     if not task.slices:
         task.slices.add()
+    if any(part.queue for part in task.slices):
+        if not is_retry and all((part.queue or task.queue) != task.queue for part in task.slices):
+            raise invalid("task.queue", "none of the task's slices would wait in it")
+        _check_queues_of_slices(rules, task, caller)
     for position, part in enumerate(task.slices):
         if queue.default_expire and not part.HasField("expire"):
             part.expire.FromMilliseconds(int(queue.default_expire * 1000))
         if part.request or part.max_slots:
             with reading(f"task.slices[{position}].{'request' if part.request else 'max_slots'}"):
                 await rules.read_request(part, caller.name)
+
+
+def _check_queues_of_slices(rules: PoolRules, task: Task, caller: Caller) -> None:
+    """The task must keep to the rules of every queue that it may wait in."""
+    for position, part in enumerate(task.slices):
+        field = f"task.slices[{position}].queue"
+        part.queue = part.queue or task.queue
+        with reading(field):
+            check_text(part.queue)
+            part.cluster_queue = rules.farm.require_queue(task.namespace, part.queue)
+        there = Task(namespace=task.namespace, queue=part.queue, priority=task.priority)
+        there.time_limit.CopyFrom(task.time_limit)
+        check_caps(rules, there, caller, field)
 
 
 def link_names(batch: Sequence[NewTask]) -> None:

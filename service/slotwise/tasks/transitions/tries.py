@@ -6,7 +6,7 @@ from slotwise.common.ids import INDEX_MASK, format_task_id
 from slotwise.pushqueue.items import Kind, cancel_item, dependency_item, enqueue_item
 from slotwise.tasks.reservations import new_reservation
 from slotwise.tasks.store.change import Change
-from slotwise.tasks.store.rows import TaskState, ToRun, seconds_of
+from slotwise.tasks.store.rows import ArraySetting, TaskState, ToRun, seconds_of
 
 _LEAST_CHANCE_SECONDS = 1.0
 """A slice that may not wait must still outlive its begin time, or it would never be tried."""
@@ -30,8 +30,20 @@ def join_queue(change: Change, row: ToRun, queued_at: float | None = None) -> No
 def start_slice(change: Change, row: ToRun, index: int, at: float) -> None:
     """Makes a slice the current one, with a deadline that counts from `at`."""
     row.slice_index, row.resubmits = index, 0
+    _enter_queue_of_slice(change, row)
     set_deadline(change, row, at)
     start_try(change, row)
+
+
+def _enter_queue_of_slice(change: Change, row: ToRun) -> None:
+    slices = change.spec(row).task.slices
+    part = slices[row.slice_index]
+    if part.queue and any(one.queue == row.given_queue for one in slices):
+        row.set_queue(part.queue, part.cluster_queue)
+        if row.key & INDEX_MASK:
+            # The element now has a queue of its own, until its array is next moved.
+            count = (change.head(row).changes or {}).get(ArraySetting.QUEUE, 0)
+            row.changes = {**(row.changes or {}), ArraySetting.QUEUE: count}
 
 
 def set_deadline(change: Change, row: ToRun, start: float) -> None:

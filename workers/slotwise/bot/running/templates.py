@@ -7,7 +7,7 @@ from slotwise.v1.task_pb2 import Template
 
 # Linux refuses to start a program that has a variable of 128 KiB.
 _MAX_VALUE_LENGTH = 100_000
-_PLACEHOLDER = re.compile(r"%\{(\w+)(?::([0-9]{1,2}))?\}|%([JI])")
+_PLACEHOLDER = re.compile(r"%\{(\w+)(?:/([1-9][0-9]{0,8}))?(?::([0-9]{1,2}))?\}|%([JI])")
 _SHORT_NAMES = {"J": "number", "I": "index"}
 
 
@@ -42,8 +42,10 @@ class AttemptFacts:
         facts = self._facts | {"rank": rank, "host": host, "host_slots": self.slots[host]}
 
         def value(placeholder: re.Match[str]) -> str:
-            name, width, letter = placeholder.groups()
+            name, divisor, width, letter = placeholder.groups()
             fact = facts.get(name or _SHORT_NAMES[letter])
+            if divisor:
+                fact = fact // int(divisor) if isinstance(fact, int) else None
             return placeholder[0] if fact is None else str(fact).zfill(int(width or 0))
 
         return _PLACEHOLDER.sub(value, text)

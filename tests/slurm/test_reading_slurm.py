@@ -1,0 +1,93 @@
+"""Slurm's notations, and the layout of jobs and steps, with no farm."""
+
+from datetime import datetime
+
+import pytest
+
+from slotwise.common.errors import InputError
+from slotwise.compat.slurm import hostlists, times
+from slotwise.compat.slurm.filenames import batch_template
+from slotwise.compat.slurm.resources import read_needs
+from slotwise.compat.slurm.steps.layout import Node, lay_out, read_request
+from slotwise.compat.slurm.syntax import SBATCH, SRUN
+
+
+def test_every_form_of_time():
+    minutes = {"90": 90, "1:30": 2, "1:30:00": 90, "2-3": 3060, "1-0:30": 1470, "0-0:0:1": 1}
+    assert {text: times.parse_limit(text) / 60 for text in minutes} == minutes
+    assert {times.parse_limit(text) for text in ("0", "unlimited", "INFINITE", "-1")} == {None}
+    now = datetime(2030, 5, 17, 14, 0)
+    moments = {
+        "now+90": "05-17T14:01",
+        "now+2hours": "05-17T16:00",
+        "13:00": "05-18T13:00",
+        "4:30PM": "05-17T16:30",
+        "noon": "05-18T12:00",
+        "tomorrow": "05-18T00:00",
+        "2030-06-01T08:15:00": "06-01T08:15",
+        "06/02/30-09:00": "06-02T09:00",
+        "0603": "06-03T00:00",
+    }
+    assert {text: f"{times.parse_moment(text, now):%m-%dT%H:%M}" for text in moments} == moments
+    for text in ("", "soon", "25:00", "2030-13-01", "now+1eon"):
+        with pytest.raises(InputError):
+            times.parse_moment(text, now)
+
+
+def test_host_lists_go_both_ways():
+    for text in ("a", "n[08-11,3],b", "n[9-10],m1"):
+        assert hostlists.compress_hosts(hostlists.expand_hosts(text)) == text
+    with pytest.raises(InputError, match="at most"):
+        hostlists.expand_hosts("a[1-1000]b[1-1000]")
+
+
+def test_a_pattern_keeps_what_is_not_slurms():
+    assert batch_template("%4j-%I-%%", is_array=False) == "%{number:4}-%{percent}I-%{percent}"
+    assert batch_template(r"a\%j", is_array=False) == "a%{percent}j"
+
+
+@pytest.mark.parametrize(
+    ("line", "slots", "wanted"),
+    [
+        ("-c4 --mem 16G", "4", "rusage[mem=16384M/host] span[hosts=1]"),
+        ("-n6 -c2 --mem-per-cpu 100", "12", "rusage[mem=100M/task] span[block=2]"),
+        ("-N2 --ntasks-per-node 3 -c2", "12", "span[ptile=6]"),
+        ("-N3 -n4", "6", "span[ptile=2]"),
+        ("-N1-2 -n4", "4", "{span[hosts=1]} || {span[ptile=2]}"),
+        ("-N2 -G 4 --cpus-per-gpu 3", "12", "rusage[gpu=2/host] span[ptile=6]"),
+        ("-n4 --gpus-per-task 1", "4", "rusage[gpu=1/task] span[block=1]"),
+        ("-n4 -G 1", "4", "rusage[gpu=1/host] span[hosts=1]"),
+        ("--gres gpu -L vcs:2", "1", "rusage[vcs=2/job:gpu=1/host] span[hosts=1]"),
+        ("-w a -x b", "1", 'select[hname!="b" && (hname=="a")] span[hosts=1]'),
+    ],
+)
+def test_options_become_a_request(line, slots, wanted):
+    placement = read_needs(SBATCH.parse(line.split())[0]).placement
+    assert (placement.slots, placement.request) == (slots, wanted)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["-n0", "-N2-1", "--mem lots", "-C [a*2]", "--gres gpu:a:b", "--reservation r", "--bb x"],
+)
+def test_what_cannot_be_honoured_is_refused(line):
+    with pytest.raises(InputError):
+        read_needs(SBATCH.parse(line.split())[0])
+
+
+@pytest.mark.parametrize(
+    ("line", "tasks"),
+    [
+        ("", [[0], [1]]),
+        ("-n5", [[0, 1, 2], [3, 4]]),
+        ("-n4 -m cyclic", [[0, 2], [1, 3]]),
+        ("-n3 -c2", [[0, 1], [2]]),
+        ("-n7", []),
+        ("-n3 --gpus-per-task 1", []),
+        ("-N1 -n8 -O", [list(range(8))]),
+    ],
+)
+def test_a_step_is_dealt_over_the_nodes(line, tasks):
+    nodes = [Node(0, "a", range(4), range(1)), Node(1, "b", range(2), range(1))]
+    request = read_request(SRUN.parse(line.split())[0], {}, nodes)
+    assert [share.tasks for share in lay_out(request, nodes)] == tasks
