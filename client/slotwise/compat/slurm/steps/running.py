@@ -18,7 +18,7 @@ from slotwise.compat.slurm.hostlists import compress_counts, compress_hosts
 from slotwise.compat.slurm.ids import job_number
 from slotwise.compat.slurm.steps.layout import Request, Share
 from slotwise.compat.slurm.steps.processes import task_command, try_to_signal_step
-from slotwise.compat.slurm.steps.streams import StepOutput, feed
+from slotwise.compat.slurm.steps.streams import StepOutput, feed, input_source
 from slotwise.compat.slurm.syntax import appends, count
 from slotwise.compat.slurm.times import parse_limit
 from slotwise.terminal.console import own_terminal
@@ -51,6 +51,7 @@ class Step:
         envs = [own for own, _, _ in tasks]
         folder = os.path.abspath(last(self.options, "--chdir"))
         has_terminal = "--pty" in self.options
+        source = "none" if has_terminal else input_source(self.options)
         events: queue.SimpleQueue[_Exit | str] = queue.SimpleQueue()
         with ExitStack() as closing:
             mode = last(self.options, "--open-mode")
@@ -61,18 +62,22 @@ class Step:
                 own, rank, gpus = tasks[task]
                 terminal = own_terminal() if has_terminal and not task else None
                 line = task_command(command, own, folder, gpus)
-                relay = self.client.exec(self.job.id, line, rank=rank, env=own, terminal=terminal)
+                # Only a relay with no input can outlast a restart of the API.
+                relay = self.client.exec(
+                    self.job.id,
+                    line,
+                    rank=rank,
+                    env=own,
+                    terminal=terminal,
+                    resumable=source == "none" and not terminal,
+                )
                 return closing.enter_context(relay)
 
             closing.enter_context(_signals_sent_to(events.put))
             with ThreadPoolExecutor(_STARTS_AT_ONCE) as threads:
                 relays = list(threads.map(start, range(len(tasks))))
             plain = slice(int(has_terminal), None)
-            feed(
-                relays[plain],
-                envs[plain],
-                "none" if has_terminal else last(self.options, "--input"),
-            )
+            feed(relays[plain], envs[plain], source)
             for task in range(len(tasks))[plain]:
                 arguments = (task, relays[task], copiers[task], events.put)
                 threading.Thread(target=_follow, args=arguments, daemon=True).start()

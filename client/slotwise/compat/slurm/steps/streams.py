@@ -76,6 +76,15 @@ def _file_name(pattern: str, env: Mapping[str, str]) -> str:
     return fill_pattern(pattern, lambda letter, width: facts[letter].zfill(width))
 
 
+def input_source(options: Options) -> str:
+    """Returns the value of `--input`, which is `none` if stdin is known to be empty."""
+    source = last(options, "--input")
+    with suppress(OSError):
+        if not source and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+            return "none"
+    return source
+
+
 def feed(relays: list[Relay], envs: list[dict[str, str]], source: str) -> None:
     """Starts to send each task its input: all of stdin, unless `--input` says otherwise."""
     readers: dict[str, list[Relay]] = {}
