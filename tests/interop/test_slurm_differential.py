@@ -47,14 +47,16 @@ END
         scontrol show job $job | grep -oE '(JobState|ExitCode|TimeLimit|Num[A-Za-z]*)=\S*'
     """,
     "arrays": r"""
-        job=$(sbatch --parsable -a 1-5:2%2 -J arr -o '%x-%A_%3a-%%-%s.out' -e 'err-%a' --wrap '
+        job=$(sbatch --parsable -a 1-5:2%2 -J arr -o '%x-%A_%3a-%%-%s.out' -e 'err.%a' --wrap '
             ./show ARRAY_TASK_ID ARRAY_TASK_COUNT ARRAY_TASK_MIN \
                 ARRAY_TASK_MAX ARRAY_TASK_STEP NTASKS
             echo $SLURM_JOB_ID >> numbers; echo oops >&2; [ $SLURM_ARRAY_TASK_ID != 3 ]')
         next=$(sbatch --parsable -a 1,5 -d aftercorr:$job --wrap 'echo paired')
-        ended $job; ended $next
-        tail arr-* err-* slurm-* | ids $job | ids $next; sort -u numbers | grep -cE '^[0-9]+$'
-        sacct -nP -j $job -o jobid,state,exitcode | ids $job | sort
+        while squeue -h -j $job,$next | grep -q .; do sleep 2; done
+        tail arr-* err.* slurm-* | ids $job | ids $next; sort -u numbers | grep -cE '^[0-9]+$'
+        squeue -h -t all -j $job -O JobArrayID,State,exit_code | ids $job | tr -s ' ' | sort
+        # Slurm's accounts may lack the other elements.
+        ended $job; sacct -nP -j $job -o jobid,state,exitcode | ids $job | grep JOB_5
     """,
     "pending": r"""
         held=$(sbatch --parsable -H -J wait -a 1-9%2 -t 2-3 --mem 100 --comment why --wrap true)
