@@ -7,6 +7,7 @@ between polls.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,8 @@ def run_workflows(front_end, names, database_url, folder):
 
 
 def _main(front_end, database_url, folder, *names):
+    # A shell's background job ignores SIGINT, and so would the tools that are to be interrupted.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     folder = Path(folder)
     with running_farm(database_url, bots=0) as farm:
         # Some tools ask for whole hosts, and some for gigabytes that they never use.
