@@ -30,6 +30,8 @@ POOLS = {
     "Pools/ListBots": READERS,
     "Pools/DrainBot": ADMIN,
     "Pools/UndrainBot": ADMIN,
+    "Pools/RemoveBots": ADMIN,
+    "Pools/GetUnmetDemand": {"viewer", "admin"},
     "Pools/BatchDrainBots": ADMIN,
     "Pools/BatchUndrainBots": ADMIN,
     "Pools/GetPoolUsage": READERS | {"licences"},

@@ -246,6 +246,15 @@ async def test_a_lost_bots_licences_are_freed_after_the_stated_time(launch):
     await other.wait_for("second")
 
 
+async def test_removing_a_lost_bot_frees_its_licence_and_outlasts_a_restart(launch):
+    backend = await launch(session_timeout=2, licence_hold=3600)
+    lost, other = await lose_a_holder(backend)
+    assert (await backend.pools("RemoveBots", bots=["*"])).removed == [lost.name]
+    await other.wait_for("second")
+    await backend.restart()
+    assert lost.name not in await backend.bot_states()
+
+
 async def test_a_bot_that_restarts_ends_its_old_session_and_frees_all_it_held(backend):
     await backend.apply(ONE_LICENCE)
     old = await backend.join()

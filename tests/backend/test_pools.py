@@ -350,7 +350,8 @@ ALLOWED = {
     **dict.fromkeys(["GetFarm", "ListBots", "GetPoolUsage", "ListPendingReasons"], READERS),
     **dict.fromkeys(["ExplainWait", "CheckDemand"], READERS),
     **dict.fromkeys(["ApplyFarm", "SetSharedCount", "DrainBot", "UndrainBot"], frozenset()),
-    **dict.fromkeys(["BatchDrainBots", "BatchUndrainBots"], frozenset()),
+    **dict.fromkeys(["BatchDrainBots", "BatchUndrainBots", "RemoveBots"], frozenset()),
+    "GetUnmetDemand": {"viewer"},
     **dict.fromkeys(["StopQueue", "ResumeQueue", "ExportRecording"], frozenset()),
 }
 

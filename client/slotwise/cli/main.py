@@ -70,7 +70,7 @@ PANELS = {
         "ui": Entry("ui:ui", "Open the dashboard."),
         "apply": Entry("apply:apply", "Apply a farm file."),
         "farm": Entry("apply:farm", "Print the farm file in force."),
-        "bots": Entry("bots:bots", "List the bots."),
+        "bots": Entry("bots:app", "List or remove bots; show the demand for more."),
         "drain": Entry("drain:drain", "Stop giving a bot new work."),
         "undrain": Entry("drain:undrain", "Put a drained bot back to work."),
         "queues": Entry("queues:app", "Show the queues; stop or resume one."),

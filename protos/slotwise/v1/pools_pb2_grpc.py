@@ -77,6 +77,16 @@ class PoolsStub:
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
                 _registered_method=True)
+        self.RemoveBots = channel.unary_unary(
+                '/slotwise.v1.Pools/RemoveBots',
+                request_serializer=slotwise_dot_v1_dot_pools__pb2.RemoveBotsRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_pools__pb2.RemoveBotsResponse.FromString,
+                _registered_method=True)
+        self.GetUnmetDemand = channel.unary_unary(
+                '/slotwise.v1.Pools/GetUnmetDemand',
+                request_serializer=slotwise_dot_v1_dot_pools__pb2.GetUnmetDemandRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_pools__pb2.UnmetDemand.FromString,
+                _registered_method=True)
         self.GetPoolUsage = channel.unary_unary(
                 '/slotwise.v1.Pools/GetPoolUsage',
                 request_serializer=slotwise_dot_v1_dot_pools__pb2.GetPoolUsageRequest.SerializeToString,
@@ -177,6 +187,20 @@ class PoolsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveBots(self, request, context):
+        """Forgets offline bots, with their drains and windows, and frees the licences that they held.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUnmetDemand(self, request, context):
+        """What the pending tasks would take of more bots. It is for viewers that see every namespace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetPoolUsage(self, request, context):
         """The queues, shared resources and limits, with their use.
         """
@@ -270,6 +294,16 @@ def add_PoolsServicer_to_server(servicer, server):
                     servicer.BatchUndrainBots,
                     request_deserializer=slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.SerializeToString,
+            ),
+            'RemoveBots': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveBots,
+                    request_deserializer=slotwise_dot_v1_dot_pools__pb2.RemoveBotsRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_pools__pb2.RemoveBotsResponse.SerializeToString,
+            ),
+            'GetUnmetDemand': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUnmetDemand,
+                    request_deserializer=slotwise_dot_v1_dot_pools__pb2.GetUnmetDemandRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_pools__pb2.UnmetDemand.SerializeToString,
             ),
             'GetPoolUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPoolUsage,
@@ -530,6 +564,60 @@ class Pools:
             '/slotwise.v1.Pools/BatchUndrainBots',
             slotwise_dot_v1_dot_pools__pb2.BatchUndrainBotsRequest.SerializeToString,
             slotwise_dot_v1_dot_pools__pb2.BatchDrainBotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveBots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Pools/RemoveBots',
+            slotwise_dot_v1_dot_pools__pb2.RemoveBotsRequest.SerializeToString,
+            slotwise_dot_v1_dot_pools__pb2.RemoveBotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUnmetDemand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Pools/GetUnmetDemand',
+            slotwise_dot_v1_dot_pools__pb2.GetUnmetDemandRequest.SerializeToString,
+            slotwise_dot_v1_dot_pools__pb2.UnmetDemand.FromString,
             options,
             channel_credentials,
             insecure,

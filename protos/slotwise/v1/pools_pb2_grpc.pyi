@@ -49,6 +49,10 @@ class PoolsStub:
     BatchDrainBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.BatchDrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]
     """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window."""
     BatchUndrainBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]
+    RemoveBots: _grpc.UnaryUnaryMultiCallable[_pools_pb2.RemoveBotsRequest, _pools_pb2.RemoveBotsResponse]
+    """Forgets offline bots, with their drains and windows, and frees the licences that they held."""
+    GetUnmetDemand: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetUnmetDemandRequest, _pools_pb2.UnmetDemand]
+    """What the pending tasks would take of more bots. It is for viewers that see every namespace."""
     GetPoolUsage: _grpc.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]
     """The queues, shared resources and limits, with their use."""
     ListWork: _grpc.UnaryUnaryMultiCallable[_pools_pb2.ListWorkRequest, _pools_pb2.ListWorkResponse]
@@ -81,6 +85,10 @@ class PoolsAsyncStub(PoolsStub):
     BatchDrainBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.BatchDrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]  # type: ignore[assignment]
     """As DrainBot and UndrainBot, for many bots in one commit. A drain may be a maintenance window."""
     BatchUndrainBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.BatchUndrainBotsRequest, _pools_pb2.BatchDrainBotsResponse]  # type: ignore[assignment]
+    RemoveBots: _aio.UnaryUnaryMultiCallable[_pools_pb2.RemoveBotsRequest, _pools_pb2.RemoveBotsResponse]  # type: ignore[assignment]
+    """Forgets offline bots, with their drains and windows, and frees the licences that they held."""
+    GetUnmetDemand: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetUnmetDemandRequest, _pools_pb2.UnmetDemand]  # type: ignore[assignment]
+    """What the pending tasks would take of more bots. It is for viewers that see every namespace."""
     GetPoolUsage: _aio.UnaryUnaryMultiCallable[_pools_pb2.GetPoolUsageRequest, _pools_pb2.PoolUsage]  # type: ignore[assignment]
     """The queues, shared resources and limits, with their use."""
     ListWork: _aio.UnaryUnaryMultiCallable[_pools_pb2.ListWorkRequest, _pools_pb2.ListWorkResponse]  # type: ignore[assignment]
@@ -158,6 +166,22 @@ class PoolsServicer(metaclass=_abc_1.ABCMeta):
         request: _pools_pb2.BatchUndrainBotsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_pools_pb2.BatchDrainBotsResponse, _abc.Awaitable[_pools_pb2.BatchDrainBotsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveBots(
+        self,
+        request: _pools_pb2.RemoveBotsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pools_pb2.RemoveBotsResponse, _abc.Awaitable[_pools_pb2.RemoveBotsResponse]]:
+        """Forgets offline bots, with their drains and windows, and frees the licences that they held."""
+
+    @_abc_1.abstractmethod
+    def GetUnmetDemand(
+        self,
+        request: _pools_pb2.GetUnmetDemandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pools_pb2.UnmetDemand, _abc.Awaitable[_pools_pb2.UnmetDemand]]:
+        """What the pending tasks would take of more bots. It is for viewers that see every namespace."""
 
     @_abc_1.abstractmethod
     def GetPoolUsage(

@@ -34,6 +34,8 @@ class PoolsService:
     undrain_bot = _passed_on("UndrainBot")
     batch_drain_bots = _passed_on("BatchDrainBots")
     batch_undrain_bots = _passed_on("BatchUndrainBots")
+    remove_bots = _passed_on("RemoveBots")
+    get_unmet_demand = _passed_on("GetUnmetDemand", Role.VIEWER)
     get_pool_usage = _passed_on("GetPoolUsage", *READERS, Role.LICENCES)
     list_work = _passed_on("ListWork", *READERS)
     stop_queue = _passed_on("StopQueue")

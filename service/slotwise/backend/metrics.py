@@ -17,5 +17,20 @@ OLDEST_WAIT = Gauge(
     "slotwise_queue_oldest_wait_seconds", "The longest wait so far.", ["pool", "queue"]
 )
 BOTS = Gauge("slotwise_bots", "Bots, by state.", ["pool", "state"])
+CAPACITY = Gauge("slotwise_pool_capacity", "What the online bots offer.", ["pool", "resource"])
+USED = Gauge("slotwise_pool_used", "What running tasks hold.", ["pool", "resource"])
+QUEUE_USED = Gauge(
+    "slotwise_queue_used", "What a queue's running tasks hold.", ["pool", "queue", "resource"]
+)
+UNMET = Gauge("slotwise_unmet_demand", "What more bots could serve.", ["pool", "resource"])
+UNMATCHED = Gauge(
+    "slotwise_unmatched_demand", "What only another kind of bot could serve.", ["pool", "resource"]
+)
+WAIT_SECONDS = Histogram(
+    "slotwise_wait_seconds",
+    "How long each try waited for room.",
+    ["pool", "queue"],
+    buckets=(0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600),
+)
 
-POOL_GAUGES = (PENDING, RUNNING, OLDEST_WAIT, BOTS)
+POOL_GAUGES = (CAPACITY, USED, QUEUE_USED, UNMET, UNMATCHED, PENDING, RUNNING, OLDEST_WAIT, BOTS)

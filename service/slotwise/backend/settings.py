@@ -29,6 +29,8 @@ class BackendSettings(ListenSettings):
     """How long after an answer a bot still counts as polling."""
     regroup_timeout: Seconds = 5.0
     """The longest that a new leader waits for its bots before it places anything."""
+    autoscaled: bool = False
+    """Whether bots are started on demand, so that work waits while none is online."""
     online_window: Seconds = 600.0
     """How long a bot that has gone away still lets reservations be created for it."""
     licence_hold: Seconds = 300.0

@@ -13,7 +13,7 @@ from slotwise.scheduler.actions.costly import CostlyRound
 from slotwise.scheduler.actions.eviction import CUT_PREFIX
 from slotwise.scheduler.cycle import Cycle, CycleResult
 from slotwise.scheduler.events import Allocation, Event, Job, RunningJob, Shape, Snapshot
-from slotwise.scheduler.explain import tables
+from slotwise.scheduler.explain import tables, unmet
 from slotwise.scheduler.explain.why import explain, why_now
 from slotwise.scheduler.explain.work import pending_by_resource, work
 from slotwise.scheduler.model import views
@@ -326,6 +326,9 @@ class Core:
             return never.why() if never else None
         except PluginError:
             return None  # Its first cycle reports the error.
+
+    def survey_unmet_demand(self) -> unmet.Survey:
+        return unmet.survey(self._pool, self._backlog)
 
     def known_resources(self) -> frozenset[str]:
         """Every resource that the farm file or a present host declares."""

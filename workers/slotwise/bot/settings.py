@@ -33,5 +33,7 @@ class BotSettings:
     """What sandboxes hide, besides what they always do."""
     account_ids: range | None = None
     work_dir: Path | None = None
+    exit_when_idle: float | None = None
+    """The seconds with no work after which it leaves the farm."""
     withheld: frozenset[str] = frozenset()
     """The names of variables that the bot needs for itself, and that commands do not get."""

@@ -10,10 +10,10 @@ import typer
 
 from slotwise.client.connection import default_pool, find_connection
 from slotwise.common.dimensions import BOT_KEY, parse_dimension
-from slotwise.common.errors import InputError, quoted
+from slotwise.common.errors import InputError, naming, quoted
 from slotwise.common.ids import DEFAULT
 from slotwise.common.launchers import ADDRESS
-from slotwise.common.units import canonical_resource, parse_amount
+from slotwise.common.units import canonical_resource, parse_amount, parse_duration
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_SLOTS = 1_000_000
@@ -65,6 +65,10 @@ def bot(
     work_dir: Annotated[
         Path | None, typer.Option(help="Where scratch directories and unsent output go.")
     ] = None,
+    exit_when_idle: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Leave after this long with no work, like 10m."),
+    ] = None,
 ) -> None:
     """Join a farm and run its tasks.
 
@@ -81,6 +85,7 @@ def bot(
     hidden = tuple(map(_existing, hide or ()))
     if (address := address.strip()) and not ADDRESS.fullmatch(address):
         raise InputError(f"--address: {quoted(address)} is not a host's name or an IP address")
+    idle_seconds = None if exit_when_idle is None else _idle_seconds(exit_when_idle)
     connection = find_connection()
     settings = BotSettings(
         server=connection.server,
@@ -97,6 +102,7 @@ def bot(
         hidden=hidden,
         account_ids=account_ids,
         work_dir=work_dir,
+        exit_when_idle=idle_seconds,
         withheld=frozenset(os.environ.get("SLOTWISE_WITHHOLD", "").replace(",", " ").split()),
     )
     run_role("bot", lambda stop: serve(settings, stop))
@@ -108,6 +114,13 @@ def _checked_name(text: str, what: str) -> str:
             f"{quoted(text)} cannot name {what}; use up to 128 letters, digits, '_', '.' and '-'"
         )
     return text.strip()
+
+
+def _idle_seconds(text: str) -> float:
+    with naming("--exit-when-idle"):
+        if (seconds := parse_duration(text)) < 1:
+            raise InputError("it must be at least 1s")
+    return seconds
 
 
 def _account_ids(text: str) -> range:

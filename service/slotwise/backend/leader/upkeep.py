@@ -8,6 +8,7 @@ from functools import partial
 from slotwise.backend import metrics
 from slotwise.backend.bots import sessions
 from slotwise.backend.bots.status import bot_state
+from slotwise.backend.leader.demand import DemandSurveyor
 from slotwise.backend.leader.election import Term
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.settings import BackendSettings
@@ -16,11 +17,13 @@ from slotwise.backend.store import retention
 from slotwise.backend.store.archive import Archive
 from slotwise.backend.store.samples import LoadSample, add_sample
 from slotwise.db.database import OUTAGE_ERRORS, Database
+from slotwise.scheduler.model.views import QueueView, UnmetDemand
 from slotwise.server.roll_call import RollCall
 from slotwise.v1 import pools_pb2
 
 _DELETE_SECONDS = 10.0
 _GAUGE_SECONDS = 5.0
+_ALWAYS_REPORTED = ("slots", "mem", "gpu")
 _ROLL_CALL_SECONDS = 1.0
 _LONGEST_EXCUSE_MS = 24 * 3_600_000
 """The most silence that is excused, so that a backend with no API still notices dead bots."""
@@ -62,9 +65,11 @@ async def excuse_bots_while_no_api_is_up(
 async def update_gauges(leader: Leader, settings: BackendSettings) -> None:
     if not settings.metrics_listen:
         await asyncio.Future()
+    surveyor = DemandSurveyor()
     try:
         while True:
-            await leader.ask(_set_gauges)
+            demand = await surveyor.unmet_demand(leader)
+            await leader.ask(partial(_set_gauges, demand=demand))
             await asyncio.sleep(_GAUGE_SECONDS)
     finally:
         _clear_gauges()
@@ -75,11 +80,12 @@ def _clear_gauges() -> None:
         gauge.clear()
 
 
-def _set_gauges(state: PoolState) -> None:
+def _set_gauges(state: PoolState, demand: UnmetDemand) -> None:
     pool = state.settings.pool
     queues = state.core.queues(state.now_ms)
     counts = Counter(bot_state(bot) for bot in state.bots.values())
     _clear_gauges()
+    _set_amounts(state, queues, demand)
     for queue in queues:
         metrics.PENDING.labels(pool, queue.name).set(queue.pending)
         metrics.RUNNING.labels(pool, queue.name).set(queue.running)
@@ -87,6 +93,27 @@ def _set_gauges(state: PoolState) -> None:
     for name, value in pools_pb2.Bot.State.items():
         if value:
             metrics.BOTS.labels(pool, name.lower()).set(counts[value])
+
+
+def _set_amounts(state: PoolState, queues: list[QueueView], demand: UnmetDemand) -> None:
+    """A resource that the pool knows is reported at 0 too, so that a query of it has an answer."""
+    pool = state.settings.pool
+    capacity = Counter({shared.resource: shared.total for shared in state.core.shared()})
+    for bot in state.bots.values():
+        if bot.session:
+            capacity.update(bot.host.resources)
+    known = {*_ALWAYS_REPORTED, *state.configuration.row.known_resources, *capacity}
+    for name in known:
+        used = sum(queue.used.get(name, 0) for queue in queues if not queue.parent)
+        metrics.CAPACITY.labels(pool, name).set(capacity[name])
+        metrics.USED.labels(pool, name).set(used)
+    for name in known.union(demand.unmet):
+        if not state.core.farm.is_shared(name):
+            metrics.UNMET.labels(pool, name).set(demand.unmet.get(name, 0))
+            metrics.UNMATCHED.labels(pool, name).set(demand.unmatched.get(name, 0))
+    for queue in queues:
+        for name, amount in queue.used.items():
+            metrics.QUEUE_USED.labels(pool, queue.name, name).set(amount)
 
 
 async def keep_samples(leader: Leader, database: Database, settings: BackendSettings) -> None:

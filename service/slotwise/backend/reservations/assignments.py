@@ -7,6 +7,7 @@ be running it.
 
 from google.rpc import code_pb2, status_pb2
 
+from slotwise.backend import metrics
 from slotwise.backend.model.records import Assignment, Bot, Charge, Lease, Reservation
 from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, MAX_RESULT_BYTES
 from slotwise.backend.model.wire import forms_of
@@ -34,6 +35,8 @@ def cancelled() -> ReservationOutcome:
 
 def start(state: PoolState, reservation: Reservation, allocation: Allocation) -> None:
     assignment = reservation.assign(allocation, state.now_ms)
+    if state.settings.metrics_listen:
+        _observe_wait(state, reservation)
     ack_by_ms = state.awake_ms + ms(state.settings.ack_timeout)
     for lease in assignment.leases:
         bot = state.bots[lease.host]
@@ -47,6 +50,13 @@ def start(state: PoolState, reservation: Reservation, allocation: Allocation) ->
     if len(assignment.leases) > 1:
         ready_by_ms = state.awake_ms + ms(state.core.farm.scheduler.ready_timeout)
         state.reservations.gang_deadlines.arm(reservation, ready_by_ms)
+
+
+def _observe_wait(state: PoolState, reservation: Reservation) -> None:
+    job = reservation.job
+    queue = state.core.farm.cluster_queue(job.shape.namespace, job.shape.queue)
+    waited_ms = state.now_ms - max(reservation.created_ms, job.not_before_ms)
+    metrics.WAIT_SECONDS.labels(state.settings.pool, queue).observe(waited_ms / 1000)
 
 
 def _end_by_ms(assignment: Assignment) -> int | None:

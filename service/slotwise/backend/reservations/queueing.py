@@ -78,7 +78,7 @@ def _admit(
 ) -> Reservation | None:
     """Queues a new reservation. Returns None if its id was cancelled before it was created.
 
-    `matched` notes, for each shape in the batch so far, whether a bot for it was lately online.
+    `matched` notes, for each shape in the batch so far, whether a bot for it is to be expected.
     """
     existed = new.id in state.reservations or state.reservations.has_ended(new.id)
     if existed:
@@ -94,7 +94,7 @@ def _admit(
         state.configuration.shapes.check(shape, _DEMAND)
         if parsed is not None:
             state.configuration.shapes.check_request(shape, parsed, _DEMAND)
-        matched[id(shape)] = (shape, _was_lately_online(state, shape))
+        matched[id(shape)] = (shape, _was_lately_online(state, shape) or _may_grow(state))
     if not matched[id(shape)][1] and not new.message.HasField("match_timeout"):
         raise failed_precondition(_no_bot(shape))
     timeouts = wire.timeouts_of(new.message, state.now_ms)
@@ -113,6 +113,11 @@ def _admit(
 def _was_lately_online(state: PoolState, shape: Shape) -> bool:
     online_ms = state.matcher.last_online_ms(shape, state.awake_ms)
     return online_ms is not None and state.awake_ms - online_ms <= ms(state.settings.online_window)
+
+
+def _may_grow(state: PoolState) -> bool:
+    """Whether the pool is empty, with an autoscaler that waits for work before it starts a bot."""
+    return state.settings.autoscaled and not any(bot.online for bot in state.bots.values())
 
 
 def let_in_parsed(state: PoolState, limit: int) -> None:

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.backend.bots import drains
+from slotwise.backend.bots import drains, removal
 from slotwise.backend.leader import configuration
+from slotwise.backend.leader.demand import DemandSurveyor
 from slotwise.backend.leader.loop import CurrentLeader, Leader
 from slotwise.backend.model import validation, wire
 from slotwise.backend.rpc import reports, work
@@ -49,6 +50,7 @@ class PoolsService:
         self._archive = Archive(database, self._pool)
         self._replayer = WaitReplayer(self._archive)
         self._reasons = ReasonLister()
+        self._surveyor = DemandSurveyor()
         self._estimator = StartEstimator()
 
     def _leader(self, pool: str) -> Leader:
@@ -138,6 +140,25 @@ class PoolsService:
                 state, [drains.undrain(state, bot) for bot in drains.matching(state, request.bots)]
             )
         )
+
+    @allow()
+    async def remove_bots(
+        self, request: pools_pb2.RemoveBotsRequest, call: Call
+    ) -> pools_pb2.RemoveBotsResponse:
+        check_batch("bots", request.bots)
+        removed = await self._leader(request.pool).change(
+            lambda state: removal.remove(state, request.bots)
+        )
+        return pools_pb2.RemoveBotsResponse(removed=removed)
+
+    @allow(Role.VIEWER)
+    async def get_unmet_demand(
+        self, request: pools_pb2.GetUnmetDemandRequest, call: Call
+    ) -> pools_pb2.UnmetDemand:
+        if call.caller.namespaces:
+            raise denied("unmet demand covers every namespace, and this token is confined to some")
+        demand = await self._surveyor.unmet_demand(self._leader(request.pool))
+        return pools_pb2.UnmetDemand(unmet=demand.unmet, unmatched=demand.unmatched)
 
     @allow(*READERS, Role.LICENCES)
     async def get_pool_usage(

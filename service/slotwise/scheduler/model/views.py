@@ -87,6 +87,16 @@ class SharedView:
 
 
 @dataclass(frozen=True, slots=True)
+class UnmetDemand:
+    """What pending jobs would take of new hosts, by resource. `tasks` counts the jobs."""
+
+    unmet: Mapping[str, float]
+    """That of the jobs which more hosts like the present ones could run."""
+    unmatched: Mapping[str, float]
+    """That of the jobs which need another kind of host."""
+
+
+@dataclass(frozen=True, slots=True)
 class JobView:
     job: Job
     queue: str

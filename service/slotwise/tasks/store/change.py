@@ -1,5 +1,9 @@
 """One transaction's worth of transitions, gathered in memory and written in one statement."""
 
+from collections import defaultdict
+
+from prometheus_client import Counter
+
 from slotwise.blobs.content import BlobStore, NewOutput, Place
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key
 from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
@@ -10,6 +14,7 @@ from slotwise.db.statements import Statement
 from slotwise.instructions.members import Member, running_members
 from slotwise.instructions.store import tell
 from slotwise.pushqueue.items import Kind, NewItem, dependency_item, push
+from slotwise.tasks.store.metrics import ATTEMPTS_ENDED, TASKS_ENDED
 from slotwise.tasks.store.notices import notice_items
 from slotwise.tasks.store.rates import rates_of
 from slotwise.tasks.store.rows import (
@@ -58,6 +63,7 @@ class Change:
         """The rows that may still be as they were read. Only these need comparing."""
         self._results: list[dict[str, object]] = []
         self._ended_keys: list[int] = []
+        self._endings: defaultdict[tuple[Counter, str, str], int] = defaultdict(int)
         self._attempts: list[dict[str, object]] = []
         self._output: list[NewOutput] = []
         self._instructions: list[tuple[list[Member], Instruction]] = []
@@ -105,6 +111,8 @@ class Change:
             result["message"] = storable(message)
         if isinstance(row, ArrayRow):
             result["array_counts"] = row.array_counts
+        else:
+            self._endings[TASKS_ENDED, row.pool, state] += 1
         self._results.append(result)
         if row.watched:
             self.watch(row)
@@ -155,6 +163,7 @@ class Change:
         if unreported:
             stored["unreported"] = unreported
         self._attempts.append(stored)
+        self._endings[ATTEMPTS_ENDED, row.pool, Attempt.State.Name(attempt.state)] += 1
 
     def record_output(
         self, key: int, attempt: int, rank: int, chunk: OutputChunk, place: Place | None
@@ -188,6 +197,11 @@ class Change:
         push(writes, self.items)
         tell(writes, self._instructions)
         await writes.run(self.connection)
+
+    def count_endings(self) -> None:
+        """Adds to the metrics. Call it after the commit, so that what fails is never counted."""
+        for (counter, pool, state), count in self._endings.items():
+            counter.labels(pool, state).inc(count)
 
     def _sum_up(self, head: ArrayRow) -> None:
         """Sets an array's state from the states of its elements, and ends it after the last."""

@@ -111,6 +111,7 @@ class TaskStore:
             change = Change(connection, now, rows, specs)
             yield change
             await change.write(self.blobs)
+        change.count_endings()
 
     async def read(self, keys: Iterable[int]) -> dict[int, ToRun]:
         """The rows of the unfinished tasks and elements, without a lock."""

@@ -113,6 +113,7 @@ async def _change(store: TaskStore, locked: set[int] | None, now: float) -> Asyn
         change = Change(store.database, now, {}, {})
         yield change
         await change.write(store.blobs)
+        change.count_endings()
 
 
 def _assign_numbers(

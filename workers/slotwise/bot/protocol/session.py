@@ -39,6 +39,8 @@ _START_PAUSE_SECONDS = 0.01
 _WATCH_SECONDS = 0.02
 _PATIENCE_SECONDS = 10
 """How long a bot that is leaving tries to reach the farm. Undelivered results go to its outbox."""
+_IDLE_PATIENCE_SECONDS = 60
+"""How long an idle bot waits for the backend to confirm that no lease is on its way."""
 
 # A bot that took its name from another this many times in the window exits when it next loses it.
 _MAX_TAKEOVERS = 2
@@ -77,6 +79,9 @@ class BotLoop:
         self._working: dict[asyncio.Task[None], LeaseHandler] = {}
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
         self._leaving = asyncio.Event()
+        self._busy_at = time.monotonic()
+        self._is_retiring = False
+        """It has been idle for long enough, and leaves if the backend has no lease for it."""
         self._eviction: StopRequest | None = None
 
     def attempts(self) -> Iterator[ClaimedAttempt]:
@@ -118,6 +123,8 @@ class BotLoop:
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._lose_patience())]
+        if self._settings.exit_when_idle:
+            tasks.append(asyncio.create_task(self._retire_when_idle(self._settings.exit_when_idle)))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -128,6 +135,21 @@ class BotLoop:
             for task in self._working:
                 task.cancel()
             await self._backend.close()
+
+    async def _retire_when_idle(self, seconds: float) -> None:
+        """Asks for no more leases. A farewell at once would lose any that is on its way."""
+        while not self._leaving.is_set():
+            idle_seconds = 0 if self._working or self._leases else time.monotonic() - self._busy_at
+            if idle_seconds < seconds:
+                await asyncio.sleep(seconds - idle_seconds)
+            elif idle_seconds > seconds + _IDLE_PATIENCE_SECONDS:
+                self.drain()
+            else:
+                if self._session_name and not self._is_retiring:
+                    self._is_retiring = True
+                    self._wake.set()
+                await asyncio.sleep(min(seconds, 1))
+        await asyncio.Future()
 
     async def _lose_patience(self) -> None:
         """Returns when a bot that is leaving has got nowhere for a while."""
@@ -169,6 +191,7 @@ class BotLoop:
             request, metadata=self._metadata, timeout=_CREATE_TIMEOUT_SECONDS
         )
         self._session_name, self._is_resuming = reply.name, False
+        self._busy_at, self._is_retiring = time.monotonic(), False
         if reply.replaced_another:
             self._takeovers.append(time.monotonic())
         log.info("joined", bot=self._settings.name, session=reply.name)
@@ -185,7 +208,8 @@ class BotLoop:
         ]
         is_ending = self._leaving.is_set() or self._is_resuming
         is_farewell = is_ending and len(completed) == len(self._leases)
-        session.hold = not is_farewell
+        was_retiring = self._is_retiring
+        session.hold = not (is_farewell or was_retiring)
         call = self._backend.stub.UpdateBotSession(
             request, metadata=self._metadata, timeout=_POLL_TIMEOUT_SECONDS
         )
@@ -193,6 +217,9 @@ class BotLoop:
             has_new_work = self._absorb(reply, completed)
             if is_farewell and not self._leases:
                 self._session_name = ""
+            elif was_retiring and self._is_retiring:
+                log.info("leaving, as there has been no work", bot=self._settings.name)
+                self.drain()
             # After a pause, one update may both acknowledge and complete short tasks.
             if len(self._leases) >= self._worker.capacities.get("slots", 1):
                 await wait_for(self._wake, _FULL_PAUSE_SECONDS)
@@ -227,6 +254,8 @@ class BotLoop:
         elif self._is_resuming and self._session_name:
             session.status = bots_pb2.MAINTENANCE
             session.status_message = "delivering results from before its restart"
+        elif self._is_retiring:
+            session.status, session.status_message = bots_pb2.MAINTENANCE, "idle, and leaving"
         elif self._health.trouble:
             session.status, session.status_message = bots_pb2.UNHEALTHY, self._health.trouble
         else:
@@ -259,8 +288,13 @@ class BotLoop:
     def _start(self, lease: LeaseHandler) -> LeaseHandler:
         task = asyncio.create_task(lease.work())
         self._working[task] = lease
-        task.add_done_callback(self._working.pop)
+        self._is_retiring = False
+        task.add_done_callback(self._note_done)
         return lease
+
+    def _note_done(self, task: asyncio.Task[None]) -> None:
+        del self._working[task]
+        self._busy_at = time.monotonic()
 
     async def _on_session_over(self, error: grpc.aio.AioRpcError) -> None:
         log.warning("the session is over; stopping its commands", cause=error.details())
