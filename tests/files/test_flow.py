@@ -142,6 +142,7 @@ def test_only_an_identical_success_of_the_same_user_is_reused(farm, ann, bob, mo
     assert said(ann, second) == said(ann, first)
     shown = farm.cli("show", second.id).stdout
     assert f"Result of task {first.id}" in " ".join(shown.split())
+    assert f"reused the result of task {first.id}" in farm.cli("why", second.id).stdout
     assert ann.get(held).state == Task.WAITING
     assert source_of(ann, ann.release(held).id) == first.id
 

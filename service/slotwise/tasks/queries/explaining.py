@@ -95,6 +95,8 @@ class Explainer:
             return pools_pb2.Explanation(reason=SUSPENDED, message=message)
         if task.state == Task.SKIPPED:
             return pools_pb2.Explanation(reason=TaskState.SKIPPED, message=task.message)
+        if task.attempts and task.attempts[-1].reused_from:
+            return pools_pb2.Explanation(reason=TaskState.SUCCEEDED, message=task.message)
         if isinstance(row, ToRun) and row.reapable:
             request.reservation_id = row.reservation_id or ""
         elif task.HasField("start_time") and task.state != Task.PENDING:
