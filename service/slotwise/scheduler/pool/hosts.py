@@ -177,7 +177,8 @@ class HostTable:
     def matches(self, pairs: tuple[tuple[str, tuple[str, ...]], ...]) -> Amounts:
         """For each host, how many of these pairs of a label and its values hold."""
         none = np.zeros(len(self.by_name), np.int64)
-        return self.derived(("matches", pairs), lambda: sum((self.having(*p) for p in pairs), none))
+        each = (self.having(*pair).astype(np.int64) for pair in pairs)
+        return self.derived(("matches", pairs), lambda: sum(each, none))
 
 
 def _keep(values: dict[Hashable, Any], key: Hashable, value: T) -> T:
