@@ -24,7 +24,7 @@ PYTEST = .venv/bin/pytest --dist loadfile --no-loadscope-reorder
 hello: .venv/.installed
 	.venv/bin/slotwise run -- echo hello
 
-test: .venv/.installed-dev tools
+test: .venv/.installed-dev
 	$(PYTEST) --numprocesses $(TEST_WORKERS) $(ARGS)
 
 # The tests that need other people's heavy programs, or other Pythons.
