@@ -1,14 +1,17 @@
 """The parts of passing files on that need no farm."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
 from slotwise.bot.files.layout import LayoutError, lay_out
 from slotwise.bot.files.task_caches import TaskCaches, loan_for
 from slotwise.remoteworkers.worker_pb2 import Worker
+from slotwise.server.errors import RefusedError
 from slotwise.tasks.files.digests import _NO_BEARING, digest_of
 from slotwise.tasks.store.abridging import OUTPUT_FIELDS
+from slotwise.tasks.submit.scratch_rules import check_scratch_options
 from slotwise.v1.files_pb2 import CarriedFiles
 from slotwise.v1.task_pb2 import File, Task
 
@@ -38,6 +41,37 @@ def test_every_option_counts_for_reuse_unless_it_is_listed():
             value["x"]
         counts = digest_of(task, []) != digest_of(Task(), [])
         assert counts == (field.name not in _NO_BEARING), field.name
+
+
+@pytest.mark.parametrize("field", ["name", "queue", "submit_dir"])
+def test_a_field_counts_for_reuse_once_a_template_shows_it(field):
+    text = f"a/%{{{field}:3}}"
+    for options in (
+        {"stdin_file": text},
+        {"stderr_file": {"path": text}},
+        {"env_templates": {"A": {"text": text}}},
+    ):
+        assert len({digest_of(Task(**options, **{field: one}), []) for one in "ab"}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"stdin_file": "%{submit_dir}/in", "submit_dir": "/home"}, "outside the scratch"),
+        ({"stdout_file": {"path": "%{name}/out"}, "name": ".."}, "outside the scratch"),
+        ({"stdin_file": "%{name}.in", "name": "a"}, None),
+        ({"image": "/shared/tool.sif"}, "outside the scratch"),
+        ({"image": "oci-archive:../tool.tar"}, "outside the scratch"),
+        ({"image": "python:3.13"}, "could change unseen"),
+        ({"image": "oras://host/tool.sif"}, "could change unseen"),
+        ({"image": "python@sha256:" + "0" * 64}, None),
+        ({"image": "docker-archive:tool.tar"}, None),
+        ({"image": "tool.sif"}, None),
+    ],
+)
+def test_reuse_is_refused_for_what_the_farm_cannot_see(options, cause):
+    with pytest.raises(RefusedError, match=cause) if cause else nullcontext():
+        check_scratch_options(Task(reuse=True, inputs=[plain("a")], **options))
 
 
 @pytest.mark.parametrize(

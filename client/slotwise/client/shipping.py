@@ -98,6 +98,8 @@ class Shipment:
 
     async def upload_list(self, entries: Sequence[File]) -> File:
         """Returns the one input that stands for these. A repeat costs a single small call."""
+        # The same files make the same list, in whatever order they were named.
+        entries = sorted(entries, key=lambda entry: entry.path)
         data = FileList(files=entries).SerializeToString(deterministic=True)
         if len(data) > MAX_LIST_BYTES:
             limit = f"{MAX_LIST_BYTES >> 20} MiB"

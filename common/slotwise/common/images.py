@@ -18,6 +18,20 @@ def runtimes_for(image: str) -> list[str]:
     return [APPTAINER] if is_apptainers else [PODMAN, APPTAINER]
 
 
+def path_of(image: str) -> str | None:
+    """The file or folder on the bot that an image is read from, or None if a server has it."""
+    if image.startswith(_ARCHIVES):
+        return image.partition(":")[2]
+    if image.startswith((_REGISTRY, *SIF_SERVERS)) or PODMAN in runtimes_for(image):
+        return None
+    return image
+
+
+def has_digest(image: str) -> bool:
+    """Whether a reference to an image on a server always leads to the same content."""
+    return "@sha256:" in image or (image.startswith("library://") and ":sha256." in image)
+
+
 def full_reference(image: str) -> str:
     """Spells out where an image comes from, so that every runtime on every host means the same."""
     if image.startswith(_ARCHIVES) or PODMAN not in runtimes_for(image):

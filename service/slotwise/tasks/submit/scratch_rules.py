@@ -5,9 +5,11 @@ import re
 
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.files import relative_path
+from slotwise.common.images import has_digest, path_of
 from slotwise.common.scratch import has_own_files, is_within
 from slotwise.server.checks import check_count
 from slotwise.server.errors import invalid, reading
+from slotwise.tasks.files.digests import stream_paths, with_own_fields
 from slotwise.v1.task_pb2 import Dependency, Task
 
 MAX_CACHES = 16
@@ -59,6 +61,12 @@ def _check_reuse(task: Task) -> None:
         raise invalid("task.reuse", cause)
     if task.interactive or task.tty:
         raise invalid("task.reuse", "the farm can't know what an interactive task will read")
-    for path in filter(None, (task.stdin_file, task.stdout_file.path, task.stderr_file.path)):
+    paths = [with_own_fields(task, template) for template in stream_paths(task)]
+    if image_path := path_of(task.image):
+        paths.append(image_path)
+    elif task.image and not has_digest(task.image):
+        cause = f"the image {quoted(task.image)} could change unseen; name it as NAME@sha256:DIGEST"
+        raise invalid("task.reuse", cause)
+    for path in paths:
         if path.startswith("/") or ".." in path.split("/"):
             raise invalid("task.reuse", f"{quoted(path)} is outside the scratch directory")
