@@ -36,6 +36,9 @@ def _call(path: str) -> "tuple[str, bytes, str]":
 
 def main(version: str, call_path: str, outcome_path: str) -> int:
     outcome_path = os.path.abspath(outcome_path)
+    if os.path.exists(outcome_path):
+        # It was passed on from another function's task, and must not be taken for this one's.
+        os.remove(outcome_path)
     if python_version() == version:
         outcome = _call(call_path)
     else:
@@ -45,8 +48,10 @@ def main(version: str, call_path: str, outcome_path: str) -> int:
         )
         print(cause, file=sys.stderr)
         outcome = REFUSED, b"", cause
-    with open(outcome_path, "wb") as file:
+    # A task that is stopped now leaves no outcome, rather than half of one.
+    with open(f"{outcome_path}.partial", "wb") as file:
         pickle.dump(outcome, file, _PROTOCOL)
+    os.replace(file.name, outcome_path)
     return int(outcome[0] != RETURNED)
 
 
