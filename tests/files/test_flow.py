@@ -70,6 +70,14 @@ def source_of(client, task_id):
     return client.wait(task_id, timeout=120).attempts[-1].reused_from
 
 
+def outlasts_retention(farm, number):
+    old, query = "now() - interval '9 days'", retention.DELETE_TASKS
+    farm.sql(f"UPDATE task SET created_at = {old} WHERE id = %s", number)
+    farm.sql(f"UPDATE task_result SET ended_at = {old} WHERE key >> 25 = %s", number)
+    farm.sql(query.sql, *query.bind({"seconds": 8 * 86400, "after": number - 1}))
+    return bool(farm.sql("SELECT id FROM task WHERE id = %s", number))
+
+
 @pytest.mark.parametrize("bot", BOTS)
 def test_a_task_gets_what_a_task_and_an_array_collected(ann, bot):
     tool = "mkdir bin; printf '#!/bin/sh\\ncat \"$@\"' > bin/show; chmod +x bin/show"
@@ -126,8 +134,31 @@ def test_after_a_retry_the_next_task_gets_the_whole_array(ann, tmp_path):
         ]
     )
     assert ann.wait(total, timeout=120).state == Task.SKIPPED
-    _, total = ann.retry(parts, with_dependants=True).tasks
+    again, total = ann.retry(parts, with_dependants=True).tasks
     assert said(ann, ann.wait(total.id, timeout=120)) == ["1", "2"]
+
+    later = ann.submit(sh("cat */n", input_from=again.id, hold=True))
+    with pytest.raises(SlotwiseError, match=f"task {later} depends on task {parts}"):
+        ann.delete(parts)
+    ann.cancel(later)
+    ann.wait(later, timeout=120)
+    ann.delete(parts)
+
+
+def test_a_task_stays_while_a_retry_may_need_its_checkpoint(farm, ann):
+    # No bot has this name, so the retries wait.
+    first = ann.submit(sh("true", "absent", checkpoint="n", wait_for_capacity=True))
+    last = first
+    for _ in range(2):
+        ann.cancel(last)
+        ann.wait(last, timeout=120)
+        last = ann.retry(last).tasks[0].id
+    with pytest.raises(SlotwiseError, match=f"task {last} depends on task {first}"):
+        ann.delete(first)
+    assert outlasts_retention(farm, int(first))
+    ann.cancel(last)
+    ann.wait(last, timeout=120)
+    assert not outlasts_retention(farm, int(first))
 
 
 def test_only_an_identical_success_of_the_same_user_is_reused(farm, ann, bob, monkeypatch):
@@ -176,18 +207,17 @@ def test_reuse_goes_by_index_and_by_the_content_of_passed_files(ann):
 def test_retention_keeps_a_task_for_as_long_as_one_that_reused_it(farm, ann):
     spec = sh("echo once", inputs="seed", reuse=True)
     first, second = (int(run(ann, spec).id) for _ in range(2))
-    old = "now() - interval '9 days'"
-    farm.sql(f"UPDATE task SET created_at = {old} WHERE id = %s", first)
-    farm.sql(f"UPDATE task_result SET ended_at = {old} WHERE key >> 25 = %s", first)
-
-    def is_kept():
-        query = retention.DELETE_TASKS
-        farm.sql(query.sql, *query.bind({"seconds": 8 * 86400, "after": first - 1}))
-        return bool(farm.sql("SELECT id FROM task WHERE id = %s", first))
-
-    assert is_kept()
+    assert outlasts_retention(farm, first)
     ann.delete(str(second))
-    assert not is_kept()
+    assert not outlasts_retention(farm, first)
+
+
+def test_many_inputs_are_the_same_in_any_order(ann):
+    names = [f"file{number}" for number in range(101)]
+    for name in names:
+        Path(name).touch()
+    one, other = ann.prepare([sh("true", inputs=order) for order in (names, names[::-1])])
+    assert one.inputs == other.inputs
 
 
 @pytest.mark.parametrize(
@@ -323,6 +353,10 @@ def test_a_function_that_is_cancelled_dies_or_meets_another_python(farm, ann, mo
         assert ann.wait(task.id, timeout=120).state == Task.CANCELLED
         with pytest.raises(FunctionError, match="ended FAILED; exit code 3"):
             pool.submit(os._exit, 3).result()
+        assert pool.submit(int).result() == 0
+    source = next(iter(ann.list_tasks(task_filter(name=name, states="succeeded"))))
+    with executor(farm, input_from=source.id) as pool, pytest.raises(FunctionError):
+        pool.submit(os._exit, 3).result()
     monkeypatch.setattr(callee, "python_version", lambda: "cpython 3.0")
     mismatch = pytest.raises(FunctionError, match=r"comes from cpython 3\.0, and the bot's .* is ")
     with executor(farm, python=sys.executable) as pool, mismatch:

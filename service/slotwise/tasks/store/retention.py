@@ -18,10 +18,30 @@ class StoredFile(NamedTuple):
     is_unused: bool
 
 
+def _keys_of(task_id: str) -> str:
+    return f"BETWEEN {task_id} << {INDEX_BITS} AND ({task_id} << {INDEX_BITS}) + {INDEX_MASK}"
+
+
 _CUTOFF = "now() - make_interval(secs => %(seconds)s)"
-_KEYS = f"BETWEEN id << {INDEX_BITS} AND (id << {INDEX_BITS}) + {INDEX_MASK}"
-_UNFINISHED_DEPENDANT = f"""SELECT task_key FROM dependency
-    WHERE on_key {_KEYS} AND (SELECT true FROM task_to_run WHERE key = task_key) LIMIT 1"""
+_KEYS = _keys_of("id")
+# An unfinished task that needs the task `id`. A dependant does. So does a retry, however far down,
+# which goes on from its checkpoint. And so does a dependant of an array's retry, which gets the
+# files of the elements that were not run again.
+_UNFINISHED_DEPENDANT = f"""
+    WITH RECURSIVE line(first, number) AS (
+        SELECT id, id
+        UNION ALL
+        SELECT first, retry.id FROM line, LATERAL (
+            SELECT id FROM task WHERE retry_of {_keys_of("number")} OFFSET 0) AS retry)
+    SELECT task_key FROM line, LATERAL (
+        SELECT task_key FROM dependency
+        WHERE on_key {_keys_of("number")} AND (number = first OR (
+            SELECT true FROM task_result
+            WHERE key {_keys_of("first")} AND key > first << {INDEX_BITS} LIMIT 1))
+        UNION ALL
+        SELECT number << {INDEX_BITS} WHERE number <> first
+        OFFSET 0) AS needing
+    WHERE (SELECT true FROM task_to_run WHERE key = task_key) LIMIT 1"""
 _DELETE_DOOMED = f"""
 tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id),
 results AS (
