@@ -56,6 +56,23 @@ async def test_the_umask_covers_files_and_streams_and_ends_with_the_task(host, t
     assert await said(host, "umask") == usual
 
 
+async def test_no_stream_file_leads_to_the_bots_log(tmp_path, capfd):
+    (tmp_path / "link").symlink_to("/dev/stderr")
+    os.write(2, b"logged")
+    async with open_host(tmp_path / "work") as host:
+        ran = await host.run(
+            sh("cat; echo out; echo err >&2"),
+            stdin_file="/dev/stderr",
+            stdout_file=StreamFile(path="/dev/stdout"),
+            stderr_file=StreamFile(path="/dev/stderr"),
+        )
+        assert (ran.stdout, ran.stderr) == (b"out\n", b"err\n")
+        for file in ({"stdin_file": "link"}, {"stdout_file": StreamFile(path="link")}):
+            ran = await host.run(sh("cat; echo out"), cwd=str(tmp_path), **file)
+            assert ran.result.message.endswith("it is the bot's log")
+    assert capfd.readouterr().err.startswith("logged")
+
+
 async def test_the_temporary_folder_is_private_and_goes_with_the_attempt(host, tmp_path):
     (tmp_path / "kept").touch()
     script = f"cd $TMPDIR; mkdir a; ln -s {tmp_path} a/link; chmod 500 a; stat -c '%a' .; pwd"

@@ -1,5 +1,6 @@
 """The pipes that carry a command's output, and the files that the task wants it copied to."""
 
+import errno
 import os
 import stat
 from contextlib import suppress
@@ -13,8 +14,9 @@ if TYPE_CHECKING:
     from slotwise.v1.task_pb2 import Task
 
 _READ_BYTES = 2**16
-# Appending lets both streams share a file, and not blocking refuses a FIFO with no reader.
-_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+# Appending lets both streams share a file.
+_OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_STANDARD_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr")
 
 
 class OutputStreams:
@@ -56,8 +58,7 @@ class OutputStreams:
 
     def _open_input(self, path: str) -> int:
         try:
-            # Opening a FIFO must not make the keeper wait.
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            descriptor = _open(path, os.O_RDONLY)
         except OSError as error:
             raise start_error("open the input file", path, error) from None
         self._commands_ends.append(descriptor)
@@ -69,9 +70,9 @@ class OutputStreams:
         try:
             if self._task.make_folders and (folder := os.path.dirname(path)):
                 os.makedirs(folder, exist_ok=True)
-            self._files[stream] = os.open(
-                path, _FILE_FLAGS | (0 if file.append else os.O_TRUNC), 0o666
-            )
+            descriptor = self._files[stream] = _open(path, _OUTPUT_FLAGS)
+            if not file.append and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.ftruncate(descriptor, 0)
         except OSError as error:
             raise start_error("open the output file", path, error) from None
 
@@ -100,3 +101,17 @@ class OutputStreams:
             self.errors.append(describe("write", self._paths[stream], error))
             with suppress(OSError):
                 os.close(self._files.pop(stream))
+
+
+def _open(path: str, flags: int) -> int:
+    """Opens a file for the task. `/dev/stderr` and its like must not lead to the keeper's own."""
+    if path in _STANDARD_STREAMS:
+        # The task means the command's streams, which it has without a file.
+        path = os.devnull
+    # A FIFO must not make the keeper wait.
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    # The keeper's stderr is the bot's, and its stdin is /dev/null.
+    if os.path.sameopenfile(descriptor, STDERR) and not os.path.sameopenfile(descriptor, STDIN):
+        os.close(descriptor)
+        raise PermissionError(errno.EACCES, "it is the bot's log")
+    return descriptor
