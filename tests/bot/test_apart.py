@@ -15,7 +15,7 @@ from slotwise.common.home import read_json
 from slotwise.local.config import owner_name, user_name
 from slotwise.local.postgres import EmbeddedPostgres
 from slotwise.v1.task_pb2 import Task
-from tests.bot.support import needs_root, sh
+from tests.bot.support import needs_root, open_host, sh
 from tests.support.local import local_farm
 from tests.support.rights import DOCKER, NO_NAMESPACES, ORDINARY, has_namespaces, with_rights
 from tests.support.waiting import wait_until
@@ -178,6 +178,27 @@ def test_everything_gets_through_between_the_trusted(farm, monkeypatch, tmp_path
     closed = {name for name, path in installed.items() if not os.access(path, os.W_OK)}
     with bot_with(farm, None, "--user", user_name(), "--trust", FIRST, "--trust", SECOND) as place:
         assert what_gets_through(place) == ALL - closed
+
+
+@needs_namespaces
+async def test_a_sandbox_says_what_it_hides_and_keeps_nothing_in_memory(open_folder, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", "/agent")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
+    monkeypatch.setenv("LICENCE_SERVER", "passed")
+    async with open_host(open_folder / "work", trusted=()) as host:
+        script = 'echo "$HOME" $SSH_AUTH_SOCK $XDG_CACHE_HOME $LICENCE_SERVER | tee /dev/shm/left'
+        ran = await host.run(
+            sh(script), user="guest", submit_dir="/var/tmp", stdout_file={"path": "/tmp/log"}
+        )
+        home, *inherited = ran.stdout.decode().split()
+        assert inherited == ["passed"]
+        assert ran.result.notices == [
+            "the task's sandbox hides the host's '/tmp/log'",
+            "it ran in a scratch directory, as its sandbox hides '/var/tmp'",
+        ]
+        # A task may submit tasks from a folder of its own.
+        ran = await host.run(sh("pwd; ls /dev/shm"), user="guest", submit_dir=home)
+        assert (ran.stdout.decode().split(), ran.result.notices) == ([home], [])
 
 
 @needs_namespaces

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from slotwise.common.launchers import OF_ONE_ATTEMPT
+from slotwise.common.logins import OF_A_LOGIN
 
 # docs/tasks.md lists these.
 _CHOOSING = (
@@ -14,14 +15,7 @@ _CHOOSING = (
     *("LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
 )
 
-_OF_THE_LOGIN = frozenset(
-    {
-        *("HOME", "USER", "LOGNAME", "MAIL", "PWD", "OLDPWD", "SHLVL", "_", "GPG_TTY", "STY"),
-        *("TMUX", "TMUX_PANE", "SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION"),
-        *("SSH_TTY", "KRB5CCNAME", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR", "XDG_SEAT"),
-        *("XDG_VTNR", "WAYLAND_DISPLAY"),
-    }
-)
+_OF_THE_ACCOUNT = ("HOME", "USER", "LOGNAME")
 _OF_THE_HOST = frozenset(
     {
         *("HOST", "HOSTNAME", "HOSTTYPE", "MACHTYPE", "OSTYPE", "TMPDIR", "TMP", "TEMP"),
@@ -42,7 +36,7 @@ def portable_variables(token: str = "") -> dict[str, str]:
     """Returns all variables but those that hold a token, or are true only of this host or login."""
     environment = os.environ
     tokens = [one for one in (token, environment.get("SLOTWISE_TOKEN", "").strip()) if one]
-    left_out = {*_OF_THE_LOGIN, *_OF_THE_HOST}
+    left_out = {*OF_A_LOGIN, *_OF_THE_ACCOUNT, *_OF_THE_HOST}
     if environment.get("DISPLAY", "").startswith(_LOCAL_DISPLAYS):
         left_out |= {"DISPLAY", "XAUTHORITY"}
     if environment.get("OMP_NUM_THREADS") == _slots_of_this_task(environment):

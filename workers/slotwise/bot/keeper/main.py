@@ -58,7 +58,8 @@ class Keeper:
                     case wire.RunCommand():
                         if "command" in request.task:
                             self._custody.begin(request)
-                        self._socket.queue(self._run(request))
+                        ended = self._run(request)
+                        self._socket.queue(ended._replace(left_in_memory=self._holds_data()))
                         self._let_client_go()
                     case wire.StartProcess(command=[]) if tether := self._socket.take_tether():
                         self._client = tether, request
@@ -86,6 +87,15 @@ class Keeper:
             if os.geteuid() != 0:
                 # The sandbox hides the cgroups, which the tasks could write as well as the keeper.
                 self._settings = self._settings._replace(cgroup=None)
+
+    def _holds_data(self) -> bool:
+        """Whether there is any in its sandbox's temporary folders."""
+        for path, access in self._settings.sandbox:
+            if access == wire.TEMPORARY:
+                with suppress(OSError):
+                    if (space := os.statvfs(path)).f_bfree < space.f_blocks:
+                        return True
+        return False
 
     def _run(self, request: wire.RunCommand) -> wire.CommandEnded:
         """Prepares the files, has a driver start the command, follows it, and collects."""

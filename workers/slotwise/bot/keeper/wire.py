@@ -179,6 +179,8 @@ class CommandEnded(NamedTuple):
     checkpoint: tuple[dict[str, Any], ...] = ()
     """The fields of each `File` of the checkpoint, if the command ended early and left one."""
     checkpoint_error: str = ""
+    left_in_memory: bool = False
+    """Whether it left data in a sandbox's temporary folders, which go only with the keeper."""
 
 
 class ReadFile(NamedTuple):

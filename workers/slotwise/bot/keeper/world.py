@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper.identity import Identity, acting_as
+from slotwise.common.logins import OF_A_LOGIN
 
 if TYPE_CHECKING:
     from slotwise.v1.task_pb2 import Task
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _CA_FILE = ".slotwise-ca.pem"
 _LOCALE_PREFIXES = ("LC_", "LANG")
 _KEPT_IN_AN_IMAGE = ("SLOTWISE_", "HOME", "USER", "LOGNAME")
+_THE_BOTS_OWN = OF_A_LOGIN | {f"XDG_{kind}_HOME" for kind in ("CACHE", "CONFIG", "DATA", "STATE")}
 
 
 class CommandWorld:
@@ -49,6 +51,9 @@ class CommandWorld:
     def environment(self, identity: Identity | None, *, in_scratch: bool) -> dict[str, str]:
         settings, request = self._settings, self._request
         env = settings.command_env | (identity.env if identity else {})
+        if identity or settings.sandbox:
+            # These lead to the bot's agents and folders, and the task has a home of its own.
+            env = {name: env[name] for name in env if name not in _THE_BOTS_OWN}
         if self._task.image:
             # The host's programs and libraries are not in the image, which has its own settings.
             env = {name: env[name] for name in env if name.startswith(_KEPT_IN_AN_IMAGE)}

@@ -26,6 +26,7 @@ class KeeperHandle(asyncio.Protocol):
         self.mark = mark
         self.sandbox = sandbox
         self.alive = True
+        self.is_reusable = True
         self._fate = "was killed"
         self._suspensions = 0
         self._may_pause = True
@@ -53,6 +54,7 @@ class KeeperHandle(asyncio.Protocol):
             for message in then:
                 self.tell(message)
             ended: wire.CommandEnded = await reply
+            self.is_reusable = not ended.left_in_memory
             return ended
         finally:
             self._running = output.on_room = None

@@ -61,7 +61,10 @@ class KeeperSupply:
                 await backoff.wait(str(error))
 
     def release(self, keeper: KeeperHandle) -> None:
-        self._idle.append(keeper)
+        if keeper.is_reusable:
+            self._idle.append(keeper)
+        else:
+            self._end(keeper)
 
     async def try_starting(self, sandbox: wire.Sandbox) -> None:
         """Raises `OSError` if no keeper can start in such a sandbox."""

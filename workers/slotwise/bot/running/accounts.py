@@ -17,6 +17,7 @@ from slotwise.bot.running.sandbox_plan import SHORT_SCRATCH, SandboxPlan
 from slotwise.bot.settings import EVERYONE, SUBMITTER, BotSettings
 from slotwise.common.dimensions import SUBMITTERS_PROPERTY
 from slotwise.common.errors import InputError, quoted
+from slotwise.common.scratch import is_within
 from slotwise.remoteworkers.worker_pb2 import Worker
 
 log = structlog.get_logger()
@@ -104,7 +105,11 @@ class HostAccounts:
         return self._by_submitter[submitter]
 
     def hides(self, path: str, submitter: str) -> bool:
-        return bool(self._plan and self.of(submitter).sandbox and self._plan.hides(path))
+        """Whether what the host has at that path is missing from the submitter's sandbox."""
+        if not (self._plan and (sandbox := self.of(submitter).sandbox)):
+            return False
+        own = (folder for folder, access in sandbox if os.path.isabs(access))
+        return self._plan.hides(path) and not any(is_within(path, folder) for folder in own)
 
     def _make(self, submitter: str) -> HostAccount:
         if self._settings.user == SUBMITTER:

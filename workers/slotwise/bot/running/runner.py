@@ -14,6 +14,7 @@ from slotwise.bot.files.task_caches import CacheLoan, loan_for
 from slotwise.bot.files.transfers import FileTransfers, TransferError
 from slotwise.bot.files.workdir import WorkDir
 from slotwise.bot.keeper import wire
+from slotwise.bot.keeper.errors import MAX_PATH_SHOWN
 from slotwise.bot.keeper.files.custody import remove_entry
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
@@ -30,8 +31,9 @@ from slotwise.bot.running.shortage import ShortageGuard
 from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.running.temporary import TemporaryFolders
 from slotwise.bot.settings import SUBMITTER, BotSettings
+from slotwise.common.errors import quoted
 from slotwise.common.scratch import has_own_files
-from slotwise.v1.task_pb2 import Attempt
+from slotwise.v1.task_pb2 import Attempt, Task
 
 # What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
 _STRAGGLER_SECONDS = 10.0
@@ -152,7 +154,7 @@ class CommandRunner:
         attempt.command_ended = True
         custodian.write_down_soon()
         result = result_of(attempt, request, ended)
-        result.notices.extend(binding.notices)
+        result.notices.extend([*self._hidden_paths(attempt.task, request), *binding.notices])
         await self._store_files(attempt, keeper, request.user, ended, result)
         await self._leave_scratch(request, ended, loan)
         result.notices.extend(loan.notices)
@@ -204,6 +206,21 @@ class CommandRunner:
         await self.work_dir.caches.take_back(loan, request.scratch_dir)
         if ended.left_scratch:
             self.work_dir.keep(request.scratch_dir)
+
+    def _hidden_paths(self, task: Task, request: wire.RunCommand) -> list[str]:
+        """Returns a notice for each path that is not, in the sandbox, what the submitter meant."""
+        named = [task.cwd, *request.stream_paths.values()]
+        notices = [
+            f"the task's sandbox hides the host's {quoted(path, MAX_PATH_SHOWN)}"
+            for path in dict.fromkeys(named)
+            if self.accounts.hides(path, task.user)
+        ]
+        if not (task.cwd or has_own_files(task)) and self.accounts.hides(
+            task.submit_dir, task.user
+        ):
+            folder = quoted(task.submit_dir, MAX_PATH_SHOWN)
+            notices.append(f"it ran in a scratch directory, as its sandbox hides {folder}")
+        return notices
 
     def _request(self, attempt: ClaimedAttempt) -> wire.RunCommand:
         task = attempt.task
