@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from steps import FRONT_END, wait_until
@@ -26,6 +27,9 @@ with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=st
         return REPORTED_FAILURE in log.read_text() and Path("started").exists()
 
     wait_until(has_failed_and_started)
+    # It reports the failure from inside a poll, during which it would cancel nothing. The end of a
+    # poll leaves no trace to wait for, and the next one is many seconds away.
+    time.sleep(3)
     snakemake.send_signal(signal.SIGINT)
 print(log.read_text())
 assert snakemake.returncode != 0
