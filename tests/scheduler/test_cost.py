@@ -76,7 +76,15 @@ def test_tasks_that_never_start_cost_others_nothing(searches, request_):
 
 
 @pytest.mark.parametrize(
-    "kind", [{}, {"queues": 12}, {"users": 3, "order": "fair"}, {"order": "adaptive"}], ids=str
+    "kind",
+    [
+        {},
+        {"queues": 12},
+        {"users": 3, "order": "fair"},
+        {"order": "adaptive"},
+        {"queues": 2, "quota": {"slots": 12}, "reclaim": True},
+    ],
+    ids=str,
 )
 def test_the_index_changes_no_decision_when_every_task_differs(kind):
     def starts(cache):
@@ -101,3 +109,36 @@ def test_among_many_queues_each_reservation_still_binds_its_own():
     assert farm.reason("long") == farm.explain("long").reason == "RESERVED"
     farm.add("short", limit=50, queue=queues[-1])
     assert farm.started() == ["short"]
+
+
+LENDER_AND_BORROWER = """
+queues:
+  site: {}
+  lender: {parent: site, quota: {slots: 3}, reclaim: true}
+  borrower: {parent: site, quota: {slots: 3}}
+"""
+
+
+def test_no_victims_are_sought_once_those_that_are_exiting_repay_the_loan(searches):
+    def searches_for(count):
+        farm = Driver(LENDER_AND_BORROWER, {"a": 1, "b": 1, "c": 1, "d": 1})
+        farm.add_many("borrows", 4, queue="borrower")
+        farm.cycle()
+        for number in range(count):
+            farm.add(f"lends{number}", limit=number + 1, queue="lender")
+        searches.clear()
+        assert len(farm.at(1).evicted()) == 1
+        return len(searches)
+
+    # Each is tried as things are, on an idle farm, and with the exiting victim gone.
+    assert searches_for(20) - searches_for(10) <= 3 * 10
+
+
+def test_a_start_asks_for_another_cycle_only_if_it_could_be_evicted():
+    farm = Driver(LENDER_AND_BORROWER, {"h": 4})
+    farm.add("waits", slots=9, queue="lender")
+    farm.add_many("own", 3, queue="borrower")
+    assert len(farm.started()) == 3
+    assert farm.core.next_wake_ms() is None
+    assert farm.place(queue="borrower") == {"h": 1}
+    assert farm.core.next_wake_ms() == 1

@@ -265,8 +265,19 @@ class Core:
         times_ms = [self._backlog.next_backoff_end_ms(), self._costly.wake_ms]
         times_ms.append(self._next_window_end_ms())
         if self._backlog.any_may_evict():
-            times_ms += [*pool.victims.comes_of_age_ms[:1], *pool.memory.under(CUT_PREFIX).values()]
+            times_ms += pool.memory.under(CUT_PREFIX).values()
+            if pool.victims.comes_of_age_ms and self._any_could_be_evicted():
+                times_ms.append(pool.victims.comes_of_age_ms[0])
         return min((time_ms for time_ms in times_ms if time_ms is not None), default=None)
+
+    def _any_could_be_evicted(self) -> bool:
+        """Whether some running job would be a candidate, were it old enough."""
+        pool = self._pool
+        nodes = (
+            pool.accounts.tree.get(name) for name, runs in pool.victims.evictable.items() if runs
+        )
+        counts = pool.ledger.counts
+        return any(node and (node.config.preempt or node.is_borrowing(counts)) for node in nodes)
 
     def jobs_in(self, group: GroupKey) -> list[Job]:
         """The group's pending jobs, oldest first."""

@@ -52,9 +52,7 @@ class Evictor:
         self._borrowers: dict[QueueNode, list[str]] = {}
         """The queues that are over their quota, by the root of their tree."""
         for name, node in pool.accounts.tree.items():
-            if name in self._least_urgent and any(
-                node.borrowed(pool.ledger.counts, resource) > 0 for resource in node.limited
-            ):
+            if name in self._least_urgent and node.is_borrowing(pool.ledger.counts):
                 self._borrowers.setdefault(node.path[0], []).append(name)
         self._exiting = list(pool.victims.exiting.values())
         self._sorted: dict[tuple[str, int | None], list[Run]] = {}
@@ -144,6 +142,8 @@ class Evictor:
             tentative.release(ledger, self._exiting)
             if self._may_reclaim(group.queue) and self._asks_within_quota(group):
                 rounds.append(("reclaim", borrowed, True))
+        if not (rounds or self._may_preempt(group.queue, group.key.priority)):
+            return None
         with TentativeCharges() as tentative:
             tentative.release(ledger, self._pool.victims.exiting.values())
             if self._may_preempt(group.queue, group.key.priority):
@@ -193,7 +193,11 @@ class Evictor:
     ) -> EvictionPlan | None:
         if self._pool.victims.exiting and (allocation := trial.fit()):
             return self._unless_it_delays(group, trial, EvictionPlan([], allocation))
-        if not runs:
+        # Victims that are exiting may have brought a borrower back within its quota.
+        counts, nodes = self._pool.ledger.counts, {run.account.node for run in runs}
+        if not any(
+            node and (node is group.queue.node or node.is_borrowing(counts)) for node in nodes
+        ):
             return None
         shortage, known, hopeful = self._shortage(group, runs), set(runs), False
         for name, generator in self._allocator.plugins.victim_generators:

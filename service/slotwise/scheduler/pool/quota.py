@@ -45,6 +45,9 @@ class QueueNode:
         """How far the queue is over its quota. It is negative while quota lies idle."""
         return self.used(counts, resource) - self.quota[resource]
 
+    def is_borrowing(self, counts: Counts) -> bool:
+        return any(self.borrowed(counts, resource) > 0 for resource in self.limited)
+
     def headroom(self, counts: Counts, resource: str) -> int:
         """How much more of a limited resource it may take."""
         drawn = self._drawn(counts, resource)
