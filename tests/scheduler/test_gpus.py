@@ -155,3 +155,28 @@ def test_a_scenario_takes_shares():
 def test_a_share_that_has_no_meaning_is_refused(request_, slots, farm, cause):
     with pytest.raises(InputError, match=cause):
         resolve(parse_request(request_), slots, slots, load_farm(farm))
+
+
+def test_a_reclaim_frees_one_whole_gpu_when_the_youngest_shares_are_on_two():
+    farm = Driver(
+        """
+        queues:
+          site: {}
+          lender: {parent: site, quota: {gpu: 1}, reclaim: true}
+          borrower: {parent: site, quota: {gpu: 1}}
+        """,
+        {"h": {"slots": 8, "gpu": 2}},
+    )
+    for batch in ("old a", "gone", "old b"), ("new b",), ("new a",):
+        if batch == ("new a",):
+            farm.end("gone")
+        for name in batch:
+            farm.add(name, "rusage[gpu=0.5]", queue="borrower")
+        assert farm.started() == list(batch)
+    farm.add("whole", "rusage[gpu=1]", queue="lender")
+
+    # The two youngest would repay the loan, and leave half of each GPU in use.
+    victims = farm.at(1).evicted()
+    assert sorted(victims) == ["new a", "old a"]
+    farm.end(*victims)
+    assert farm.started() == ["whole"]

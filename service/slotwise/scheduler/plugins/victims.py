@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from slotwise.common.units import GPU, PARTS_PER_GPU
 from slotwise.scheduler.plugins.api import Action, Plugin, Shortage
 from slotwise.scheduler.plugins.placement import Topology
+from slotwise.scheduler.pool.gpus import gpus_held
 from slotwise.scheduler.pool.running import Run
 
 
@@ -13,9 +15,27 @@ class NodeLocalGreedy(Plugin):
     def victim_scenarios(self, action: Action, shortage: Shortage) -> Iterator[Sequence[Run]]:
         ask = shortage.ask
         column = ask.hosts.table.column
-        for host, runs in _cheapest_hosts_first(shortage).items():
-            if ask.capacity[column[host]] >= ask.slots:
-                yield runs
+        by_host = _cheapest_hosts_first(shortage)
+        hosts = [host for host in by_host if ask.capacity[column[host]] >= ask.slots]
+        yield from (by_host[host] for host in hosts)
+        # A reclaim may take only so much, and shares from here and there free no whole GPU.
+        if any(usage.resource == GPU for usages in ask.member.rusage for usage in usages):
+            for host in hosts:
+                yield from _gpu_by_gpu(host, by_host[host])
+
+
+def _gpu_by_gpu(host: str, runs: list[Run]) -> Iterator[list[Run]]:
+    """The runs with those of each GPU together, starting at each GPU in turn, if any are shared."""
+    on_gpu: dict[int, list[Run]] = {}
+    any_shared = False
+    for run in runs:
+        for share in run.held.hosts:
+            for number, part in gpus_held(share) if share.host == host else ():
+                on_gpu.setdefault(number, []).append(run)
+                any_shared |= part < PARTS_PER_GPU
+    sets = list(on_gpu.values()) if any_shared else []
+    for first in range(len(sets)):
+        yield [run for together in sets[first:] + sets[:first] for run in together] + runs
 
 
 class MultiNodeGang(Plugin):
