@@ -53,3 +53,15 @@ def test_a_preference_ranks_the_hosts_that_have_room_and_never_makes_a_job_wait(
     preferences = (("has", ("a",)), ("has", ("b",)), ("unknown", ("c",)))
     placed = [pool.place(preferences=preferences) for _ in has]
     assert placed == [{"two": 1}, {"one": 1}, {"none": 1}]
+
+
+@pytest.mark.parametrize("unusable", [{"set_aside": True}, {"windows": (Window(0),)}])
+def test_a_host_that_could_never_hold_a_job_is_ruled_out_by_its_size(unusable):
+    pool = Driver(hosts={"large": {"mem": 50}})
+    pool.apply(HostSet(replace(make_host("small", mem=10), **unusable)))
+    assert pool.place("rusage[mem=40]") == {"large": 1}
+    pool.add("next", "rusage[mem=40]")
+
+    assert [(one.part, one.hosts) for one in pool.explain("next").ruled_out] == [
+        ("free mem < 40M", 2)
+    ]

@@ -95,3 +95,11 @@ def test_too_little_in_all_is_proof_without_a_search(monkeypatch):
     monkeypatch.setattr(compound, "MAX_STEPS", 0)
     core = Driver(hosts=ONE_SLOT_HOSTS).core
     assert core.check(Shape(of_sizes([8, 4, 4], "G"))).reason == "TOO_BIG"
+
+
+def test_too_big_does_not_blame_slots_of_which_there_are_enough():
+    farm = Driver(hosts={"large": {"mem": 8}, "small": {"mem": 4}})
+    farm.add("both", "1*{rusage[mem=5]} + 1*{rusage[mem=8]}")
+    farm.cycle()
+    assert farm.reason("both") == "TOO_BIG"
+    assert farm.message("both").startswith("each of its 2 members fits alone, but not all together")

@@ -40,10 +40,14 @@ def _filters(search: Search, part: Part) -> Iterator[tuple[str, Mask]]:
     if not search.every_host:
         yield "not accepting work", room.table.accepting
         yield _CANNOT_KEEP_APART, room.table.taking(search.shape.user)
+        # Mending a host that could never hold the part would not help, so its size is the cause.
+        too_small = ~room.table.everywhere
+        for term in part.on_host:
+            too_small |= room.table.total(term.resource) < term.total(part.block)
         if room.table.with_windows:
-            yield "a maintenance window", search.clear_of_windows()
+            yield "a maintenance window", search.clear_of_windows() | too_small
         if search.shape.avoid or room.table.set_aside:
-            unavoided = search.unavoided(part.need)
+            unavoided = search.unavoided(part.need) | too_small
             yield "an earlier failure there", unavoided | ~room.table.named(search.shape.avoid)
             yield "being set aside", unavoided
     if room.account.exclusive:
@@ -104,8 +108,10 @@ def shortage(search: Search, option: PlacementOption) -> str:
         if not search.place_part(part):
             member = f"member {number}, with {part.slots} of the task's {option.slots} slots"
             return f"{member}: {_shortage(search, part)}"
-    free_slots = search.room.free_slots()
-    return f"its members do not fit together: needs {option.slots} slots, {free_slots} are free"
+    if (free_slots := search.room.free_slots()) < option.slots:
+        return f"its members do not fit together: needs {option.slots} slots, {free_slots} are free"
+    state = "even when the hosts are idle" if search.idle else "now"
+    return f"each of its {len(option.parts)} members fits alone, but not all together {state}"
 
 
 def _shortage(search: Search, part: Part) -> str:
