@@ -191,3 +191,18 @@ def test_a_cap_on_a_misspelt_resource_gets_a_warning(tmp_path):
 def test_a_recording_is_sent_to_replay(tmp_path):
     slotwise("sim", SCENARIOS / "reclaim.yaml", "--record", tmp_path / "a.rec")
     assert "slotwise replay" in slotwise("sim", tmp_path / "a.rec").err
+
+
+def test_a_scenario_has_shares_of_gpus_and_maintenance_windows(tmp_path):
+    path = tmp_path / "window.yaml"
+    path.write_text("""
+        hosts: [{name: h, resources: {slots: 4, gpu: 1}, windows: [{at: 1m, lasts: 40}]}]
+        tasks:
+          - {name: short, array: 1-3, gpus: 0.5, runs: 10, time_limit: 20}
+          - {name: long, gpus: 1, request: "span[hosts=1]", runs: 10, time_limit: 2m}
+    """)
+    assert moments(slotwise("sim", path, "--json").lines, "start") == [
+        (0, "short[1]"), (0, "short[2]"), (10, "short[3]"), (100, "long"),
+    ]  # fmt: skip
+    with pytest.raises(InputError, match=r"tasks\[0\]\.gpus.*neither a whole number"):
+        load_scenario(ONE_HOST + "tasks: [{name: t, runs: 1, gpus: 1.5}]")

@@ -8,6 +8,7 @@ from pydantic import Field, PlainValidator
 
 from slotwise.common.arrays import parse_array
 from slotwise.common.errors import FieldError, InputError, quoted
+from slotwise.common.units import parse_task_gpus
 from slotwise.common.yamlfile import load_yaml
 from slotwise.farmfile.fields import (
     Amounts,
@@ -20,13 +21,14 @@ from slotwise.farmfile.fields import (
     Section,
 )
 from slotwise.farmfile.model import DEFAULT, SLOTS, Farm, Queue
-from slotwise.request.parser import parse_request
+from slotwise.request.parser import merge_requests, parse_request
 from slotwise.request.resolve import check_resources, resolve
-from slotwise.scheduler.events import Host, Job, Shape, Snapshot
+from slotwise.scheduler.events import NEVER, Host, Job, Shape, Snapshot, Window
 from slotwise.scheduler.plugins.load import check_plugins
 from slotwise.sim.workload import MAX_HOSTS, MAX_TASKS, Task, Workload, milliseconds
 
 MAX_SCENARIO_BYTES = 16 * 2**20
+MAX_WINDOWS = 16
 
 Labels = dict[Name, Annotated[tuple[LabelValue, ...], OneOrMany]]
 
@@ -39,15 +41,33 @@ def _slot_range(value: object) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _gpus(value: object) -> float:
+    return parse_task_gpus(str(value))
+
+
+class WindowEntry(Section):
+    at: Seconds
+    lasts: PositiveSeconds | None = None
+    reason: LabelValue = ""
+
+    def window(self) -> Window:
+        start_ms = milliseconds(self.at)
+        end_ms = start_ms + milliseconds(self.lasts) if self.lasts else NEVER
+        return Window(start_ms, end_ms, self.reason)
+
+
 class HostEntry(Section):
     name: Name
     count: Annotated[int, Field(ge=0, le=MAX_HOSTS)] | None = None
     resources: Amounts = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
+    windows: Annotated[tuple[WindowEntry, ...], Field(max_length=MAX_WINDOWS)] = ()
 
     def hosts(self) -> Iterator[Host]:
         numbers = [""] if self.count is None else range(1, self.count + 1)
-        return (Host(f"{self.name}{number}", self.resources, self.labels) for number in numbers)
+        windows = tuple(sorted(entry.window() for entry in self.windows))
+        for number in numbers:
+            yield Host(f"{self.name}{number}", self.resources, self.labels, windows=windows)
 
 
 class TaskEntry(Section):
@@ -59,6 +79,7 @@ class TaskEntry(Section):
     grace: Seconds = 0.0
     slots: Annotated[tuple[int, int], PlainValidator(_slot_range)] = (0, 0)
     request: str = ""
+    gpus: Annotated[float, PlainValidator(_gpus)] = 0
     dimensions: Labels = Field(default_factory=dict)
     exclusive: bool = False
     array: str | None = None
@@ -125,12 +146,16 @@ def _tasks(entries: Sequence[TaskEntry], farm: Farm, hosts: Sequence[Host]) -> l
 
 
 def _shape(entry: TaskEntry, queue: Queue, farm: Farm, known: set[str]) -> Shape:
-    resolved = resolve(parse_request(entry.request), *entry.slots, farm)
+    request = entry.request
+    if entry.gpus:
+        usage = f"rusage[gpu={entry.gpus}]"
+        request = merge_requests([request, usage]) if request else usage
+    resolved = resolve(parse_request(request), *entry.slots, farm)
     check_resources(resolved.resources, known)
     if queue.max_time_limit and (entry.time_limit or 0) > queue.max_time_limit:
         raise InputError("its time_limit is longer than its queue's max_time_limit")
     return Shape(
-        request=entry.request,
+        request=request,
         min_slots=resolved.min_slots,
         max_slots=resolved.max_slots,
         constraints=tuple(sorted(entry.dimensions.items())),
