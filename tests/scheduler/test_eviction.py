@@ -188,3 +188,20 @@ def test_a_task_evicts_for_a_place_beside_the_reservation_of_one_that_waits_for_
     assert farm.evicted() == ["gang"]
     farm.end("gang")
     assert farm.starts() == {"urgent": {"h2": 1}}
+
+
+def test_a_reclaim_takes_the_largest_if_the_youngest_would_repay_the_loan_and_free_too_little():
+    farm = Driver(
+        """
+        queues:
+          site: {}
+          lender: {parent: site, quota: {slots: 2}, reclaim: true}
+          borrower: {parent: site, quota: {slots: 2}}
+        """,
+        {"h": {"slots": 4, "mem": 100}},
+    )
+    for name, mem in ("oldest", 10), ("large", 80), ("youngest", 10):
+        farm.add(name, f"rusage[mem={mem}]", queue="borrower")
+    farm.cycle()
+    farm.add("owner", "rusage[mem=50]", queue="lender")
+    assert farm.at(1).evicted() == ["large"]

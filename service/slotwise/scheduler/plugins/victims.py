@@ -18,10 +18,23 @@ class NodeLocalGreedy(Plugin):
         by_host = _cheapest_hosts_first(shortage)
         hosts = [host for host in by_host if ask.capacity[column[host]] >= ask.slots]
         yield from (by_host[host] for host in hosts)
-        # A reclaim may take only so much, and shares from here and there free no whole GPU.
-        if any(usage.resource == GPU for usages in ask.member.rusage for usage in usages):
+        # A reclaim may take only what was borrowed, and the first victims may free too little.
+        asked = {usage.resource for usages in ask.member.rusage for usage in usages}
+        for resource in sorted(asked) if action == "reclaim" else ():
             for host in hosts:
-                yield from _gpu_by_gpu(host, by_host[host])
+                runs = by_host[host]
+                if resource == GPU:
+                    yield from _gpu_by_gpu(host, runs)
+                if (by_size := _largest_first(host, runs, resource)) != runs:
+                    yield by_size
+
+
+def _largest_first(host: str, runs: list[Run], resource: str) -> list[Run]:
+    def held(run: Run) -> float:
+        shares = (share for share in run.held.hosts if share.host == host)
+        return sum(dict(share.records).get(resource, 0) for share in shares)
+
+    return sorted(runs, key=held, reverse=True)
 
 
 def _gpu_by_gpu(host: str, runs: list[Run]) -> Iterator[list[Run]]:
