@@ -259,3 +259,12 @@ def test_a_job_runs_again_after_the_exit_codes_that_it_names_and_waits_for_its_t
     assert [one["exit_code"] for one in slotwise.json("show", job)["attempts"]] == [2, 3]
     job = bsub(slotwise, "-b", f"{time.localtime().tm_year + 2}:1:1:0:00", "true")
     wait_until(lambda: "BEGIN_TIME" in field(slotwise, job, "pend_reason"))
+
+
+def test_a_name_chooses_elements_and_the_login_name_means_the_caller(slotwise, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "al")
+    job = bsub(slotwise, "-H", "-J", "part[1-4]", "true")
+    slotwise("bkill", "-J", "[1]", code=255)
+    assert slotwise("bkill", "-J", "part[2]").out == f"Job <{job}[2]> is being terminated\n"
+    listed = slotwise("bjobs", "-u", "al", "-J", "part[1-3]", "-noheader", "-o", "name").out
+    assert listed.split() == ["part[1]", "part[3]"]

@@ -219,6 +219,32 @@ def test_a_file_is_a_script_unless_it_can_run_from_its_own_path(job, tmp_path):
     assert task.command == ["/bin/sh", "-c", "./job.sh 'a b'"] and task.slices[0].slots == 3
 
 
+@pytest.mark.parametrize("rest", [b"# r\xe9sum\xe9\n", b"exit\n\0\xff", b"#" * 2**20], ids=len)
+def test_a_program_keeps_its_options_whatever_else_it_holds(job, tmp_path, rest):
+    (path := tmp_path / "job.sh").write_bytes(b"#!/bin/sh\n#BSUB -n 3\n" + rest)
+    path.chmod(0o700)
+    task = job("job.sh", "a")
+    assert task.command[2] == f"{path} a" and task.slices[0].slots == 3
+
+
+@pytest.mark.parametrize("text", ["\ufeff#!/bin/bash\ntrue\n", "#!/bin/bash\r\ntrue\r\n"])
+def test_a_program_saved_on_windows_runs_from_a_clean_copy(job, tmp_path, text):
+    (path := tmp_path / "job.sh").write_bytes(text.encode())
+    path.chmod(0o700)
+    task = job("./job.sh")
+    assert (task.command, task.script) == (["/bin/bash", "{script}"], "#!/bin/bash\ntrue\n")
+
+
+def test_a_value_may_be_joined_to_a_long_name(job):
+    job("-envnone", "-cwd/tmp", "-oout")
+    assert job.options == {"-env": ["none"], "-cwd": ["/tmp"], "-o": ["out"]}
+
+
+def test_a_variable_gives_the_default_project(job, monkeypatch):
+    monkeypatch.setenv("LSB_DEFAULTPROJECT", "usual")
+    assert (job().project, job(script="#BSUB -P own\ntrue").project) == ("usual", "own")
+
+
 def test_the_run_limit_brings_sigusr2_and_ten_minutes_later_the_end(job):
     warning = job("-W", "5").warning_signal
     assert (warning.name, warning.before.seconds, warning.overtime.seconds) == ("USR2", 0, 600)

@@ -7,9 +7,11 @@ import pytest
 from slotwise.common.errors import InputError
 from slotwise.compat.slurm import hostlists, times
 from slotwise.compat.slurm.filenames import batch_template
+from slotwise.compat.slurm.jobs import read_states
 from slotwise.compat.slurm.resources import read_needs
+from slotwise.compat.slurm.sbatch import sbatch
 from slotwise.compat.slurm.steps.layout import Node, lay_out, read_request
-from slotwise.compat.slurm.syntax import SBATCH, SRUN
+from slotwise.compat.slurm.syntax import SBATCH, SRUN, options_from_variables
 
 
 def test_every_form_of_time():
@@ -32,6 +34,23 @@ def test_every_form_of_time():
     for text in ("", "soon", "25:00", "2030-13-01", "now+1eon"):
         with pytest.raises(InputError):
             times.parse_moment(text, now)
+
+
+def test_every_state_of_slurms_can_be_asked_for():
+    codes = "BF,CA,CD,CF,CG,DL,F,NF,OOM,PD,PR,R,RD,RF,RH,RQ,RS,RV,SI,SE,SO,ST,S,TO"
+    assert read_states({"-t": [codes]}, "-t") == read_states({"-t": ["all"]}, "-t")
+
+
+def test_variables_set_flags(monkeypatch):
+    monkeypatch.setattr("os.environ", {"X_EXCLUSIVE": "1", "X_WAIT": "yes", "X_REQUEUE": "0"})
+    assert list(options_from_variables(SBATCH, "X_")) == ["--exclusive", "--wait"]
+    assert list(options_from_variables(SRUN, "X_")) == ["--exclusive"]
+
+
+def test_a_script_with_only_another_schedulers_options_is_refused(offline, tmp_path):
+    (tmp_path / "job").write_text("#!/bin/sh\n#PBS -l mem=4gb\ntrue\n")
+    with pytest.raises(InputError, match="#PBS lines are not supported"):
+        sbatch(["job"])
 
 
 def test_host_lists_go_both_ways():

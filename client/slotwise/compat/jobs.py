@@ -1,5 +1,6 @@
-"""What every front end asks of the farm: a user's jobs, its hosts, its farm file and its mail."""
+"""What every front end asks of the farm: a user's jobs, its hosts and its farm file."""
 
+import getpass
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -29,6 +30,11 @@ def recent_jobs(client: Client, where: TaskFilter, ended_within_seconds: float =
     return list(client.list_tasks(where))[::-1]
 
 
+def farm_user(client: Client, name: str) -> str:
+    """Scripts say `-u $USER` for themselves, whatever name their token has."""
+    return client.user_name() if name == getpass.getuser() else name
+
+
 def find_job(client: Client, task_id: str) -> Task | None:
     try:
         return client.get(task_id)
@@ -53,14 +59,3 @@ def read_farm(client: Client) -> "Farm":
     from slotwise.farmfile.load import load_farm
 
     return load_farm(client.pools.GetFarm(pools_pb2.GetFarmRequest(pool=default_pool())).text)
-
-
-def mail_targets(client: Client, address: str, remarks: list[str]) -> list[str]:
-    """Returns what `Task.notify` needs to mail that address, or the user. Mail is only a hint."""
-    from slotwise.v1.admin_pb2 import ListChannelsRequest
-
-    channels = client.admin.ListChannels(ListChannelsRequest(pool=default_pool())).channels
-    if mail := next((channel for channel in channels if channel.domains), None):
-        return [f"{mail.name}:{one}" for one in address.replace(",", " ").split()] or [mail.name]
-    remarks.append("this farm sends no mail")
-    return []

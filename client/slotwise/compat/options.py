@@ -82,6 +82,10 @@ class Syntax:
             return [(name, value if equals else None)]
         if word in self._names():
             return [(self._accepted(word, word), None)]
+        # Two letters are too few to tell: `-oout` is `-o out`, but `-envall` is not `-e nvall`.
+        if whole := [name for name in self.valued if name[3:] and word.startswith(name)]:
+            name = max(whole, key=len)
+            return [(name, word.removeprefix(name))]
         found: list[tuple[str, str | None]] = []
         for end, letter in enumerate(word[1:], 2):
             name = self._accepted(f"-{letter}", word)

@@ -18,6 +18,15 @@ def read_script(path: str) -> str:
     return read_text(path, MAX_SCRIPT_BYTES)
 
 
+def leading_text(path: str) -> str:
+    """Returns the text that a program starts with, as it is saved. A binary has next to none."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_SCRIPT_BYTES).partition(b"\0")[0].decode(errors="replace")
+    except PermissionError:
+        return ""
+
+
 def embedded_options(
     script: str, marker: str, syntax: Syntax, remarks: list[str], *, only_at_top: bool = False
 ) -> Options:
@@ -83,6 +92,11 @@ def script_command(script: str, arguments: Sequence[str] = ()) -> list[str]:
     first_line = script.lstrip().partition("\n")[0]
     named = first_line[2:].partition(" #")[0].split() if first_line.startswith("#!") else []
     return [*(named or ["/bin/sh"]), SCRIPT_WORD, *arguments]
+
+
+def login_shell(shell: str) -> list[str]:
+    """Returns the words to put before a command, for that shell's profile to be read first."""
+    return [shell, "-l", "-c", 'exec "$@"', shell]
 
 
 def literal(text: str) -> str:

@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from slotwise.client import Client, Task, task_filter
+from slotwise.client import Client, Task
 from slotwise.client.tasks import is_array
 from slotwise.common.errors import InputError, did_you_mean, quoted
 from slotwise.compat.jobs import UNFINISHED, find_job
 from slotwise.compat.lsf import LSF
 from slotwise.compat.lsf.details import detail_lines
 from slotwise.compat.lsf.fields import ALIASES, FIELDS, field_text, stat
-from slotwise.compat.lsf.jobs import FILTERS, expand_id, find_jobs, print_table
+from slotwise.compat.lsf.jobs import FILTERS, chosen_elements, expand_id, find_jobs, print_table
 from slotwise.compat.options import Options, Syntax, last
 from slotwise.terminal.connect import connect
 from slotwise.terminal.output import print_json, say
@@ -72,7 +72,6 @@ def bjobs(words: Sequence[str]) -> int:
     columns, delimiter = _parse_format(last(options, "-o")) if "-o" in options else ([], "")
     stats = {one for flag, named in _STATS_BY_FLAG.items() if flag in options for one in named}
     with_finished = bool(ids) or "-a" in options or "-d" in options
-    queue = "" if ids else last(options, "-q")
     with connect() as client:
         by_id = {task_id: find_job(client, task_id) for task_id in ids}
         missing = [task_id for task_id, job in by_id.items() if not job]
@@ -81,7 +80,7 @@ def bjobs(words: Sequence[str]) -> int:
             jobs = find_jobs(client, options, with_finished=with_finished)
         tasks: Iterator[Task] = (
             task
-            for task in _with_elements(client, jobs, queue, with_finished)
+            for task in _with_elements(client, jobs, {} if ids else options, with_finished)
             if not stats or "-a" in options or stat(task) in stats
         )
         if "-json" in options:
@@ -99,12 +98,11 @@ def bjobs(words: Sequence[str]) -> int:
 
 
 def _with_elements(
-    client: Client, jobs: list[Task], queue: str, with_finished: bool
+    client: Client, jobs: list[Task], options: Options, with_finished: bool
 ) -> Iterator[Task]:
     states = () if with_finished else UNFINISHED
     for job in jobs:
-        elements = task_filter(array=job.id, states=states, queue=queue)
-        yield from client.list_tasks(elements) if is_array(job) else [job]
+        yield from chosen_elements(client, job, options, states) if is_array(job) else [job]
 
 
 def _none_found(options: Options) -> str:

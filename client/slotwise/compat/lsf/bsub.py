@@ -7,7 +7,7 @@ from functools import cache, partial
 from slotwise.client import Client, SlotwiseError, Task, has_ended, succeeded
 from slotwise.client.submitting import new_request_id
 from slotwise.common.errors import InputError
-from slotwise.compat.jobs import mail_targets, read_farm
+from slotwise.compat.jobs import read_farm
 from slotwise.compat.lsf.conditions import dependencies, parse_condition
 from slotwise.compat.lsf.environment import job_environment
 from slotwise.compat.lsf.jobs import default_queues
@@ -20,6 +20,7 @@ from slotwise.compat.lsf.submission import (
     read_job,
 )
 from slotwise.compat.options import last, last_given
+from slotwise.compat.submitting import drop_mail, mail_targets
 from slotwise.terminal.attached import (
     attend,
     cancelled_if_interrupted,
@@ -100,8 +101,7 @@ def _enqueue(client: Client, job: Submission, request_id: str) -> Task:
         return client.enqueue(task, request_id=request_id)
     except SlotwiseError as error:
         if error.field == "task.notify" and task.notify:
-            job.remarks.append(f"no mail is sent: {error.cause}")
-            del task.notify[:], task.notify_on[:]
+            drop_mail(task, error, job.remarks)
         elif error.field == "task.warning_signal" and task.warning_signal.overtime.seconds:
             queues = read_farm(client).queues
             its_own = [queues[task.queue]] if task.queue in queues else queues.values()

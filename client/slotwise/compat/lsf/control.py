@@ -5,13 +5,13 @@ from functools import partial
 
 import grpc
 
-from slotwise.client import Client, SlotwiseError, Task, has_ended, task_filter
+from slotwise.client import Client, SlotwiseError, Task, has_ended
 from slotwise.client.tasks import is_array
 from slotwise.common.errors import InputError
 from slotwise.common.signals import signal_name
 from slotwise.compat.jobs import UNFINISHED
 from slotwise.compat.lsf import LSF
-from slotwise.compat.lsf.jobs import FILTERS, expand_id, find_jobs
+from slotwise.compat.lsf.jobs import FILTERS, chosen_elements, expand_id, find_jobs, named_indexes
 from slotwise.compat.options import Options, Syntax, last
 from slotwise.terminal.connect import connect
 from slotwise.terminal.output import say
@@ -105,19 +105,18 @@ def _act_on_jobs(options: Options, arguments: list[str], action: Action) -> int:
         if not ids:
             jobs = find_jobs(client, options)
             for job in jobs if arguments else jobs[-1:]:
-                ids += _parts_in_queue(client, job, last(options, "-q"))
+                ids += _chosen_parts(client, job, options)
         if not ids:
             say("No matching job found" if given else "No unfinished job found")
         done = [_act(client, task_id, action) for task_id in ids]
     return 0 if done and all(done) else LSF.failure_code
 
 
-def _parts_in_queue(client: Client, job: Task, queue: str) -> list[str]:
-    """The job's id; or, if some of its elements are in another queue, those of the rest."""
-    if not (queue and is_array(job)):
+def _chosen_parts(client: Client, job: Task, options: Options) -> list[str]:
+    """The job's id; or, if -q or -J leaves out some of its elements, those of the rest."""
+    if not (is_array(job) and (last(options, "-q") or named_indexes(options))):
         return [job.id]
-    where = task_filter(array=job.id, queue=queue, states=UNFINISHED)
-    ids = [element.id for element in client.list_tasks(where)]
+    ids = [element.id for element in chosen_elements(client, job, options, UNFINISHED)]
     return [job.id] if len(ids) == sum(job.array_counts[state] for state in UNFINISHED) else ids
 
 

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from slotwise.client.environment import is_utf8, portable_variables
+from slotwise.client.environment import portable_variables
 from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError, quoted
 from slotwise.compat.scripts import literal
+from slotwise.compat.submitting import storable_variables
 from slotwise.v1.task_pb2 import Task, Template
 
 # Inside a job, these describe that job.
@@ -69,11 +70,11 @@ def job_environment(settings: Sequence[str], token: str, remarks: list[str]) -> 
     """The variables that the values of `-env` choose. A later one adds to those before it."""
     env: dict[str, str] = {}
     for setting in settings:
-        env = _chosen(env, setting.strip() or "all", token, remarks)
-    return env
+        env = _chosen(env, setting.strip() or "all", token)
+    return storable_variables(env, remarks)
 
 
-def _chosen(env: dict[str, str], setting: str, token: str, remarks: list[str]) -> dict[str, str]:
+def _chosen(env: dict[str, str], setting: str, token: str) -> dict[str, str]:
     """The variables chosen by `none`, `all`, `all, ~HIDDEN, A=1` or `A, B='x, y'`."""
     if setting.lower() == "none":
         return {}
@@ -86,7 +87,7 @@ def _chosen(env: dict[str, str], setting: str, token: str, remarks: list[str]) -
             )
         left_out, name, in_quotes, plain = item.groups()
         if name.lower() == "all" and not position and "=" not in item[0]:
-            env = _passed_on(token, remarks)
+            env = _passed_on(token)
         elif left_out:
             env.pop(name, None)
         elif in_quotes is not None or plain is not None:
@@ -101,11 +102,6 @@ def _value(reference: re.Match[str]) -> str:
     return os.environ.get(reference[1] or reference[2], "")
 
 
-def _passed_on(token: str, remarks: list[str]) -> dict[str, str]:
-    env = {}
-    for name, value in portable_variables(token).items():
-        if not is_utf8(name + value):
-            remarks.append(f"the variable {name} is not UTF-8, so the job will not have it")
-        elif not name.startswith(_NOT_PASSED_PREFIXES):
-            env[name] = value
-    return env
+def _passed_on(token: str) -> dict[str, str]:
+    variables = portable_variables(token).items()
+    return {name: value for name, value in variables if not name.startswith(_NOT_PASSED_PREFIXES)}

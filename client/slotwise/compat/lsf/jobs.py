@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from slotwise.client import Client, Task, task_filter
+from slotwise.client.tasks import is_array
 from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError, printable, quoted
-from slotwise.compat.jobs import recent_jobs
+from slotwise.compat.jobs import farm_user, recent_jobs
 from slotwise.compat.options import Options, last
 
 PROJECT_TAG = "project="
@@ -24,9 +25,10 @@ _REMEMBERED_SECONDS = 3600
 def find_jobs(client: Client, options: Options, *, with_finished: bool = False) -> list[Task]:
     """The jobs that the `FILTERS` match, oldest first. They are the caller's, unless -u says."""
     user, name, queue, project, group = (last(options, option) for option in FILTERS)
+    name = name.removesuffix(named_indexes(options))
     tags = {PROJECT_TAG: project, GROUP_TAG: group.rstrip("/")}
     where = task_filter(
-        user="" if user == "all" else user or client.user_name(),
+        user="" if user == "all" else farm_user(client, user) if user else client.user_name(),
         name="" if "*" in name else name,
         queue=queue,
         bot=last(options, "-m"),
@@ -34,7 +36,24 @@ def find_jobs(client: Client, options: Options, *, with_finished: bool = False) 
     )
     jobs = recent_jobs(client, where, _REMEMBERED_SECONDS if with_finished else 0)
     pattern = re.sub(r"([\[?])", r"[\1]", name or "*")
-    return [task for task in jobs if fnmatch.fnmatchcase(task.name, pattern)]
+    jobs = [task for task in jobs if fnmatch.fnmatchcase(task.name, pattern)]
+    return list(filter(is_array, jobs)) if named_indexes(options) else jobs
+
+
+def named_indexes(options: Options) -> str:
+    """The `[1-5]` of `-J "name[1-5]"`, which chooses those elements of the arrays so named."""
+    match = re.search(r"(?<=.)\[[0-9,:-]+\]$", last(options, "-J"))
+    return match[0] if match else ""
+
+
+def chosen_elements(
+    client: Client, array: Task, options: Options, states: Sequence[str]
+) -> Iterator[Task]:
+    """The array's elements that -q and -J choose, in those states or, with none, in any."""
+    indexes = named_indexes(options)
+    named = set(expand_id(array.id + indexes))
+    where = task_filter(array=array.id, states=states, queue=last(options, "-q"))
+    return (one for one in client.list_tasks(where) if not indexes or one.id in named)
 
 
 def expand_id(text: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -10,9 +11,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from slotwise.client import Task, TaskSpec
-from slotwise.client.specs import to_message
 from slotwise.common.arrays import parse_array
-from slotwise.common.errors import FieldError, InputError, naming, quoted
+from slotwise.common.errors import InputError, naming, quoted
 from slotwise.compat import scripts
 from slotwise.compat.lsf import timing
 from slotwise.compat.lsf.environment import add_lsf_variables, unset_variables
@@ -20,6 +20,7 @@ from slotwise.compat.lsf.jobs import GROUP_TAG, HOST_TAG, PROJECT_TAG
 from slotwise.compat.lsf.report import epilogue
 from slotwise.compat.lsf.resources import memory_limit, slots_and_requests
 from slotwise.compat.options import Options, Syntax, last, last_given, overridden
+from slotwise.compat.submitting import task_of
 from slotwise.terminal.describe import shortened
 from slotwise.terminal.output import say
 from slotwise.v1.task_pb2 import StreamFile
@@ -66,6 +67,9 @@ _MAX_NAME_LENGTH = 200
 _SCRIPT_NAME = "script"
 _BOURNE_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _MAX_USER_PRIORITY = 100
+# Linux cannot start a file whose first line has a byte order mark or a carriage return.
+_SAVED_ON_WINDOWS = re.compile(r"\ufeff|.*\r\n")
+_DEFAULTS_BY_VARIABLE = {"LSB_DEFAULTPROJECT": "-P", "LSB_DEFAULT_JOBGROUP": "-g"}
 
 
 class Submission(NamedTuple):
@@ -81,20 +85,24 @@ def read_job(words: Sequence[str]) -> Submission:
     if not scripts.has_command(text):
         raise InputError("No command is specified. Job not submitted.")
     embedded = scripts.embedded_options(text, "#BSUB", SYNTAX, remarks) if has_directives else {}
-    options = overridden(embedded, typed)
+    options = overridden(overridden(_options_from_variables(), embedded), typed)
     remarks += SYNTAX.ignored(options) + unset_variables(text)
     if command and _is_interactive(options):
         has_terminal = "-I" not in options and sys.stdin.isatty()
         spec = dataclasses.replace(spec, interactive=not has_terminal, tty=has_terminal)
-    try:
-        task = to_message(_with_options(spec, options, remarks))
-    except FieldError as error:
-        field = str(error.path[0])
-        raise InputError(f"{OPTIONS_BY_FIELD.get(field, field)}: {error}") from None
+    task = task_of(_with_options(spec, options, remarks), OPTIONS_BY_FIELD)
     _add_files(task, options)
     add_lsf_variables(task, is_interactive=_is_interactive(options))
     task.epilogue = epilogue(last(options, "-Ep"), with_report=_wants_report(task, options))
     return Submission(task, options, remarks)
+
+
+def _options_from_variables() -> Options:
+    return {
+        option: [value]
+        for variable, option in _DEFAULTS_BY_VARIABLE.items()
+        if (value := os.environ.get(variable))
+    }
 
 
 def _is_interactive(options: Options) -> bool:
@@ -113,12 +121,11 @@ def _read_command(command: list[str], *, is_interactive: bool) -> tuple[TaskSpec
     spec = TaskSpec(["/bin/sh", "-c", line], name=shortened(line, _MAX_NAME_LENGTH))
     if not os.path.isfile(path) or ("/" not in path and shutil.which(path)):
         return spec, line, False
-    if shutil.which(path):
+    if os.access(path, os.X_OK) and not _SAVED_ON_WINDOWS.match(text := scripts.leading_text(path)):
         # It runs from its own path, where it may look for its neighbours.
-        try:
-            return spec, scripts.read_script(path) + "\n" + line, not is_interactive
-        except (InputError, OSError):
-            return spec, line, False
+        folder = "" if "/" in path else shlex.quote(os.path.join(os.getcwd(), ""))
+        spec = dataclasses.replace(spec, command=["/bin/sh", "-c", folder + line])
+        return spec, f"{text}\n{line}", not is_interactive
     script = scripts.read_script(path)
     runner = scripts.script_command(script, command[1:])
     return dataclasses.replace(spec, command=runner, script=script), script, True
@@ -160,7 +167,7 @@ def _with_options(spec: TaskSpec, options: Options, remarks: list[str]) -> TaskS
 def _login_shell(shell: str) -> list[str]:
     if shell and os.path.basename(shell) not in _BOURNE_SHELLS:
         raise InputError(f"-L takes one of {', '.join(_BOURNE_SHELLS)}, not {quoted(shell)}")
-    return [shell, "-l", "-c", 'exec "$@"', shell] if shell else []
+    return scripts.login_shell(shell) if shell else []
 
 
 def _name_and_array(text: str) -> tuple[str, str]:

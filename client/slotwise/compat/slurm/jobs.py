@@ -1,6 +1,5 @@
 """Tasks as Slurm's jobs: finding them, and their states, reasons, times and sizes."""
 
-import getpass
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from slotwise.client import Client, Task, has_ended, task_filter
 from slotwise.client.tasks import is_array
 from slotwise.common.arrays import format_indices, parse_array
 from slotwise.common.errors import InputError, quoted
-from slotwise.compat.jobs import recent_jobs
+from slotwise.compat.jobs import farm_user, recent_jobs
 from slotwise.compat.options import Options
 from slotwise.compat.slurm.hostlists import compress_hosts, expand_hosts
 from slotwise.compat.slurm.ids import find_task, job_number, split_id, split_list, task_ids
@@ -41,6 +40,11 @@ SHORT_STATES = {
     "REVOKED": "RV",
     "STOPPED": "ST",
     "SPECIAL_EXIT": "SE",
+    "REQUEUE_FED": "RF",
+    "REQUEUE_HOLD": "RH",
+    "RESV_DEL_HOLD": "RD",
+    "SIGNALING": "SI",
+    "STAGE_OUT": "SO",
 }
 UNFINISHED_STATES = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
 
@@ -275,10 +279,9 @@ def is_in_place(job: Job, options: Options) -> bool:
 
 
 def _users(client: Client, options: Options) -> list[str]:
-    """Scripts say `-u $USER` for themselves, whatever name their token has."""
-    login = getpass.getuser() if "--user" in options else ""
-    names = [login] if "--me" in options else listed(options, "--user")
-    return list(dict.fromkeys(client.user_name() if name == login else name for name in names))
+    if "--me" in options:
+        return [client.user_name()]
+    return list(dict.fromkeys(farm_user(client, name) for name in listed(options, "--user")))
 
 
 def _lines(client: Client, task: Task, *, with_ended: bool, folds: bool) -> Iterator[Job]:

@@ -1,6 +1,8 @@
 """sbatch: submitting a script."""
 
+import itertools
 import os
+import re
 from collections.abc import Sequence
 
 from slotwise.client import Client, Task, TaskSpec, succeeded
@@ -31,6 +33,8 @@ def sbatch(words: Sequence[str]) -> int:
     )
     options = overridden(overridden(embedded, options_from_variables(SBATCH, "SBATCH_")), typed)
     remarks += SBATCH.ignored(options)
+    if "--ignore-pbs" not in options and "--wrap" not in typed:
+        _check_foreign_lines(script, remarks, has_own=bool(embedded))
     if last(options, "--kill-on-invalid-dep").lower() == "no":
         raise InputError(
             "--kill-on-invalid-dep=no is not supported; such a job is always cancelled"
@@ -72,8 +76,17 @@ def _read_script(typed: Options, arguments: list[str]) -> tuple[str, str]:
     return script, os.path.basename(arguments[0]) if arguments else "sbatch"
 
 
+def _check_foreign_lines(script: str, remarks: list[str], *, has_own: bool) -> None:
+    """Slurm would read these lines too. With no #SBATCH line, they are all that a job asks for."""
+    top = itertools.takewhile(lambda line: not scripts.has_command(line), script.split("\n"))
+    if found := re.search(r"^#(PBS|BSUB)\b", "\n".join(top), re.MULTILINE):
+        if not has_own:
+            raise InputError(f"{found[0]} lines are not supported; use #SBATCH, or --ignore-pbs")
+        remarks.append(f"{found[0]} lines are taken as comments")
+
+
 def _login_shell(options: Options) -> list[str]:
-    return ["/bin/bash", "-l", "-c", 'exec "$@"', "bash"] if "--get-user-env" in options else []
+    return scripts.login_shell("/bin/bash") if "--get-user-env" in options else []
 
 
 def _array(options: Options) -> str:

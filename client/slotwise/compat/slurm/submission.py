@@ -9,16 +9,15 @@ import grpc
 
 from slotwise.client import Client, SliceSpec, SlotwiseError, Task, TaskSpec
 from slotwise.client.connection import default_pool
-from slotwise.client.specs import to_message
-from slotwise.common.errors import FieldError, InputError, naming, quoted
+from slotwise.common.errors import InputError, naming, quoted
 from slotwise.common.signals import signal_name
-from slotwise.compat.jobs import mail_targets
 from slotwise.compat.options import Options, last
 from slotwise.compat.slurm import times
 from slotwise.compat.slurm.ids import split_list, task_ids
 from slotwise.compat.slurm.resources import read_needs
 from slotwise.compat.slurm.syntax import count
 from slotwise.compat.slurm.variables import add_job_variables, exported_variables
+from slotwise.compat.submitting import drop_mail, mail_targets, task_of
 from slotwise.v1.task_pb2 import Dependency
 
 _KEPT_AS_TAGS = ("comment", "wckey", "qos", "constraint", "gres", "dependency", "cpus-per-task")
@@ -86,11 +85,7 @@ def describe_job(client: Client, spec: TaskSpec, options: Options, remarks: list
         env=env,
         export="none",
     )
-    try:
-        task = to_message(spec)
-    except FieldError as error:
-        field = str(error.path[0])
-        raise InputError(f"{_OPTIONS_BY_FIELD.get(field, field)}: {error}") from None
+    task = task_of(spec, _OPTIONS_BY_FIELD)
     for part, partition in zip(task.slices, partitions if partitions[1:] else (), strict=False):
         part.queue = partition
     add_job_variables(task, options, needs)
@@ -108,8 +103,7 @@ def store_job(client: Client, task: Task, request_id: str, remarks: list[str]) -
         field = (error.field or "").rpartition(".")[2]
         refusing = re.fullmatch(r"task\.slices\[([0-9])\]\.queue", error.field or "")
         if field == "notify" and task.notify:
-            remarks.append(f"no mail is sent: {error.cause}")
-            del task.notify[:], task.notify_on[:]
+            drop_mail(task, error, remarks)
         elif len(task.slices) > 1 and (refusing or field in ("queue", "time_limit")):
             remarks.append(f"one partition is left out: {error.cause}")
             _drop_slice(task, int(refusing[1]) if refusing else 0)

@@ -16,14 +16,16 @@ _STREAMS = "--output --error --input --open-mode --export"
 _HINT_FLAGS = "--verbose --oversubscribe --spread-job --use-min-nodes"
 _HINTS = """--qos --hint --cpu-bind --mem-bind --gpu-bind --cpu-freq --gpu-freq --gres-flags
     --threads-per-core --ntasks-per-core --ntasks-per-socket --cores-per-socket --sockets-per-node
-    --switches --prefer --profile --acctg-freq --time-min --wait-all-nodes --mcs-label"""
+    --switches --prefer --profile --acctg-freq --time-min --wait-all-nodes --mcs-label
+    --accel-bind --extra-node-info"""
 _SHORT = """J:job-name p:partition A:account t:time b:begin N:nodes n:ntasks c:cpus-per-task G:gpus
     L:licenses C:constraint w:nodelist x:exclude d:dependency D:chdir M:clusters m:distribution
-    H:hold Q:quiet O:overcommit q:qos v:verbose s:oversubscribe"""
+    H:hold Q:quiet O:overcommit q:qos v:verbose s:oversubscribe B:extra-node-info"""
 _SHORT_STREAMS = " o:output e:error i:input"
 _OTHER_NAMES = {
     "--tasks-per-node": "--ntasks-per-node",
     "--cpu_bind": "--cpu-bind",
+    "--mem_bind": "--mem-bind",
     "--workdir": "--chdir",
     "--cluster": "--clusters",
 }
@@ -84,6 +86,12 @@ _BY_VARIABLE = {name[2:].upper().replace("-", "_"): name for name in _SET_BY_VAR
     "ERROR": "--error",
     "OPEN_MODE": "--open-mode",
 }
+_FLAGS_BY_VARIABLE = {
+    "EXCLUSIVE": "--exclusive",
+    "REQUEUE": "--requeue",
+    "NO_REQUEUE": "--no-requeue",
+    "WAIT": "--wait",
+}
 
 
 def options_from_variables(syntax: Syntax, prefix: str) -> Options:
@@ -92,6 +100,12 @@ def options_from_variables(syntax: Syntax, prefix: str) -> Options:
         f"{name}={value}"
         for suffix, name in _BY_VARIABLE.items()
         if (value := os.environ.get(prefix + suffix))
+    ]
+    words += [
+        name
+        for suffix, name in _FLAGS_BY_VARIABLE.items()
+        if name in (*syntax.flags, *syntax.optional)
+        and os.environ.get(prefix + suffix, "").lower() not in ("", "0", "no")
     ]
     return syntax.parse(words)[0]
 

@@ -3,12 +3,13 @@
 import os
 import re
 
-from slotwise.client.environment import is_utf8, portable_variables
+from slotwise.client.environment import portable_variables
 from slotwise.common.arrays import parse_array
 from slotwise.compat.options import Options, last, last_given
 from slotwise.compat.slurm.hostlists import compress_counts
 from slotwise.compat.slurm.ids import ELEMENT_NUMBER_TEMPLATE
 from slotwise.compat.slurm.resources import MEMORY_OPTIONS, Needs, read_size
+from slotwise.compat.submitting import storable_variables
 from slotwise.v1.task_pb2 import Task, Template
 
 STEPS_FILE = "SLURM_STEPS_FILE"
@@ -42,10 +43,7 @@ def exported_variables(setting: str, token: str, remarks: list[str]) -> dict[str
             env[name] = value
         elif name in os.environ:
             env[name] = os.environ[name]
-    for name in [name for name, value in env.items() if not is_utf8(name + value)]:
-        remarks.append(f"the variable {name} is not UTF-8, so the job will not have it")
-        del env[name]
-    return env
+    return storable_variables(env, remarks)
 
 
 def add_job_variables(task: Task, options: Options, needs: Needs) -> None:
