@@ -1,5 +1,6 @@
 """Slurm's notations, and the layout of jobs and steps, with no farm."""
 
+import subprocess
 from datetime import datetime
 
 import pytest
@@ -9,7 +10,7 @@ from slotwise.compat.slurm import hostlists, times
 from slotwise.compat.slurm.filenames import batch_template
 from slotwise.compat.slurm.jobs import read_states
 from slotwise.compat.slurm.resources import read_needs
-from slotwise.compat.slurm.sbatch import sbatch
+from slotwise.compat.slurm.sbatch import _before_script, sbatch
 from slotwise.compat.slurm.steps.layout import Node, lay_out, read_request
 from slotwise.compat.slurm.syntax import SBATCH, SRUN, options_from_variables
 
@@ -51,6 +52,22 @@ def test_a_script_with_only_another_schedulers_options_is_refused(offline, tmp_p
     (tmp_path / "job").write_text("#!/bin/sh\n#PBS -l mem=4gb\ntrue\n")
     with pytest.raises(InputError, match="#PBS lines are not supported"):
         sbatch(["job"])
+
+
+@pytest.mark.parametrize(("export", "wanted"), [("", "mine added"), ("NONE", "profile added")])
+def test_the_submitters_variables_outrank_the_profile(tmp_path, export, wanted):
+    (tmp_path / ".bash_profile").write_text("export A=profile B=added")
+    login = _before_script({"--get-user-env": [""], "--export": [export]})
+    env = {"HOME": str(tmp_path), "A": "mine"}
+    output = subprocess.check_output([*login, "/bin/sh", "-c", "echo $A $B"], env=env, text=True)
+    assert output.splitlines()[-1] == wanted
+
+
+def test_a_job_that_exports_nothing_still_finds_srun(tmp_path, monkeypatch):
+    (link := tmp_path / "srun").touch(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    command = [*_before_script({"--export": ["NONE"]}), "/bin/sh", "-c", "command -v srun"]
+    assert subprocess.check_output(command, env={"PATH": "/none"}, text=True) == f"{link}\n"
 
 
 def test_host_lists_go_both_ways():

@@ -1,7 +1,9 @@
 """Job scripts: their lines of options, such as `#BSUB -n 4`, and the task that runs one."""
 
+import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterator, Sequence
 
 from slotwise.common.errors import InputError, naming, quoted
@@ -94,9 +96,15 @@ def script_command(script: str, arguments: Sequence[str] = ()) -> list[str]:
     return [*(named or ["/bin/sh"]), SCRIPT_WORD, *arguments]
 
 
-def login_shell(shell: str) -> list[str]:
-    """Returns the words to put before a command, for that shell's profile to be read first."""
-    return [shell, "-l", "-c", 'exec "$@"', shell]
+def fresh_start(program: str, login_shell: str = "") -> list[str]:
+    """Returns the words to put before the command of a job that lacks the submitter's PATH.
+
+    They read the shell's profile, if one is named, and let the job find the links beside `program`.
+    """
+    link = shutil.which(program)
+    step = f'PATH="$PATH":{shlex.quote(os.path.dirname(os.path.abspath(link)))}; ' if link else ""
+    shell = [login_shell, "-l"] if login_shell else ["/bin/sh"]
+    return [*shell, "-c", f'{step}exec "$@"', shell[0]] if link or login_shell else []
 
 
 def literal(text: str) -> str:

@@ -20,6 +20,7 @@ from slotwise.compat.lsf.submission import (
     read_job,
 )
 from slotwise.compat.options import last, last_given
+from slotwise.compat.scripts import fresh_start
 from slotwise.compat.submitting import drop_mail, mail_targets
 from slotwise.terminal.attached import (
     attend,
@@ -45,6 +46,8 @@ def bsub(words: Sequence[str]) -> int:
         # A login shell makes the job's environment afresh.
         settings = options.get("-env", ["none" if "-L" in options else "all"])
         task.env.update(job_environment(settings, client.connection.token, remarks))
+        if "PATH" not in task.env and "-L" not in options:
+            task.command[:] = [*fresh_start("bsub"), *task.command]
         if condition:
             task.after.extend(dependencies(client, condition))
         _add_scopes(client, task)

@@ -167,7 +167,7 @@ def _with_options(spec: TaskSpec, options: Options, remarks: list[str]) -> TaskS
 def _login_shell(shell: str) -> list[str]:
     if shell and os.path.basename(shell) not in _BOURNE_SHELLS:
         raise InputError(f"-L takes one of {', '.join(_BOURNE_SHELLS)}, not {quoted(shell)}")
-    return scripts.login_shell(shell) if shell else []
+    return scripts.fresh_start("bsub", shell) if shell else []
 
 
 def _name_and_array(text: str) -> tuple[str, str]:

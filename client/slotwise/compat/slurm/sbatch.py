@@ -14,11 +14,16 @@ from slotwise.compat.options import Options, last, last_given, overridden
 from slotwise.compat.slurm.filenames import batch_template
 from slotwise.compat.slurm.submission import describe_job, store_job, tag
 from slotwise.compat.slurm.syntax import SBATCH, appends, options_from_variables
+from slotwise.compat.slurm.variables import exports_all
 from slotwise.terminal.attached import exit_code
 from slotwise.terminal.connect import connect
 
 _REQUEUES_AFTER_A_LOST_NODE = 5
 _SIGNALLED = 128
+# The submitter's variables are set again after the profile, which would replace PATH, say.
+_LOGIN_THAT_ONLY_ADDS = (
+    """exec /bin/bash -l -c '. /dev/fd/9 2>/dev/null; exec "$@" 9<&-' bash "$@" 9< <(export -p)"""
+)
 
 
 def sbatch(words: Sequence[str]) -> int:
@@ -41,7 +46,7 @@ def sbatch(words: Sequence[str]) -> int:
         )
     requeues = last_given(options, "--requeue", "--no-requeue") != "--no-requeue"
     spec = TaskSpec(
-        [*_login_shell(options), *scripts.script_command(script, arguments[1:])],
+        [*_before_script(options), *scripts.script_command(script, arguments[1:])],
         script=script,
         name=name,
         tags=[tag("command", os.path.abspath(path)) for path in arguments[:1]],
@@ -85,8 +90,11 @@ def _check_foreign_lines(script: str, remarks: list[str], *, has_own: bool) -> N
         remarks.append(f"{found[0]} lines are taken as comments")
 
 
-def _login_shell(options: Options) -> list[str]:
-    return scripts.login_shell("/bin/bash") if "--get-user-env" in options else []
+def _before_script(options: Options) -> list[str]:
+    logs_in = "--get-user-env" in options
+    if not exports_all(last(options, "--export")):
+        return scripts.fresh_start("srun", "/bin/bash" if logs_in else "")
+    return ["/bin/bash", "-c", _LOGIN_THAT_ONLY_ADDS, "bash"] if logs_in else []
 
 
 def _array(options: Options) -> str:

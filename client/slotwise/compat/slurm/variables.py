@@ -29,14 +29,18 @@ def describes_a_job(name: str) -> bool:
     return _OF_ONE_JOB.match(name) is not None
 
 
+def exports_all(setting: str) -> bool:
+    return "ALL" in (_EXPORT_ITEM.findall(setting.upper()) or ["ALL"])
+
+
 def exported_variables(setting: str, token: str, remarks: list[str]) -> dict[str, str]:
     """The variables chosen by `ALL`, `NONE`, `ALL,A=1` or `A,B=2`."""
     items = _EXPORT_ITEM.findall(setting) or ["ALL"]
-    exports_all = any(item.upper() == "ALL" for item in items)
+    takes_all = exports_all(setting)
     env = {
         name: value
         for name, value in portable_variables(token).items()
-        if (exports_all or name.startswith("SLURM_")) and not describes_a_job(name)
+        if (takes_all or name.startswith("SLURM_")) and not describes_a_job(name)
     }
     for name, equals, value in (item.partition("=") for item in items):
         if equals:
