@@ -12,7 +12,16 @@ from slotwise.farmfile.load import load_farm
 from slotwise.recording import frames
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
-from slotwise.scheduler.events import FarmApplied, Host, HostSet, Job, JobAdded, JobEnded, Shape
+from slotwise.scheduler.events import (
+    FarmApplied,
+    Host,
+    HostSet,
+    Job,
+    JobAdded,
+    JobEnded,
+    Shape,
+    SharedCountSet,
+)
 from tests.support.simulation import recorded, slotwise
 
 
@@ -97,6 +106,19 @@ def test_an_unchanged_file_makes_no_difference_despite_drains_a_restart_and_an_a
     assert fit["recorded"]["max_wait"] - fit["simulated"]["max_wait"] == 30
     assert "3 of 4 tasks" in report.page["fit"] and "loose match" in report.page["fit"]
     assert fit["verdict"] in report.text
+
+
+def test_the_change_names_the_followed_counts_that_a_new_count_replaces(what_if):
+    farm = "resources: {vcs: {shared: 20}, verdi: {shared: 5}}"
+    pool = Pool(a=1)
+    pool.at(1, FarmApplied(load_farm(farm)), add("1"))
+    pool.at(2, SharedCountSet("vcs", 12), SharedCountSet("verdi", 3))
+    pool.at(3, SharedCountSet("vcs", 9), JobEnded("1"))
+
+    assert what_if(pool.recording(), farm.replace("20", "21")).changed["change"] == [
+        "~ resources.vcs.shared: 20 -> 21",
+        "- what `licences set` or `follow` made the count of vcs: 9 to 12",
+    ]
 
 
 SHARED_HOST = """

@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -93,12 +94,33 @@ def _hosts(workload: Workload) -> dict[str, Host]:
 def _describe(workload: Workload, change: WhatIf) -> list[str]:
     hosts = _hosts(workload)
     lines = diff_farms(_farms(workload)[-1], change.farm) if change.farm else []
+    lines += _dropped_counts(workload, change.farm) if change.farm else []
     for name, count in (_read_addition(text, hosts) for text in change.add_hosts):
         lines.append(f"+ {counted(count, 'host')} like {name}")
     removed = {name for pattern in change.remove_hosts for name in _matching(pattern, hosts)}
     if removed:
         lines.append(f"- {counted(len(removed), 'host')}: {listed(sorted(removed))}")
     return lines
+
+
+def _dropped_counts(workload: Workload, farm: Farm) -> list[str]:
+    """The unchanged farm may have had other counts than its file's, which a diff would hide."""
+    last = _farms(workload)[-1]
+    counts = defaultdict(set, {name: {n} for name, n in workload.start.shared_counts.items()})
+    for _, event in workload.changes:
+        if isinstance(event, SharedCountSet):
+            counts[event.resource].add(event.count)
+    lines = []
+    for name, seen in sorted(counts.items()):
+        if last.is_shared(name) and not _keeps_counts(name, last, farm):
+            span = " to ".join(f"{count:,}" for count in sorted({min(seen), max(seen)}))
+            lines.append(f"- what `licences set` or `follow` made the count of {name}: {span}")
+    return lines
+
+
+def _keeps_counts(resource: str, last: Farm, farm: Farm) -> bool:
+    """A count that was set by hand still is, unless the new file changes it."""
+    return farm.is_shared(resource) and farm.resources[resource] == last.resources.get(resource)
 
 
 def _alter(workload: Workload, change: WhatIf) -> Workload:
@@ -168,13 +190,9 @@ def _with_farm(workload: Workload, farm: Farm) -> Workload:
         raise InputError(f"the new farm file has no place for {homeless}")
     last = _farms(workload)[-1]
 
-    def follows_recording(resource: str) -> bool:
-        """A count that was set by hand still is, unless the new file changes it."""
-        return farm.is_shared(resource) and farm.resources[resource] == last.resources.get(resource)
-
     def keeps(event: Event) -> bool:
         if isinstance(event, SharedCountSet):
-            return follows_recording(event.resource)
+            return _keeps_counts(event.resource, last, farm)
         if isinstance(event, QueueStopped | QueueResumed):
             return event.queue in farm.queues
         return not isinstance(event, FarmApplied)
@@ -185,7 +203,7 @@ def _with_farm(workload: Workload, farm: Farm) -> Workload:
         farm=farm,
         stopped_queues=tuple(queue for queue in start.stopped_queues if queue in farm.queues),
         shared_counts={
-            name: n for name, n in start.shared_counts.items() if follows_recording(name)
+            name: n for name, n in start.shared_counts.items() if _keeps_counts(name, last, farm)
         },
     )
     return replace(
