@@ -56,7 +56,8 @@ class Webhook(Receiver):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                self.send_response(receive(body | {"path": self.path}) or 204)
+                body |= {"path": self.path, "authorization": self.headers["Authorization"]}
+                self.send_response(receive(body) or 204)
                 self.send_header("Location", "/elsewhere")
                 self.end_headers()
 

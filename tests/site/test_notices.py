@@ -2,8 +2,10 @@ import pytest
 
 from slotwise.client import SlotwiseError, TaskSpec
 from slotwise.common.errors import InputError
+from slotwise.dispatch.notices import webhook
 from slotwise.farmfile.load import load_farm
 from slotwise.v1.admin_pb2 import ListChannelsRequest, RetryDeadLetterRequest
+from slotwise.v1.stored_pb2 import Notice
 from tests.support.waiting import wait_until
 
 
@@ -118,6 +120,14 @@ def test_a_refusal_is_transient_ignored_or_fatal(farm, ann, request, channel, re
         retried = farm.client().admin.RetryDeadLetter(RetryDeadLetterRequest(id=number))
         until_sent(farm)
         assert (retried.new_task_id, len(receiver.accepted)) == ("", 1)
+
+
+def test_a_password_in_a_webhooks_url_is_sent_as_basic_authentication(chat, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    for account, header in [("", None), ("ann:p%40ss@", "Basic YW5uOnBAc3M=")]:
+        webhook.post(chat.url.replace("//", f"//{account}"), Notice(id="1"), 60)
+        posted = chat.accepted.pop()
+        assert (posted["path"], posted["authorization"]) == ("/hook-secret", header)
 
 
 def test_a_channel_that_does_not_answer_delays_nothing_else(farm, ann, slow, chat):

@@ -1,8 +1,10 @@
 """Posting a notice as JSON."""
 
+import base64
 import json
 import urllib.request
 from http import HTTPStatus
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from slotwise.dispatch.notices.wording import facts, headline
 from slotwise.pushqueue.outcomes import DONE, Outcome, Verdict
@@ -23,6 +25,13 @@ def post(url: str, notice: Notice, timeout_seconds: float) -> Verdict:
     event = "begin" if notice.state == "RUNNING" else "end"
     body = {"id": notice.id, "event": event, "text": headline(notice), "task": facts(notice)}
     headers = {"Content-Type": "application/json", "Idempotency-Key": notice.id}
+    place = urlsplit(url)
+    account, _, host = place.netloc.rpartition("@")
+    if account:
+        # urllib would look the password up as part of the host's name.
+        pair = unquote_to_bytes(f"{place.username}:{place.password or ''}")
+        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+        url = place._replace(netloc=host).geturl()
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     # This opener follows no redirect, so a notice goes only where the operator said.
     opener = urllib.request.OpenerDirector()
