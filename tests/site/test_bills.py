@@ -9,7 +9,9 @@ from itertools import pairwise
 
 import pytest
 
+from slotwise.cli.commands.usage import _request
 from slotwise.client import SlotwiseError, TaskSpec
+from slotwise.common.errors import InputError
 from slotwise.common.ids import INDEX_BITS
 from slotwise.common.times import to_timestamp
 from slotwise.tasks.store.rates import Rates, rates_of
@@ -196,3 +198,17 @@ def test_what_is_reserved_but_not_used_is_idle():
 def test_a_bad_request_is_refused(farm, fields, complaint):
     with pytest.raises(SlotwiseError, match=complaint):
         farm.client().admin.GetUsage(GetUsageRequest(**fields))
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "complaint"),
+    [
+        ("0", None, "--since: it must be above zero"),
+        ("2026", None, "--since: '2026' could be a date or seconds"),
+        ("2020-01-01", "202612", "--until: '202612' could be a date or seconds"),
+        ("30d", "2020-01-01", "--until must be after --since, which is '30d'"),
+    ],
+)
+def test_a_period_that_would_be_misread_is_refused(since, until, complaint):
+    with pytest.raises(InputError, match=complaint):
+        _request(["user"], since, until)

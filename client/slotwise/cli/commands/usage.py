@@ -1,6 +1,7 @@
 """`slotwise usage`."""
 
 import csv
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -69,6 +70,8 @@ def _request(groups: Sequence[str], since: str, until: str | None) -> GetUsageRe
     request = GetUsageRequest(by=groups)
     with naming("--since"):
         start = _parse_when(since)
+        if not start:
+            raise InputError("it must be above zero; for all use so far, give 1970-01-02")
     if isinstance(start, timedelta):
         request.since.CopyFrom(to_duration(start.total_seconds()))
     else:
@@ -76,13 +79,18 @@ def _request(groups: Sequence[str], since: str, until: str | None) -> GetUsageRe
     if until is not None:
         with naming("--until"):
             end = _parse_when(until)
-        end = datetime.now(UTC) - end if isinstance(end, timedelta) else end
+        now = datetime.now(UTC)
+        end = now - end if isinstance(end, timedelta) else end
+        if end <= (now - start if isinstance(start, timedelta) else start):
+            raise InputError(f"--until must be after --since, which is {quoted(since)}")
         request.end_time.CopyFrom(to_timestamp(end))
     return request
 
 
 def _parse_when(text: str) -> datetime | timedelta:
     """A date or time, which is local unless it has a zone; or how long ago."""
+    if re.fullmatch(r"20[0-9]{2}(0[1-9]|1[0-2])?", text.strip()):
+        raise InputError(f"{quoted(text)} could be a date or seconds; write 2026-12-01 or 7d")
     # Dates come first, or 20261201 would be a number of seconds.
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text.strip().upper()).astimezone()
