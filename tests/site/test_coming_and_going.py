@@ -1,5 +1,7 @@
 """A pool that grows from no bots and shrinks back, as an autoscaler would have it."""
 
+import json
+
 from slotwise.client.specs import TaskSpec
 from slotwise.v1.pools_pb2 import ApplyFarmRequest
 from tests.support.waiting import wait_until
@@ -36,7 +38,7 @@ def test_demand_brings_a_bot_that_works_leaves_and_is_removed(make_farm, tmp_pat
     wait_until(lambda: (gauge("pool_used", "gpu"), gauge("unmet_demand", "slots")) == (2, 0))
     assert (gauge("pool_capacity", "gpu"), gauge("pool_capacity", "vcs")) == (4, 2)
     assert "is not offline" in farm.cli("bots", "remove", "cloud-1", check=False).stderr
-    assert farm.json("bots", "remove", "cloud-*") == {"removed": []}
+    assert json.loads(farm.cli("bots", "--json", "remove", "cloud-*").stdout) == {"removed": []}
 
     (tmp_path / "go").touch()
     client.wait_all([licensed, fails])
