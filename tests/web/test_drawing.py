@@ -3,9 +3,11 @@ from datetime import UTC, datetime
 
 from slotwise.common.times import to_timestamp
 from slotwise.v1.admin_pb2 import Usage
+from slotwise.v1.task_pb2 import Attempt
 from slotwise.web.history import draw_history
 from slotwise.web.store import Link, Point
 from slotwise.web.usage_page import Idler, most_idle, stack_bars
+from slotwise.web.wording import hosts, with_code
 from slotwise.web.workflow import lay_out
 
 
@@ -46,3 +48,15 @@ def test_a_days_column_stacks_the_large_groups_and_sums_the_rest():
 def test_only_those_who_leave_much_unused_are_named():
     users = [("thrifty", 1000, 100), ("tiny", 0.5, 0.5), ("some", 10, 6), ("most", 200, 190)]
     assert [one.user for one in most_idle(Idler(*user) for user in users)] == ["most", "some"]
+
+
+def test_a_gang_is_on_all_of_its_hosts():
+    assert hosts(Attempt(bot="a", allocation={"hosts": [{"host": "a"}, {"host": "b"}]})) == [
+        "a",
+        "b",
+    ]
+    assert hosts(Attempt(bot="a")) == ["a"]
+
+
+def test_a_command_in_a_warning_is_code_and_the_rest_stays_text():
+    assert with_code("\x1b[1m<i>: see `ls <b>`, `") == "&lt;i&gt;: see <code>ls &lt;b&gt;</code>, `"

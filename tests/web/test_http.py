@@ -136,6 +136,20 @@ def test_a_share_of_a_gpu_is_shown_as_it_is(site):
     client.wait(client.cancel(task).id)
 
 
+def test_undrain_says_that_it_drops_planned_maintenance(site):
+    def post(action, **form):
+        return fetch(site.dashboard, f"/bots/{action}?bot=bot1", site.admin_token, form=form).json()
+
+    post("maintenance", start="2099-05-17T14:05", length="4h")
+    post("drain")
+    page = fetch(site.dashboard, "/bots", site.admin_token).text
+    told = post("undrain")["message"]
+
+    assert "Undrain and drop maintenance" in page
+    assert told == "bot1 takes work again. Dropped its 1 maintenance window."
+    assert post("undrain")["message"] == "bot1 takes work again."
+
+
 def test_a_retry_whose_answer_was_lost_is_not_made_again(site):
     client = site.client()
     task = client.cancel(client.submit(TaskSpec(["true"], hold=True)))

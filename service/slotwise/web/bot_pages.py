@@ -101,8 +101,15 @@ async def drain(visit: Visit) -> Response:
 
 
 async def undrain(visit: Visit) -> Response:
-    request = pools_pb2.UndrainBotRequest(pool=visit.pool, bot=visit.text("bot"))
-    return done(_after_undrain(await visit.call(visit.pools.undrain_bot, request)))
+    visit.require(visit.pools.undrain_bot)
+    name = visit.text("bot")
+    listing = pools_pb2.ListBotsRequest(pool=visit.pool, name=name, page_size=1)
+    before = (await visit.call(visit.pools.list_bots, listing)).bots
+    request = pools_pb2.UndrainBotRequest(pool=visit.pool, bot=name)
+    message = _after_undrain(await visit.call(visit.pools.undrain_bot, request))
+    if windows := sum(len(bot.windows) for bot in before):
+        message += f" Dropped its {counted(windows, 'maintenance window')}."
+    return done(message)
 
 
 async def plan_maintenance(visit: Visit) -> Response:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
+from markupsafe import Markup
 
 from slotwise.common.amounts import amount_of, amounts_of
 from slotwise.common.notices import notices_of
@@ -16,6 +17,7 @@ from slotwise.common.suspension import element_counts, shown_state
 from slotwise.common.units import format_amount, format_duration
 from slotwise.v1.pools_pb2 import Bot
 from slotwise.v1.task_pb2 import Attempt, Task
+from slotwise.web.terminal import plain
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATES_BY_TONE = {
@@ -85,6 +87,18 @@ def run_time(run: Task | Attempt) -> str:
     return until(last.start_time, last.end_time)
 
 
+def hosts(attempt: Attempt) -> list[str]:
+    return [share.host for share in attempt.allocation.hosts] or [attempt.bot]
+
+
+def with_code(text: str) -> Markup:
+    """A message for a terminal, with what it has in backticks set as code."""
+    return Markup("").join(
+        Markup("<code>{}</code>").format(piece) if at % 2 else piece
+        for at, piece in enumerate(re.split("`([^`]+)`", plain(text)))
+    )
+
+
 def detail(task: Task) -> str:
     """The most useful detail to show beside the state."""
     if task.array_counts:
@@ -108,7 +122,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for functions in (
             (state, words, detail, shell, is_array, task_path, amount_of, amounts_of),
-            (count, counted, hours, amount, duration, until, ago, run_time),
+            (count, counted, hours, amount, duration, until, ago, run_time, hosts, with_code),
         )
         for function in functions
     },
