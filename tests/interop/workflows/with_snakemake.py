@@ -29,7 +29,7 @@ with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=st
     wait_until(has_failed_and_started)
     # It reports the failure from inside a poll, during which it would cancel nothing. The end of a
     # poll leaves no trace to wait for, and the next one is many seconds away.
-    time.sleep(3)
+    time.sleep(6)
     snakemake.send_signal(signal.SIGINT)
 print(log.read_text())
 assert snakemake.returncode != 0
