@@ -39,6 +39,7 @@ REACHES = {
     "signal the bot": 'kill -0 "$BOT"',
     "read the outbox": 'ls "$WORK"/*/outbox',
     "read the bot's home": 'cat "$BOT_HOME/token"',
+    "read the bot's variables": 'grep -aq "AWS_SECRET_ACCESS_KE[Y]=bot" /proc/[0-9]*/environ',
     "write the bot's code": 'test -w "$CODE"',
     "write the bot's Python": 'test -w "$PYTHON_FOLDER"',
 }
@@ -66,7 +67,7 @@ class Place:
             name=self.name,
             accounts=options,
             prefix=with_rights(rights) if rights else (),
-            env={"HOME": str(self.home)},
+            env={"HOME": str(self.home), "AWS_SECRET_ACCESS_KEY": "bot"},
         )
 
     def client(self, user):
@@ -185,7 +186,7 @@ async def test_a_sandbox_says_what_it_hides_and_keeps_nothing_in_memory(open_fol
     monkeypatch.setenv("SSH_AUTH_SOCK", "/agent")
     monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
     monkeypatch.setenv("LICENCE_SERVER", "passed")
-    async with open_host(open_folder / "work", trusted=()) as host:
+    async with open_host(open_folder / "work", trusted=(), pass_env=("*",)) as host:
         script = 'echo "$HOME" $SSH_AUTH_SOCK $XDG_CACHE_HOME $LICENCE_SERVER | tee /dev/shm/left'
         ran = await host.run(
             sh(script), user="guest", submit_dir="/var/tmp", stdout_file={"path": "/tmp/log"}
@@ -199,6 +200,17 @@ async def test_a_sandbox_says_what_it_hides_and_keeps_nothing_in_memory(open_fol
         # A task may submit tasks from a folder of its own.
         ran = await host.run(sh("pwd; ls /dev/shm"), user="guest", submit_dir=home)
         assert (ran.stdout.decode().split(), ran.result.notices) == ([home], [])
+
+
+async def test_only_the_trusted_get_all_of_the_bots_variables(open_folder, monkeypatch):
+    names = ["AWS_SECRET_ACCESS_KEY", "JAVA_HOME", "CDS_LICENSE_FILE", "SITE_A", "SITE_KEY"]
+    for name in names:
+        monkeypatch.setenv(name, name)
+    command = sh("echo $" + " $".join(names))
+    options = {"pass_env": ("SITE_*", "!SITE_KEY")}
+    for user, trusted, expected in (("ann", ("ann",), names[:4]), ("guest", (), names[1:4])):
+        async with open_host(open_folder / user, trusted=trusted, **options) as host:
+            assert (await host.run(command, user=user)).stdout.decode().split() == expected
 
 
 @needs_namespaces

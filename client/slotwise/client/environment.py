@@ -5,15 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from slotwise.common.launchers import OF_ONE_ATTEMPT
-from slotwise.common.logins import OF_A_LOGIN
-
-# docs/tasks.md lists these.
-_CHOOSING = (
-    *("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "PERL5LIB"),
-    *("JAVA_HOME", "CLASSPATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH"),
-    *("PKG_CONFIG_PATH", "TZ", "LANG", "LANGUAGE", "LC_ALL", "LC_COLLATE", "LC_CTYPE"),
-    *("LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
-)
+from slotwise.common.variables import CHOOSING, OF_A_LOGIN
 
 _OF_THE_ACCOUNT = ("HOME", "USER", "LOGNAME")
 _OF_THE_HOST = frozenset(
@@ -28,7 +20,7 @@ _LOCAL_DISPLAYS = (":", "/", "unix:", "localhost:", "127.0.0.1:")
 
 def choosing_variables() -> dict[str, str]:
     """Returns the variables that choose programs and language."""
-    found = ((name, os.environ.get(name)) for name in _CHOOSING)
+    found = ((name, os.environ.get(name)) for name in CHOOSING)
     return {name: value for name, value in found if value is not None and is_utf8(value)}
 
 

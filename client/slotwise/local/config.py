@@ -149,7 +149,9 @@ def _for_the_bot(shell: dict[str, str]) -> dict[str, str]:
     }
     account = pwd.getpwuid(os.geteuid())
     return needed | {
-        "SLOTWISE_WITHHOLD": " ".join(one for one in needed if not one.startswith("SLOTWISE_")),
+        "SLOTWISE_PASS_ENV": " ".join(
+            f"!{one}" for one in needed if not one.startswith("SLOTWISE_")
+        ),
         "HOME": shell.get("HOME", account.pw_dir),
         "USER": account.pw_name,
         "LOGNAME": account.pw_name,

@@ -35,5 +35,5 @@ class BotSettings:
     work_dir: Path | None = None
     exit_when_idle: float | None = None
     """The seconds with no work after which it leaves the farm."""
-    withheld: frozenset[str] = frozenset()
-    """The names of variables that the bot needs for itself, and that commands do not get."""
+    pass_env: tuple[str, ...] = ()
+    """Globs for more of its variables that commands get. One that starts with `!` withholds."""

@@ -103,7 +103,7 @@ def bot(
         account_ids=account_ids,
         work_dir=work_dir,
         exit_when_idle=idle_seconds,
-        withheld=frozenset(os.environ.get("SLOTWISE_WITHHOLD", "").replace(",", " ").split()),
+        pass_env=tuple(os.environ.get("SLOTWISE_PASS_ENV", "").replace(",", " ").split()),
     )
     run_role("bot", lambda stop: serve(settings, stop))
 

@@ -104,8 +104,11 @@ class Keeper:
             CommandDirectory(request, task),
             OutputStreams(request.stream_paths, task),
         )
-        world = CommandWorld(request, task, self._settings)
-        driver = choose_driver(task, self._settings)
+        settings = self._settings
+        if request.is_trusted:
+            settings = settings._replace(command_env=settings.trusted_env)
+        world = CommandWorld(request, task, settings)
+        driver = choose_driver(task, settings)
 
         def spawn(process: ProcessSpec) -> int:
             with world.spawning():

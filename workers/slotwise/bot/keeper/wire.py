@@ -44,7 +44,9 @@ class KeeperSettings(NamedTuple):
     max_open_files: int
     task_defaults: dict[str, Any]
     command_env: dict[str, str]
-    """The variables that every command starts from."""
+    """The variables that a command starts from."""
+    trusted_env: dict[str, str]
+    """Those that a trusted submitter's command starts from instead."""
     tls_ca: bytes
     """The certificate that the bot checks the farm against, if it has one."""
     mark: int = 0
@@ -70,6 +72,7 @@ class RunCommand(NamedTuple):
     env: dict[str, str]
     user: User
     may_be_root: bool
+    is_trusted: bool
     cwd: str
     makes_cwd: bool
     scratch_dir: str

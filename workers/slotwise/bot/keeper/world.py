@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper.identity import Identity, acting_as
-from slotwise.common.logins import OF_A_LOGIN
+from slotwise.common.variables import OF_A_LOGIN
 
 if TYPE_CHECKING:
     from slotwise.v1.task_pb2 import Task

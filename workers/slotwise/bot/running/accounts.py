@@ -104,6 +104,10 @@ class HostAccounts:
             self._by_submitter[submitter] = self._make(submitter)
         return self._by_submitter[submitter]
 
+    def trusts(self, submitter: str) -> bool:
+        shares_account = self._settings.user != SUBMITTER
+        return shares_account and not self._trusted.isdisjoint((submitter, EVERYONE))
+
     def hides(self, path: str, submitter: str) -> bool:
         """Whether what the host has at that path is missing from the submitter's sandbox."""
         if not (self._plan and (sandbox := self.of(submitter).sandbox)):

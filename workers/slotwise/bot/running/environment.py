@@ -2,6 +2,7 @@
 
 import os
 import sys
+from fnmatch import fnmatchcase
 
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.keeper.wire import TemporaryFile
@@ -12,9 +13,19 @@ from slotwise.bot.settings import BotSettings
 from slotwise.common.command_tokens import command_token
 from slotwise.common.ids import parse_task_id
 from slotwise.common.scripts import SCRIPT_VARIABLE
+from slotwise.common.variables import CHOOSING
 
 _CREDENTIALS = frozenset({"PGPASSWORD", "PGPASSFILE", "CREDENTIALS_DIRECTORY"})
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
+# Globs for the variables that describe a host, and hold no secret. docs/bots.md lists them.
+_FOR_EVERYONE = (
+    *CHOOSING,
+    *("HOME", "USER", "LOGNAME", "SHELL", "SLOTWISE_HOME", "MODULEPATH", "MODULESHOME"),
+    *("*_LICENSE_FILE", "*_LICENSE_SERVER", "RLM_LICENSE", "LSHOST", "LSFORCEHOST"),
+    *("CUDA_HOME", "CUDA_PATH", "CUDA_DEVICE_ORDER", "CUDA_MPS_*", "NCCL_*", "ROCM_PATH"),
+    *("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "CONTAINERS_REGISTRIES_CONF"),
+)
 
 
 def keeper_environment(token: str) -> dict[str, str]:
@@ -28,15 +39,24 @@ def keeper_environment(token: str) -> dict[str, str]:
     }
 
 
-def inherited_environment(settings: BotSettings) -> dict[str, str]:
-    """What every command of this bot starts from."""
+def inherited_environment(settings: BotSettings, *, trusted: bool) -> dict[str, str]:
+    """What commands start from. Any variable may hold a secret, so only the trusted get all."""
+    globs = (*(("*",) if trusted else _FOR_EVERYONE), *settings.pass_env)
     own = keeper_environment(settings.token)
     return {
         "PATH": f"{_USUAL_PATH}:{os.path.dirname(sys.executable)}",
-        **{name: value for name, value in own.items() if name not in settings.withheld},
+        **{name: value for name, value in own.items() if _is_passed(name, globs)},
         "SLOTWISE_SERVER": settings.server,
         "SLOTWISE_POOL": settings.pool,
     }
+
+
+def _is_passed(name: str, globs: tuple[str, ...]) -> bool:
+    """The last glob that matches decides."""
+    for glob in reversed(globs):
+        if fnmatchcase(name, glob.removeprefix("!")):
+            return not glob.startswith("!")
+    return False
 
 
 def task_environment(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[str, str]:

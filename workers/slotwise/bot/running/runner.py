@@ -239,6 +239,7 @@ class CommandRunner:
             env=account.env | task_environment(attempt, facts),
             user=account.user,
             may_be_root=self._may_be_root,
+            is_trusted=self.accounts.trusts(task.user),
             cwd=cwd or ("" if needs_scratch else task.submit_dir),
             makes_cwd=task.make_cwd and bool(task.cwd),
             scratch_dir=scratch_dir,

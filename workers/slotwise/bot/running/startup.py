@@ -63,7 +63,8 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
             task_defaults(),
             outbox=str(work_dir.outbox.path),
             container_runtimes=find_runtimes(settings),
-            command_env=inherited_environment(settings),
+            command_env=inherited_environment(settings, trusted=False),
+            trusted_env=inherited_environment(settings, trusted=True),
             tls_ca=settings.tls_ca.read_bytes() if settings.tls_ca else b"",
         )
         guard = ShortageGuard()
