@@ -71,10 +71,11 @@ def source_of(client, task_id):
 
 
 def outlasts_retention(farm, number):
-    old, query = "now() - interval '9 days'", retention.DELETE_TASKS
+    old, lock = "now() - interval '9 days'", retention.LOCK_OLD_TASKS
     farm.sql(f"UPDATE task SET created_at = {old} WHERE id = %s", number)
     farm.sql(f"UPDATE task_result SET ended_at = {old} WHERE key >> 25 = %s", number)
-    farm.sql(query.sql, *query.bind({"seconds": 8 * 86400, "after": number - 1}))
+    ((_, due),) = farm.sql(lock.sql, *lock.bind({"seconds": 8 * 86400, "after": number - 1}))
+    farm.sql(retention.DELETE_TASKS.sql, due)
     return bool(farm.sql("SELECT id FROM task WHERE id = %s", number))
 
 

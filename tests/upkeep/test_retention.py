@@ -1,5 +1,7 @@
+import asyncio
 import hashlib
 from itertools import pairwise
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -7,8 +9,9 @@ import pytest
 from slotwise.common.ids import parse_task_id
 from slotwise.db.bulk import integers
 from slotwise.dispatch import retention
+from slotwise.tasks.store import reuse
 from slotwise.tasks.store.invariants import check
-from slotwise.tasks.store.retention import DELETE_TASKS, PURGE, PURGE_ROWS
+from slotwise.tasks.store.retention import LOCK_OLD_TASKS, PURGE, PURGE_ROWS
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Dependency, OutputChunk
 from tests.support.queueing import rows_read
@@ -122,6 +125,19 @@ async def test_a_dependant_admitted_just_as_its_task_was_deleted_does_not_wait_f
     assert await pipeline.state(dependant) == "SKIPPED"
 
 
+async def test_a_task_that_is_being_reused_is_passed_over(pipeline):
+    database = pipeline.database
+    source, _ = [await run(pipeline, await pipeline.submit()) for _ in range(2)]
+    await database.run("INSERT INTO reuse VALUES (%s::bigint, 'same')", parse_task_id(source))
+    await let_days_pass(database, 100)
+
+    async with database.transaction() as reusing:
+        assert await reuse.find_successes(SimpleNamespace(connection=reusing), ["same"])
+        await asyncio.wait_for(one_pass(database), 60)
+
+    assert await kept(database) == [source]
+
+
 async def test_a_big_array_goes_in_small_steps_with_the_invariants_holding(pipeline):
     database = pipeline.database
     array = await pipeline.submit(array=f"1-{2 * PURGE_ROWS + 100}")
@@ -141,7 +157,7 @@ async def test_a_big_array_goes_in_small_steps_with_the_invariants_holding(pipel
 
 
 async def test_no_step_reads_much_more_than_it_may_delete(database):
-    statements = [(DELETE_TASKS.sql, 90.0 * DAY, 0)]
+    statements = [(LOCK_OLD_TASKS.sql, 90.0 * DAY, 0)]
     statements += [(query.sql, integers([1, 2])) for query in PURGE.values()]
     await database.run("ANALYZE")
     for statement in statements:

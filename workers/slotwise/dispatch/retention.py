@@ -4,6 +4,7 @@ from functools import partial
 
 from slotwise.blobs import upkeep
 from slotwise.blobs.content import BlobStore
+from slotwise.db.bulk import integers
 from slotwise.db.database import Database
 from slotwise.pushqueue.store.dead_letters import delete_old_letters
 from slotwise.server.chores import Chore, Progress
@@ -46,7 +47,11 @@ async def delete_tasks(database: Database, retention_seconds: float, after_id: i
         return Progress(after_id, _STEP_REST_SECONDS)
     if await deletion.release_listed_files(database):
         return Progress(after_id, _STEP_REST_SECONDS)
-    (last_id,) = await database.fetch(sql.DELETE_TASKS, seconds=seconds, after=after_id)
+    async with database.transaction() as connection:
+        found = await connection.fetch(sql.LOCK_OLD_TASKS, seconds=seconds, after=after_id)
+        last_id, locked = found[0]
+        if locked:
+            await connection.execute(sql.DELETE_TASKS, ids=integers(locked))
     return Progress(last_id, _STEP_REST_SECONDS) if last_id else Progress(0, _PASS_REST_SECONDS)
 
 

@@ -18,6 +18,13 @@ class StoredFile(NamedTuple):
     is_unused: bool
 
 
+class OldTasks(NamedTuple):
+    last_id: int
+    """The last old task on the page, or 0 if it has none."""
+    locked: list[int]
+    """Those that also ended long enough ago."""
+
+
 def _keys_of(task_id: str) -> str:
     return f"BETWEEN {task_id} << {INDEX_BITS} AND ({task_id} << {INDEX_BITS}) + {INDEX_MASK}"
 
@@ -64,10 +71,10 @@ SELECT task_key FROM dependant
 """,
 )
 
-# Ids rise with time, so a pass is over at the first page that has no old task. A task stays for
-# as long as those that reused its result, since it holds their output.
-DELETE_TASKS = Query(
-    int,
+# Ids rise with time, so a pass is over at the first page that has no old task. A task that is being
+# reused just now is locked already, and waits for the next pass.
+LOCK_OLD_TASKS = Query(
+    OldTasks,
     f"""
 WITH cutoff AS (SELECT {_CUTOFF} AS time),
 old AS (
@@ -75,17 +82,27 @@ old AS (
         SELECT id, created_at FROM task WHERE id > %(after)s::bigint ORDER BY id LIMIT {PAGE_SIZE}
     ) AS page WHERE created_at < (SELECT time FROM cutoff)
 ),
-doomed AS (
+due AS (
     SELECT id FROM old
     WHERE (SELECT ended_at FROM task_result WHERE key = id << {INDEX_BITS})
-            < (SELECT time FROM cutoff)
-        AND ({_UNFINISHED_DEPENDANT}) IS NULL
+        < (SELECT time FROM cutoff)
+)
+SELECT coalesce(max(id), 0) AS last_id, ARRAY(
+    SELECT id FROM task WHERE id = ANY(ARRAY(SELECT id FROM due)) FOR UPDATE SKIP LOCKED) AS locked
+FROM old
+""",
+)
+# A task stays for as long as those that reused its result, since it holds their output. This is a
+# statement of its own so that it sees every reuse that was committed before the locks were taken.
+DELETE_TASKS = Statement(f"""
+WITH doomed AS (
+    SELECT id FROM unnest(%(ids)s::bigint[]) AS id
+    WHERE ({_UNFINISHED_DEPENDANT}) IS NULL
         AND (SELECT true FROM reuse WHERE source_key {_KEYS} LIMIT 1) IS NULL
 ),
 {_DELETE_DOOMED}
-SELECT coalesce(max(id), 0) FROM old
-""",
-)
+SELECT id FROM tasks
+""")
 
 # Attempts go before output, as a late result may add output for as long as its attempt exists.
 _LEFTOVERS = {
