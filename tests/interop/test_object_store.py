@@ -179,6 +179,21 @@ def test_check_finds_a_missing_object(stored):
             stored.client.read_output(task_id)
 
 
+@pytest.mark.parametrize("name", ["big", "small"])
+def test_a_lost_file_is_mended_by_uploading_it_again(stored, name):
+    stored.check_whole(stored.submit())
+    sha256 = hashlib.sha256((stored.folder / name).read_bytes()).hexdigest()
+    query = "SELECT object::text FROM file_chunk JOIN upload ON id = upload_id WHERE sha256 = %s"
+    stored.farm.cli("move-to-store")
+    lost = stored.farm.sql(query, sha256)[0][0]
+    stored.bucket.delete(next(path for path in stored.objects() if lost in path))
+    assert stored.violations() == [f"the file {sha256}: the object {lost} is missing"]
+
+    stored.check_whole(stored.submit())
+
+    assert stored.violations() == []
+
+
 async def test_orphans_are_swept_and_retention_removes_objects(stored, monkeypatch):
     for name, value in stored.settings.items():
         monkeypatch.setenv(name, value)

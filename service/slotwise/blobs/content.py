@@ -170,6 +170,10 @@ class BlobStore:
             objects=[chunk.object for chunk in staged.values()],
         )
 
+    async def drop_lost(self, connection: SqlConnection, hashes: Collection[str]) -> list[str]:
+        """Drops what is left of those files that have lost an object, and returns their hashes."""
+        return await connection.fetch(sql.DROP_LOST, hashes=list(hashes))
+
     async def read_small_files(self, hashes: Collection[str]) -> dict[str, bytes]:
         """The content of each file of one chunk. One that is empty or deleted may be left out."""
         return await self._read_chunks(hashes, 0)

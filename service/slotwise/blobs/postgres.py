@@ -127,6 +127,17 @@ DROP_UPLOAD = _drop_upload("id = %(id)s")
 DROP_ONE_ABANDONED = _drop_upload(f"""id = (
     SELECT id FROM upload WHERE sha256 IS NULL AND written_at < now() - interval '{ABANDONED_AFTER}'
     LIMIT 1 FOR UPDATE SKIP LOCKED)""")
+# A file that has lost an object is marked by the time of its upload, which has no other use once
+# it is published. Its rows stay, so putting the object back mends it too.
+LOST = "written_at = 'epoch'"
+MARK_LOST = Statement("""UPDATE upload SET written_at = 'epoch' WHERE sha256 IS NOT NULL
+    AND id = ANY(ARRAY(SELECT upload_id FROM file_chunk WHERE object = %(name)s::uuid))""")
+DROP_LOST = Query(
+    str,
+    f"""WITH deleted AS (
+        DELETE FROM upload WHERE sha256 = ANY(%(hashes)b::text[]) AND {LOST} RETURNING id, sha256),
+    objects AS ({drop_objects_sql("SELECT id FROM deleted")}) SELECT sha256 FROM deleted""",
+)
 READ_CHUNKS = Query(
     ChunkRow,
     """

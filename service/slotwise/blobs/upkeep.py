@@ -47,10 +47,15 @@ async def sweep_orphans(blobs: BlobStore, after: str) -> str | None:
 
 
 async def check(blobs: BlobStore) -> dict[str, list[str]]:
-    """The first violations of the invariant about objects, by its name."""
+    """The first violations of the invariant about objects, by its name.
+
+    It marks each damaged file as lost, so that the next upload of that content replaces it.
+    """
     violations = []
     try:
         async for use in _missing(blobs):
+            if use.sha256:
+                await blobs.database.execute(sql.MARK_LOST, name=use.object)
             whose = f"the output of task {format_task_id(use.key)}" if use.key else None
             whose = whose or (f"the file {use.sha256}" if use.sha256 else "an upload")
             violations.append(f"{whose}: the object {use.object} is missing")

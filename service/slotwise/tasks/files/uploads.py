@@ -20,7 +20,7 @@ _WRONG_HASH = "the content has another hash; did the file change meanwhile?"
 
 
 async def find_missing(store: TaskStore, hashes: Sequence[str], user: str) -> list[str]:
-    """Those that the user has not uploaded. The others are kept for another day."""
+    """Those that the user has not uploaded, or that are lost. The rest are kept another day."""
     owned = set(await store.database.fetch(files.TOUCH_OWNED, hashes=list(hashes), user=user))
     return [sha256 for sha256 in hashes if sha256 not in owned]
 
@@ -31,6 +31,8 @@ class Upload(ABC):
     def __init__(self, store: TaskStore, sizes: dict[str, int]) -> None:
         self._store = store
         self._sizes = sizes
+        self._lacking: set[str] = set()
+        """Those that were new or lost when the upload began."""
 
     async def give_to_user(self, user: str) -> None:
         await self._receive()
@@ -71,11 +73,15 @@ class Upload(ABC):
         """Leaves the `file` rows in place and locked, for the rows that will refer to them."""
         sizes = integers(self._sizes.values())
         new = await connection.fetch(files.ADD, hashes=list(self._sizes), sizes=sizes)
+        if others := self._lacking.difference(new):
+            new += await self._store.blobs.drop_lost(connection, others)
         if new and not await self._publish(connection, new):
             raise unavailable("the stored copy was deleted during the upload; send it again")
 
-    async def _stored(self) -> set[str]:
-        return set(await self._store.database.fetch(files.TOUCH, hashes=list(self._sizes)))
+    async def _find_lacking(self) -> set[str]:
+        stored = await self._store.database.fetch(files.TOUCH, hashes=list(self._sizes))
+        self._lacking = set(self._sizes).difference(stored)
+        return self._lacking
 
     def _check_totals(self, totals: list[files.Collected]) -> None:
         most_bytes = self._store.blobs.limits.task_bytes
@@ -109,7 +115,7 @@ class StreamedUpload(Upload):
         self._check_totals(await self._store.database.fetch(files.TOTAL_WITH, **total, **link))
 
     async def _receive(self) -> None:
-        if not await self._stored():
+        if await self._find_lacking():
             self._writer = await self._store.blobs.begin_file()
         stated_bytes, chunk_bytes = self._size_bytes, self._store.blobs.chunk_bytes
         digest, received_bytes, buffer = hashlib.sha256(), 0, bytearray()
@@ -157,8 +163,7 @@ class BatchUpload(Upload):
         for sha256, data in self._contents.items():
             if hashlib.sha256(data).hexdigest() != sha256:
                 raise invalid("files", _WRONG_HASH)
-        stored = await self._stored()
-        new = {sha256: data for sha256, data in self._contents.items() if sha256 not in stored}
+        new = {sha256: self._contents[sha256] for sha256 in await self._find_lacking()}
         self._staged = await self._store.blobs.stage_small_files(new)
 
     async def _publish(self, connection: SqlConnection, hashes: list[str]) -> bool:

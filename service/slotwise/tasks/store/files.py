@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from slotwise.blobs.postgres import LOST
 from slotwise.db.statements import Query, Statement
 
 
@@ -29,12 +30,15 @@ def _touch(hashes: str) -> Query[str]:
     """Touching files keeps them until the task that is about to name them has been stored.
 
     Every statement locks files in this order, so that two calls about the same ones can't deadlock.
+    The query gives those that are not marked as lost.
     """
     return Query(
         str,
-        f"""UPDATE file SET touched_at = now() WHERE sha256 = ANY(ARRAY(
+        f"""WITH touched AS (UPDATE file SET touched_at = now() WHERE sha256 = ANY(ARRAY(
             SELECT sha256 FROM file WHERE sha256 = ANY({hashes}) ORDER BY sha256 FOR NO KEY UPDATE))
-        RETURNING sha256""",
+            RETURNING sha256)
+        SELECT sha256 FROM touched
+        WHERE (SELECT {LOST} FROM upload WHERE sha256 = touched.sha256) IS NOT TRUE""",
     )
 
 
