@@ -90,6 +90,8 @@ def test_the_next_slice_is_tried_when_the_first_matches_no_bot(slotwise):
         (["-d", "linux"], "-d: 'linux' is not a dimension"),
         (["--env", "NO_SUCH_VARIABLE"], "--env: 'NO_SUCH_VARIABLE' is not set"),
         (["--after", "99999999"], "--after: there is no task 99999999"),
+        (["--input-from", "99999999"], "--input-from: there is no task 99999999"),
+        (["--after-any", "99999999"], "--after-any: there is no task 99999999"),
         (["--after", ""], "'' is not a task id"),
         (["--slice", "--hold"], "--slice takes"),
         (["--input", "absent"], "'absent' does not exist"),

@@ -4,8 +4,10 @@ import shlex
 from typing import Any
 
 from slotwise.client import SliceSpec
+from slotwise.client.options import Dependencies
 from slotwise.client.specs import OPTIONS, SLICE_OPTIONS
 from slotwise.common.errors import InputError, quoted
+from slotwise.v1.task_pb2 import Task
 
 _OTHER_FIELDS = {
     "command": "the command",
@@ -30,6 +32,14 @@ def option_name(field: str) -> str:
     """What users type for a field of `TaskSpec`, or of the API."""
     flags = (one.flags[-1] for one in OPTIONS.values() if field in (one.name, one.field))
     return _OTHER_FIELDS.get(field) or next(flags, f"--{field.replace('_', '-')}")
+
+
+def dependency_key(task: Task, cause: str) -> str:
+    """The field of `TaskSpec` that gave the dependency which a refusal names."""
+    words = {word.strip("',") for word in cause.split()}
+    named = [one for one in task.after if (one.id or one.name) in words] or list(task.after)
+    kinds = [option for option in OPTIONS.values() if isinstance(option, Dependencies)]
+    return next((kind.name for one in named for kind in kinds if kind.gives(one)), "after")
 
 
 def _parse_slice(text: str) -> SliceSpec:

@@ -341,9 +341,15 @@ class Dependencies(Texts):
         *,
         group: int = 0,
         paired: bool = False,
+        passes_files: bool = False,
     ) -> None:
         super().__init__(panel, "ID", help, field="after")
-        self._kind = {"condition": condition, "group": group, "paired": paired}
+        self._kind = {
+            "condition": condition,
+            "group": group,
+            "paired": paired,
+            "passes_files": passes_files,
+        }
 
     def from_command_line(self, given: list[str]) -> list[str]:
         # A failed `$(slotwise submit ...)` gives an empty value, which stays to be refused.
@@ -356,19 +362,17 @@ class Dependencies(Texts):
             key = "id" if is_task_id(target) else "name"
             message.after.add(**self._kind, **{key: target})
 
+    def gives(self, dependency: Dependency) -> bool:
+        """Whether that dependency is of this option's kind."""
+        return all(getattr(dependency, name) == value for name, value in self._kind.items())
+
 
 class Sources(Dependencies):
     """Tasks to wait for, whose collected files then join the inputs."""
 
     def __init__(self, panel: str, help: str) -> None:
-        super().__init__(panel, Dependency.SUCCESS, help)
+        super().__init__(panel, Dependency.SUCCESS, help, passes_files=True)
         self.label = "Inputs from"
-
-    def store(self, message: Any, value: Any) -> None:
-        before = len(message.after)
-        super().store(message, value)
-        for dependency in message.after[before:]:
-            dependency.passes_files = True
 
     def show(self, message: Any) -> object:
         return ", ".join(one.id or one.name for one in message.after if one.passes_files)

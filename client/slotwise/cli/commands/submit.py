@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from slotwise.cli.quick import TaskCommand
-from slotwise.cli.task_options import given_fields, option_name
+from slotwise.cli.task_options import dependency_key, given_fields, option_name
 from slotwise.client import Client, SlotwiseError, Task, TaskSpec
 from slotwise.client.options import Switch, Text
 from slotwise.client.retries import is_transient
@@ -166,7 +166,10 @@ def _in_users_words(error: SlotwiseError, work: _Work, batch: list[Task], stored
     place = re.fullmatch(r"(?:requests\[(\d+)\]\.)?(?:\S+\.)?(\w+)", error.field or "")
     if not place or place[2] == "requests":
         return error.cause
-    field = place[2] if work.is_file else option_name(place[2])
+    field = place[2]
+    if field == "after" and batch:
+        field = dependency_key(batch[int(place[1] or 0)], error.cause)
+    field = field if work.is_file else option_name(field)
     if place[1] is None:
         return f"{field}: {error.cause}"
     name, number = batch[int(place[1])].name, stored + int(place[1]) + 1
