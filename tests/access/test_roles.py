@@ -89,6 +89,7 @@ API = {
     "Files/AddFileList": USERS,
     "Files/ListCarriedFiles": BOTS,
     "Files/SaveCheckpoint": BOTS,
+    "Files/FindDeletedTasks": BOTS,
     "Admin/MoveToStore": ADMIN,
     "Admin/FindBackend": ANY_TOKEN,
     "Admin/GetCaller": ANY_TOKEN,

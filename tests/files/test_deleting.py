@@ -2,11 +2,16 @@
 
 import hashlib
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from slotwise.bot.files.deleted_tasks import erase_deleted
+from slotwise.bot.files.workdir import WorkDir
+from slotwise.bot.settings import BotSettings
 from slotwise.client import SlotwiseError, TaskSpec, shipping
+from slotwise.common.channels import open_async_channel
 
 
 def tables_holding(farm, *needles):
@@ -46,6 +51,24 @@ def test_nothing_of_a_deleted_array_is_left_but_its_use(slotwise, farm, monkeypa
         for gone in (task_id, f"{task_id}[1]"):
             assert "there is no task" in slotwise(command, gone, code=1).err
     assert attempts_billed(slotwise) == billed
+
+
+async def test_a_bot_erases_what_it_kept_of_a_deleted_task(slotwise, farm, tmp_path):
+    gone, staying = slotwise.submit("--array", "1", "true"), slotwise.submit("true")
+    slotwise("wait", gone)
+    slotwise("delete", gone)
+    settings = BotSettings(farm.server, farm.token("bot"), "keeping", work_dir=tmp_path / "work")
+    with closing(WorkDir(settings)) as work_dir:
+        paths = [Path(work_dir.scratch_path(one, 1, None)) for one in (f"{gone}[1]", staying)]
+        # A task in a sandbox can make folders of any name beside its own.
+        paths += [paths[0].with_name(name) for name in ("stray", "9" * 30 + "-1-0123abcd")]
+        for path in paths:
+            path.mkdir()
+            work_dir.keep(str(path))
+        async with open_async_channel(farm.server) as api:
+            await erase_deleted(work_dir, api, settings.token)
+
+    assert [path for path in paths if not path.exists()] == paths[:1]
 
 
 def test_a_shared_file_goes_with_the_last_task_that_has_it(slotwise, farm):

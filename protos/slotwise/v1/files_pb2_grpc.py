@@ -75,6 +75,11 @@ class FilesStub:
                 request_serializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.FromString,
                 _registered_method=True)
+        self.FindDeletedTasks = channel.unary_unary(
+                '/slotwise.v1.Files/FindDeletedTasks',
+                request_serializer=slotwise_dot_v1_dot_files__pb2.FindDeletedTasksRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_files__pb2.FindDeletedTasksResponse.FromString,
+                _registered_method=True)
 
 
 class FilesServicer:
@@ -136,6 +141,13 @@ class FilesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindDeletedTasks(self, request, context):
+        """For a bot: which of up to 10,000 tasks are gone, so that it can erase what it kept of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FilesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -178,6 +190,11 @@ def add_FilesServicer_to_server(servicer, server):
                     servicer.SaveCheckpoint,
                     request_deserializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.SerializeToString,
+            ),
+            'FindDeletedTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindDeletedTasks,
+                    request_deserializer=slotwise_dot_v1_dot_files__pb2.FindDeletedTasksRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_files__pb2.FindDeletedTasksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -397,6 +414,33 @@ class Files:
             '/slotwise.v1.Files/SaveCheckpoint',
             slotwise_dot_v1_dot_files__pb2.SaveCheckpointRequest.SerializeToString,
             slotwise_dot_v1_dot_files__pb2.SaveCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindDeletedTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Files/FindDeletedTasks',
+            slotwise_dot_v1_dot_files__pb2.FindDeletedTasksRequest.SerializeToString,
+            slotwise_dot_v1_dot_files__pb2.FindDeletedTasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,6 +50,8 @@ class FilesStub:
     """
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_files_pb2.SaveCheckpointRequest, _files_pb2.SaveCheckpointResponse]
     """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
+    FindDeletedTasks: _grpc.UnaryUnaryMultiCallable[_files_pb2.FindDeletedTasksRequest, _files_pb2.FindDeletedTasksResponse]
+    """For a bot: which of up to 10,000 tasks are gone, so that it can erase what it kept of them."""
 
 @_typing.type_check_only
 class FilesAsyncStub(FilesStub):
@@ -73,6 +75,8 @@ class FilesAsyncStub(FilesStub):
     """
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_files_pb2.SaveCheckpointRequest, _files_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
     """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
+    FindDeletedTasks: _aio.UnaryUnaryMultiCallable[_files_pb2.FindDeletedTasksRequest, _files_pb2.FindDeletedTasksResponse]  # type: ignore[assignment]
+    """For a bot: which of up to 10,000 tasks are gone, so that it can erase what it kept of them."""
 
 class FilesServicer(metaclass=_abc_1.ABCMeta):
     """Inputs and collected results, stored by content."""
@@ -141,5 +145,13 @@ class FilesServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.SaveCheckpointResponse, _abc.Awaitable[_files_pb2.SaveCheckpointResponse]]:
         """For a bot: replaces its member's checkpoint, if every file in the new one has been uploaded."""
+
+    @_abc_1.abstractmethod
+    def FindDeletedTasks(
+        self,
+        request: _files_pb2.FindDeletedTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.FindDeletedTasksResponse, _abc.Awaitable[_files_pb2.FindDeletedTasksResponse]]:
+        """For a bot: which of up to 10,000 tasks are gone, so that it can erase what it kept of them."""
 
 def add_FilesServicer_to_server(servicer: FilesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

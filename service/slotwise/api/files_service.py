@@ -8,7 +8,9 @@ import grpc
 
 from slotwise.api.heavy import heavy
 from slotwise.common.files import BATCH_FILES, MAX_TASK_FILES, is_sha256
-from slotwise.common.ids import parse_task_id
+from slotwise.common.ids import parse_task_id, task_number
+from slotwise.db.bulk import integers
+from slotwise.server.checks import check_batch
 from slotwise.server.errors import RefusedError, invalid, reading
 from slotwise.server.rpc import Call, allow
 from slotwise.server.tokens import Caller, Role
@@ -16,6 +18,7 @@ from slotwise.server.turns import turn
 from slotwise.tasks.files import access, carried, downloads
 from slotwise.tasks.files.inputs import add_list
 from slotwise.tasks.files.uploads import BatchUpload, StreamedUpload, Upload, find_missing
+from slotwise.tasks.store import files
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1 import files_pb2 as pb
 
@@ -109,6 +112,18 @@ class FilesService:
         key = _key("attempt.task_id", request.attempt.task_id)
         await carried.save_checkpoint(self._store, key, request.attempt, request.files)
         return pb.SaveCheckpointResponse()
+
+    @allow(Role.BOT)
+    async def find_deleted_tasks(
+        self, request: pb.FindDeletedTasksRequest, call: Call
+    ) -> pb.FindDeletedTasksResponse:
+        check_batch("task_ids", request.task_ids)
+        numbers = {one: task_number(_key("task_ids", one)) for one in request.task_ids}
+        ids = integers(numbers.values())
+        existing = set(await self._store.database.fetch(files.EXISTING_TASKS, ids=ids))
+        return pb.FindDeletedTasksResponse(
+            task_ids=[one for one, number in numbers.items() if number not in existing]
+        )
 
     async def _readable(
         self,

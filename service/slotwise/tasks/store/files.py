@@ -84,6 +84,7 @@ OF_TASK = Query(
         ))""",
 )
 TASK_OWNER = Query(TaskOwner, "SELECT user_name, namespace FROM task WHERE id = %(task_id)s")
+EXISTING_TASKS = Query(int, "SELECT id FROM task WHERE id = ANY(%(ids)s::bigint[])")
 ADD_TO_TOTAL = Query(
     Collected,
     """

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -30,6 +31,7 @@ _SWEEP_SECONDS = 60
 _LOCK_WAIT_SECONDS = 3
 _MARK_BITS = 24
 _OPEN_TO_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+_SCRATCH_NAME = re.compile(r"([0-9]{1,11})(_[0-9]+)?-[0-9]+-[0-9a-f]{8}")
 
 
 def _path_for(settings: BotSettings) -> Path:
@@ -143,6 +145,16 @@ class WorkDir:
         """Protects directories with undelivered files from sweeps, until `keep` is called."""
         self._kept = deque(one for one in self._kept if one[1] not in scratch_dirs)
 
+    def kept_tasks(self) -> set[str]:
+        """Returns the ids of the tasks and arrays that have a kept directory."""
+        return {task_id for _, path in self._kept if (task_id := _task_of(path))}
+
+    async def erase_kept(self, task_ids: Container[str]) -> None:
+        erased = {path for _, path in self._kept if _task_of(path) in task_ids}
+        self.spare(erased)
+        for path in erased:
+            await asyncio.to_thread(remove_tree, path)
+
     async def sweep_forever(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
@@ -168,6 +180,12 @@ class WorkDir:
         except BlockingIOError:
             return False
         return True
+
+
+def _task_of(scratch_dir: str) -> str:
+    """Returns the number of the task that `scratch_path` named this for, or "" if it did not."""
+    match = _SCRATCH_NAME.fullmatch(os.path.basename(scratch_dir))
+    return match[1] if match else ""
 
 
 def _changed_at(path: Path) -> float:

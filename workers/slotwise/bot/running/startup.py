@@ -10,6 +10,7 @@ import structlog
 
 from slotwise.bot.cgroups import claim_cgroup
 from slotwise.bot.container_runtimes import find_runtimes
+from slotwise.bot.files.deleted_tasks import erase_deleted_forever
 from slotwise.bot.files.input_cache import InputCache
 from slotwise.bot.files.outbox import Outbox
 from slotwise.bot.files.transfers import FileTransfers
@@ -73,6 +74,8 @@ async def open_runner(settings: BotSettings, api: grpc.aio.Channel) -> AsyncIter
         stack.push_async_callback(work_dir.outbox.wait_for_keepers, _KEEPERS_EXIT_SECONDS)
         stack.callback(keepers.close)
         stack.callback(asyncio.create_task(work_dir.sweep_forever()).cancel)
+        erasing = erase_deleted_forever(work_dir, api, settings.token)
+        stack.callback(asyncio.create_task(erasing).cancel)
         await accounts.open(work_dir, keepers)
         keepers.release(await keepers.start())
         cache = await asyncio.to_thread(InputCache, work_dir.path / "inputs")
