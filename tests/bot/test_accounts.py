@@ -62,7 +62,8 @@ async def test_a_submitter_has_the_same_account_on_every_host(open_folder):
 @needs_namespaces
 async def test_a_sandbox_is_reused_for_its_own_submitter_only(open_folder, monkeypatch):
     monkeypatch.setattr(supply, "_MAX_IDLE_IN_OTHER_SANDBOXES", 3)
-    script = sh("cat /tmp/note /dev/shm/note; echo $0 | tee /tmp/note > /dev/shm/note")
+    # The notes are empty, since a sandbox that holds data is not reused.
+    script = sh("ls /tmp /dev/shm | sed -n s/^note-//p; touch /tmp/note-$0 /dev/shm/note-$0")
     async with host_with(open_folder, user=user_name()) as host:
         seen = [
             (await host.run([*script, user], user=user)).stdout.split()
