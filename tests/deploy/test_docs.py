@@ -1,4 +1,4 @@
-"""The commands in the README and the quickstart, typed in order on a machine with no farm."""
+"""The docs: the commands of the README and the quickstart work, and every link leads somewhere."""
 
 import re
 
@@ -41,3 +41,36 @@ def test_every_setting_is_documented():
     page = (REPOSITORY / "docs/operating.md").read_text()
     fields = ApiSettings.model_fields | BackendSettings.model_fields | WorkerSettings.model_fields
     assert [field for field in fields if f"`SLOTWISE_{field.upper()}`" not in page] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.M | re.S)
+
+
+def links(page):
+    """The file and the anchor of each link that stays in the repository."""
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    patterns = ("*.md", "docs/*.md", "examples/**/*.md")
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for pattern in patterns
+        for page in REPOSITORY.glob(pattern)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_manual_links_to_every_page():
+    docs = (REPOSITORY / "docs").resolve()
+    linked = {target for target, _ in links(docs / "README.md")}
+    assert set(docs.glob("*.md")) - linked == {docs / "README.md"}
