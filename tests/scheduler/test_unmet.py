@@ -96,3 +96,34 @@ def test_the_scheduler_goes_on_between_its_steps_and_a_new_farm_ends_it():
     assert finish(surveys[0]).unmet["slots"] == 1000
     driver.configure(LICENCES)
     assert finish(surveys[1]) is None
+
+
+RESERVED = {
+    "the shared resource vcs": (LICENCES, "rusage[vcs=1]"),
+    "the slots of quota default": (LICENCES + "\nqueues: {default: {quota: {slots: 5}}}", ""),
+    "the slots of limit few": (LICENCES + "\nlimits: {few: {max: {slots: 5}}}", ""),
+}
+
+
+@pytest.mark.parametrize("what", RESERVED)
+def test_no_host_frees_what_is_reserved_for_a_job_that_lacks_licences(what):
+    farm, request = RESERVED[what]
+    driver = Driver(farm, {"h": 16})
+    driver.add("holder", "rusage[vcs=1]", limit=60)
+    driver.cycle()
+    driver.add("booked", "rusage[vcs=3]", slots=4)
+    driver.add("long", request, slots=2)
+    assert demand(driver) == [{}, {}]
+    assert driver.reason("long") == "RESERVED" and driver.message("long").endswith(what)
+    driver.host("new", slots=16)
+    assert not driver.cycle().starts
+
+
+def test_a_job_counts_if_only_hosts_are_reserved():
+    driver = Driver("", {"h": 4})
+    driver.add("holder", limit=60)
+    driver.cycle()
+    driver.add("booked", slots=4)
+    driver.add("long")
+    assert demand(driver)[0] == {"slots": 5, "tasks": 2}
+    assert driver.reason("long") == "RESERVED" and "includes" not in driver.message("long")

@@ -308,6 +308,7 @@ class Cycle:
         if group.why is None or group.why.reason != obstacle.reason:
             self._report(group, obstacle.why())
         strict = queue.config.strategy == "strict"
+        group.allowance = obstacle.allowance
         self._waiting.set_aside(group)
         self._failed.append((group, obstacle))
         books = cursor.seeking and not strict and prospect == Prospect.LACKS_ROOM

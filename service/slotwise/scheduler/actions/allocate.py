@@ -3,7 +3,8 @@
 from slotwise.common.units import GPU, format_duration
 from slotwise.scheduler.actions.backfill import UNKNOWN, Booking, Bookings
 from slotwise.scheduler.events import Allocation, Shape
-from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.decisions import Allowance, Reason, Why
+from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.placement.diagnosis import Diagnosis, Obstacle, Prospect, Until
 from slotwise.scheduler.placement.search import Search
 from slotwise.scheduler.plugins.api import Hosts
@@ -51,9 +52,10 @@ class Allocator:
         while self.bookings.in_force:
             if due := self.bookings.outlasted_by(shape.time_limit_ms):
                 room = pool.room(group.account, pool.ledger, *(each.ledger for each in due))
-                allocation = self.search(shape, room).place(group.need)
-                if allocation is None:
-                    return self._reserved(group, due)
+                beside = self.search(shape, room).place(group.need)
+                if beside is None:
+                    return self._reserved(group, due, allocation, room)
+                allocation = beside
             if not self.bookings.enforce(group.queue):
                 break
         return allocation, room
@@ -112,18 +114,28 @@ class Allocator:
             reason, lambda: text[:_MAX_ERROR_LENGTH], Prospect.SIDELINED, Until.NEXT_CYCLE
         )
 
-    def _reserved(self, group: Group, due: list[Booking]) -> Obstacle:
+    def _reserved(self, group: Group, due: list[Booking], fit: Allocation, room: Room) -> Obstacle:
+        """`fit` is where it could start but for the bookings, and `room` is what they leave."""
         limit_ms = group.key.shape.time_limit_ms
 
         def describe() -> str:
             limit = f"a time limit of {format_duration(limit_ms / 1000)}"
             first = min(due, key=lambda booking: booking.at_ms)
+            short = next((check for check in room.checks_on(fit) if not check.passed), None)
             return (
                 f"it fits, but with {limit if limit_ms else 'no time limit'} "
                 f"it would delay a reservation {self.describe(first)}"
+                + (f"; what is reserved includes {_name_of(short)}" if short else "")
             )
 
-        return Obstacle(Reason.RESERVED, describe, Prospect.LACKS_ROOM, Until.BOOKING_MOVES)
+        jobs = sum(
+            min(room.headroom(name) // n for name, n in option.least(any_split=False).items() if n)
+            for option in group.need.options
+        )
+        allowance = Allowance(max(0, jobs), tuple(booking.job.id for booking in due))
+        return Obstacle(
+            Reason.RESERVED, describe, Prospect.LACKS_ROOM, Until.BOOKING_MOVES, allowance
+        )
 
     def describe(self, booking: Booking) -> str:
         first, *others = booking.allocation.hosts
@@ -154,6 +166,12 @@ class Allocator:
             return self.why_untried(group, Why(Reason.BEGIN_TIME, f"its begin time is in {left}"))
         message = f"its gang was not ready in time; backoff {job.backoffs} ends in {left}"
         return self.why_untried(group, Why(Reason.BACKOFF, message))
+
+
+def _name_of(check: Check) -> str:
+    if check.kind == "shared":
+        return f"the shared resource {check.resource}"
+    return f"the {check.resource} of {check.kind} {check.name}"
 
 
 def behind(queue: ClusterQueue) -> Why:

@@ -23,7 +23,7 @@ farm file was replaced meanwhile."""
 
 def survey(pool: Pool, backlog: Backlog) -> Survey:
     """Deals what the licences, limits, quota and throttles have left among the pending jobs."""
-    queues, dealer = backlog.queues, _Dealer(pool)
+    queues, dealer = backlog.queues, _Dealer(pool, backlog)
     line: list[tuple[int, tuple[int, int, str], Group]] = []
     for group in list(backlog.groups.values()):
         if group.size and not group.key.job_id:
@@ -38,8 +38,8 @@ def survey(pool: Pool, backlog: Backlog) -> Survey:
 
 
 class _Dealer:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, backlog: Backlog) -> None:
+        self._pool, self._backlog = pool, backlog
         self._ledger = Ledger(pool.table)
         self._ledger.counts.update(pool.ledger.counts)
         self._in_array = pool.in_array.copy()
@@ -52,7 +52,9 @@ class _Dealer:
         key, reason = group.key, group.why.reason if group.why else None
         if group.queue in self._blocked or reason in (Reason.PLUGIN, Reason.INTERNAL):
             return
-        wanted = group.size
+        wanted, allowance = group.size, group.allowance
+        if allowance and all(job_id in self._backlog.jobs for job_id in allowance.booked):
+            wanted = min(wanted, allowance.jobs)
         if key.throttle:
             wanted = max(0, min(wanted, key.throttle - self._in_array[key.array]))
         left = wanted

@@ -36,6 +36,14 @@ class Why(NamedTuple):
     message: str
 
 
+class Allowance(NamedTuple):
+    """The most jobs of a group that licences, limits and quota allow beside some bookings."""
+
+    jobs: int
+    booked: tuple[str, ...]
+    """The ids of the booked jobs. The figure holds only while they are all pending."""
+
+
 class GroupKey(NamedTuple):
     """What the jobs of one group have in common. `Core.jobs_in` lists them."""
 

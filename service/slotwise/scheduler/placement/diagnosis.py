@@ -6,7 +6,7 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from slotwise.scheduler.events import Allocation, Shape
-from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.decisions import Allowance, Reason, Why
 from slotwise.scheduler.model.trace import Check
 from slotwise.scheduler.placement import causes
 from slotwise.scheduler.placement.search import Search
@@ -58,6 +58,7 @@ class Obstacle(NamedTuple):
     """Makes the message, on demand since that is slow. Call it before the pool changes."""
     prospect: Prospect
     until: Until
+    allowance: Allowance | None = None
 
     def why(self) -> Why:
         return Why(self.reason, self.describe())

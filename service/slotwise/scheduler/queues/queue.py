@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from slotwise.farmfile.model import Queue
 from slotwise.scheduler.events import Job, Shape
-from slotwise.scheduler.model.decisions import GroupKey, Why
+from slotwise.scheduler.model.decisions import Allowance, GroupKey, Why
 from slotwise.scheduler.placement.demand import Demand
 from slotwise.scheduler.plugins.orders import Fair, Priority
 from slotwise.scheduler.plugins.plugin_set import PluginError, PluginSet
@@ -24,6 +24,7 @@ class Group(JobList):
         "_need",
         "_need_of",
         "account",
+        "allowance",
         "demands",
         "error",
         "indexed",
@@ -47,6 +48,8 @@ class Group(JobList):
         self._need: Need | None = None
         self.why: Why | None = None
         """The group's reason to wait, as last reported."""
+        self.allowance: Allowance | None = None
+        """Set if bookings stopped its last try."""
         self.is_parked = False
         """Whether it is in the index, or dormant."""
         self.rows: list[int] = []
@@ -70,6 +73,7 @@ class Group(JobList):
         """Forgets all that was worked out under an earlier farm file."""
         self._need, self.no_victims_at, self.rows = None, -1, []
         self.is_parked, self.demands, self.indexed = False, None, None
+        self.allowance = None
 
 
 class ClusterQueue:
