@@ -2,11 +2,13 @@
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from slotwise.client import SlotwiseError, Task, task_filter
+from slotwise.compat.slurm.steps import running
 from slotwise.v1.pools_pb2 import StopQueueRequest
 from tests.support.waiting import wait_until
 
@@ -135,3 +137,23 @@ def test_a_step_can_have_a_terminal_or_end_at_its_first_failure(slurm, site):
     line = "[ $SLURM_PROCID = 0 ] || { touch up; exec sleep 600; }; "
     line += "until [ -e up ]; do sleep 0.1; done; exit 3"
     assert site.cli("srun", "-n2", "-N1", "-K", "sh", "-c", line, check=False).returncode == 143
+
+
+def test_a_step_with_a_terminal_keeps_its_time_limit(slurm, site, monkeypatch):
+    monkeypatch.setattr(running, "parse_limit", lambda text: 0.2 * int(text))
+    monkeypatch.setattr(running, "_GRACE_SECONDS", 0.2)
+    job = submit(slurm, line="sleep 600")
+    wait_until(lambda: site.client().get(job).state == Task.RUNNING)
+    step = ("sh", "-c", "trap '' TERM; sleep 600")
+    done = slurm("srun", "--jobid", job, "--pty", "-t", "1", *step, code=137)
+    assert "is out of time" in done.err
+
+
+def test_an_mpi_program_is_not_run_as_separate_copies_unasked(slurm):
+    # The two names are as long, so the file stays a program. It can't be loaded, and so exits 127.
+    program = Path(shutil.which("true")).read_bytes().replace(b"libc.so.6\0", b"libmpi.so\0")
+    Path("solver").write_bytes(program)
+    Path("solver").chmod(0o755)
+    assert "start it with mpiexec" in slurm("srun", "-n2", "./solver", code=1).err
+    slurm("srun", "-n2", "--mpi=none", "./solver", code=127)
+    slurm("srun", "-n1", "./solver", code=127)

@@ -14,6 +14,7 @@ from slotwise.compat.slurm.ids import job_number, require_tasks
 from slotwise.compat.slurm.resources import MEMORY_OPTIONS
 from slotwise.compat.slurm.steps.layout import Node, lay_out, read_request, usable_nodes
 from slotwise.compat.slurm.steps.ledger import Ledger
+from slotwise.compat.slurm.steps.mpi import refuse_mpi_program
 from slotwise.compat.slurm.steps.running import Step
 from slotwise.compat.slurm.syntax import SRUN, count, options_from_variables
 from slotwise.compat.slurm.times import parse_limit
@@ -84,6 +85,8 @@ def _run_step(
     options = {"--open-mode": [job_env.get("SLURM_OPEN_MODE", "")]} | options
     export = last(options, "--export") or job_env.get("SLURM_EXPORT_ENV", "")
     env = exported_variables(export, client.connection.token, [])
+    if request.tasks > 1 and "--mpi" not in options:
+        refuse_mpi_program(command[0], last(options, "--chdir"), env)
     with ExitStack() as held:
         if os.path.exists(path := job_env.get(STEPS_FILE, "")):
             ledger = held.enter_context(closing(Ledger(path)))

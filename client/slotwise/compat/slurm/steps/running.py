@@ -82,9 +82,28 @@ class Step:
                 arguments = (task, relays[task], copiers[task], events.put)
                 threading.Thread(target=_follow, args=arguments, daemon=True).start()
             if has_terminal:
+                ended = threading.Event()
+                closing.callback(ended.set)
+                threading.Thread(target=self._keep_limit, args=(ended,), daemon=True).start()
                 code = converse(relays[0], passes_stdin=True, tty=True)
                 return _LOST if code is None else code
             return self._wait(events, envs)
+
+    def _limit_seconds(self) -> float:
+        with naming("--time"):
+            return parse_limit(last(self.options, "--time") or "0")
+
+    def _keep_limit(self, ended: threading.Event) -> None:
+        """Stops a step with a terminal, which keeps the main thread busy, when its time is up."""
+        seconds, name = self._limit_seconds(), "TERM"
+        with suppress(*CLIENT_CLOSED):
+            while seconds and not ended.wait(seconds):
+                self._say_out_of_time()
+                self._signal(name)
+                seconds, name = _GRACE_SECONDS, "KILL"
+
+    def _say_out_of_time(self) -> None:
+        say(f"srun: error: step {job_number(self.job.id)}.{self.number} is out of time")
 
     def _wait(self, events: "queue.SimpleQueue[_Exit | str]", envs: list[dict[str, str]]) -> int:
         options = self.options
@@ -92,8 +111,7 @@ class Step:
             last(options, "--kill-on-bad-exit") != "0"
         )
         patience_seconds = count(options, "--wait", least=0)
-        with naming("--time"):
-            limit_seconds = parse_limit(last(options, "--time") or "0")
+        limit_seconds = self._limit_seconds()
         deadline, next_signal = limit_seconds and time.monotonic() + limit_seconds, "TERM"
         codes: list[int] = []
         while len(codes) < len(envs):
@@ -102,7 +120,7 @@ class Step:
                     timeout=max(0, deadline - time.monotonic()) if deadline else None
                 )
             except queue.Empty:
-                say(f"srun: error: step {job_number(self.job.id)}.{self.number} is out of time")
+                self._say_out_of_time()
                 event, next_signal = next_signal, "KILL"
                 deadline = time.monotonic() + _GRACE_SECONDS
             if isinstance(event, str):
