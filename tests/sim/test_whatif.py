@@ -135,3 +135,18 @@ def test_a_run_that_fails_keeps_the_old_files_and_one_that_succeeds_replaces_the
     assert slotwise("replay", recording, "--report", report).code == 0
     assert "<svg" in report.read_text() and report.stat().st_mode & 0o777 == 0o640
     assert set(tmp_path.iterdir()) == {recording, report, farm}
+
+
+def test_the_time_before_a_begin_time_is_no_wait():
+    recorder = Recorder(Core(), 0)
+    recorder.apply(HostSet(Host("h", {"slots": 1})), 0)
+    recorder.apply(JobAdded(Job("first", Shape(), "first")), 0)
+    recorder.apply(JobAdded(Job("later", Shape(), "later", not_before_ms=50_000)), 0)
+    recorder.cycle(0)
+    for name, now_ms in (("first", 60_000), ("later", 70_000)):
+        recorder.apply(JobEnded(name), now_ms)
+        recorder.cycle(now_ms)
+    data = frames.header("p") + b"".join(one.data for one in recorder.take()) + frames.end_mark()
+
+    run = read_run(Recording(data))
+    assert run.tally.figures().max_wait == simulate(run.workload).figures().max_wait == 10

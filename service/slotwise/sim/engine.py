@@ -191,7 +191,7 @@ class _Engine:
     def _wait(self, job: Job) -> None:
         task = self._tasks[job.id]
         self._waiting.add(job.id)
-        self._tally.queue(task, queue_of(self._core.farm, job), self._now_ms)
+        self._tally.queue(task, job, queue_of(self._core.farm, job), self._now_ms)
         if task.withdrawn_at_ms is not None and task.withdrawn_at_ms >= self._now_ms:
             self._set_timer(task.withdrawn_at_ms, "withdraw", job)
 

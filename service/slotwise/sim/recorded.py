@@ -225,7 +225,7 @@ class _Reader:
 
     def _add(self, job: Job) -> None:
         if job.id not in self._started_ms and job.id not in self._replaced:
-            self.tally.queue(self._task_for(job), queue_of(self._farm, job), self.now_ms)
+            self.tally.queue(self._task_for(job), job, queue_of(self._farm, job), self.now_ms)
 
     def _find_running(self, run: RunningJob) -> None:
         if run.job.id in self._replaced:

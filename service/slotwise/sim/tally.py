@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from slotwise.farmfile.model import SLOTS
-from slotwise.scheduler.events import Allocation, Host
+from slotwise.scheduler.events import Allocation, Host, Job
 from slotwise.sim.workload import Task
 
 SLOWDOWN_BOUND_MS = 10_000
@@ -25,6 +25,8 @@ class TaskTally:
     """False for a task that was running at the start, whose wait is not known."""
     state: str = "pending"
     """`pending`, `running` or `over`."""
+    begin_ms: int = 0
+    """Its begin time, before which it is pending but not waiting."""
     started: bool = False
     slots: int = 0
     waited_ms: int = 0
@@ -90,9 +92,10 @@ class Tally:
         self._host_slots[name] = slots
         self._mark(now_ms)
 
-    def queue(self, task: Task, queue: str, now_ms: int) -> None:
+    def queue(self, task: Task, job: Job, queue: str, now_ms: int) -> None:
         entry = self._enter(task, queue, now_ms, counted=True)
         entry.queue = queue
+        entry.begin_ms = 0 if job.backoffs else job.not_before_ms
         if entry.state != "pending":
             self._move(entry, "pending", now_ms)
 
@@ -143,7 +146,7 @@ class Tally:
         elapsed_ms = now_ms - entry.since_ms
         if entry.state == "pending":
             self._pending -= 1
-            entry.withdrawn_wait_ms += elapsed_ms
+            entry.withdrawn_wait_ms += max(0, min(elapsed_ms, now_ms - entry.begin_ms))
             if state == "running":
                 entry.waited_ms += entry.withdrawn_wait_ms
                 entry.withdrawn_wait_ms = 0
