@@ -58,6 +58,11 @@ def raise_open_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 
 
+def collect_garbage_rarely() -> None:
+    """Spares the collector from rescanning the many objects that imports and batches make."""
+    gc.set_threshold(50_000, 20, 100)
+
+
 def run_role(
     role: str,
     main: Callable[[asyncio.Event], Coroutine[Any, Any, None]],
@@ -69,9 +74,8 @@ def run_role(
     After `stop_seconds` of that the process exits anyway, so that no frozen peer can keep it.
     """
     configure_logging(role)
-    # Batches make many short-lived objects, and the collector would spend its time rescanning them.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    collect_garbage_rarely()
 
     async def until_stopped() -> None:
         stop = asyncio.Event()

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.common.process import SERVER_STOP_SECONDS, run_role
+from slotwise.common.process import SERVER_STOP_SECONDS, collect_garbage_rarely, run_role
 
 app = typer.Typer(
     help="Run the API or a backend in the foreground, on the database at SLOTWISE_DATABASE_URL.",
@@ -24,6 +24,7 @@ def api(
     ] = None,
 ) -> None:
     """Serve the API and the dashboard. Run as many as you like."""
+    collect_garbage_rarely()
     from slotwise.api.main import serve
     from slotwise.api.settings import ApiSettings
     from slotwise.web.server import serve_dashboard
@@ -41,6 +42,7 @@ def backend(
     pool: Annotated[str | None, typer.Option(help="The pool to schedule.")] = None,
 ) -> None:
     """Schedule one pool. Of several backends for a pool, one leads and the rest stand by."""
+    collect_garbage_rarely()
     from slotwise.backend.main import serve
     from slotwise.backend.settings import BackendSettings
 

@@ -1,6 +1,6 @@
 from functools import partial
 
-from slotwise.common.process import SERVER_STOP_SECONDS, run_role
+from slotwise.common.process import SERVER_STOP_SECONDS, collect_garbage_rarely, run_role
 
 
 def worker() -> None:
@@ -8,6 +8,7 @@ def worker() -> None:
 
     It needs SLOTWISE_DATABASE_URL, SLOTWISE_SERVER, and a worker's token in SLOTWISE_TOKEN.
     """
+    collect_garbage_rarely()
     from slotwise.dispatch.main import serve
     from slotwise.dispatch.settings import WorkerSettings
 
