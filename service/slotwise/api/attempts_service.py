@@ -61,16 +61,19 @@ def _key_of_claim(one: ClaimTasksRequest.Claim) -> int:
         raise invalid("attempt_token", "it must be 16 to 128 random characters")
     if one.address and not ADDRESS.fullmatch(one.address):
         raise invalid("address", "it must be a host's name or an IP address")
-    hosts = one.placement.allocation.hosts
+    allocation, slots = one.placement.allocation, 0
     with reading("placement.allocation.hosts"):
-        for host in hosts:
+        for host in allocation.hosts:
             check_text(host.host)
-            if not all(0 <= amount < 2**63 for amount in host.exact_resources.values()):
+            exact = host.exact_resources
+            if exact and not all(0 <= amount < 2**63 for amount in exact.values()):
                 raise InputError("an exact amount must be a number from 0")
-        check_range(sum(host.resources.get("slots", 0) for host in hosts), MAX_SLOTS)
-    with reading("placement.allocation.shared"):
-        for name in one.placement.allocation.shared:
-            check_text(name)
+            slots += host.resources.get("slots", 0)
+        check_range(slots, MAX_SLOTS)
+    if allocation.shared:
+        with reading("placement.allocation.shared"):
+            for name in allocation.shared:
+                check_text(name)
     return key_of(one.payload.task_id, "payload.task_id")
 
 

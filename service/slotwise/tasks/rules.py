@@ -119,7 +119,8 @@ def check_caps(rules: PoolRules, task: Task, caller: Caller, field: str = "") ->
             f"or a lower min_priority on the queue {quoted(name)}",
             field=field or "task.priority",
         )
-    check_time_limit_fits(rules, name, task, task.time_limit.ToMilliseconds(), field)
+    limit_ms = task.time_limit.ToMilliseconds() if task.HasField("time_limit") else 0
+    check_time_limit_fits(rules, name, task, limit_ms, field)
 
 
 def check_time_limit_fits(

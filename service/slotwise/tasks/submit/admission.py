@@ -143,7 +143,7 @@ async def _apply_rules(rules: PoolRules, task: Task, caller: Caller, *, is_retry
 
     if not task.slices:
         task.slices.add()
-    if any(part.queue for part in task.slices):
+    elif any(part.queue for part in task.slices):
         if not is_retry and all((part.queue or task.queue) != task.queue for part in task.slices):
             raise invalid("task.queue", "none of the task's slices would wait in it")
         _check_queues_of_slices(rules, task, caller)

@@ -247,7 +247,7 @@ def _stream_file(file: StreamFile) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
-    "command": lambda command: _any_option("".join(command)),
+    "command": lambda command: check_text("".join(command), MAX_TASK_BYTES),
     "env": _environment,
     "env_templates": _templates,
     "cwd": _path,

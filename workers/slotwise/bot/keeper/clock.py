@@ -17,7 +17,10 @@ class CommandClock:
     def __init__(self, task: "Task") -> None:
         self.limit = seconds(task.time_limit) or NEVER
         self._warning = task.warning_signal
-        self._is_warned = not self._warning.name
+        self._is_warned, self._overtime = True, 0.0
+        if task.HasField("warning_signal"):
+            self._is_warned = not self._warning.name
+            self._overtime = seconds(self._warning.overtime)
         self._zero = time.monotonic()
         self._stopped_at: float | None = None
 
@@ -50,7 +53,7 @@ class CommandClock:
 
     @property
     def terminate_at(self) -> float:
-        return self.limit + seconds(self._warning.overtime)
+        return self.limit + self._overtime
 
     @property
     def is_in_overtime(self) -> bool:
