@@ -10,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from slotwise.client.errors import from_rpc_error
 from slotwise.common.channels import bearer, open_channel
+from slotwise.common.task_versions import TASK_VERSION
 from slotwise.v1 import admin_pb2, attempts_pb2, dashboard_pb2, files_pb2, pools_pb2, tasks_pb2
 from slotwise.v1.attempts_pb2 import AttemptRef
 from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
@@ -118,7 +119,7 @@ class Service(Api):
     async def claim(self, reservation, token=None, placement=None, bot="bot"):
         payload, token = payload_of(reservation), token or secrets.token_hex(16)
         claim = {"payload": payload, "attempt_token": token, "placement": placement}
-        reply = await self.ClaimTasks(bot_id=bot, claims=[claim])
+        reply = await self.ClaimTasks(bot_id=bot, claims=[claim], task_version=TASK_VERSION)
         (result,) = reply.results
         ref = AttemptRef(task_id=payload.task_id, attempt_token=token)
         return Claim(ref, result.status.code, result.attempt, next(iter(reply.tasks), None))

@@ -89,6 +89,28 @@ async def test_only_the_owner_and_admins_see_the_environment_and_act_on_a_task(s
     assert (await alice.GetTask(id=task_id)).env == (await service.get(task_id)).env != {}
 
 
+async def test_an_older_bot_gets_no_task_with_an_option_that_it_would_ignore(service):
+    cases = {
+        "": {"env": {"A": "1"}, "umask": 0o22, "submit_env": {"PATH": "/bin"}},
+        "prologue": {"prologue": "test -d /data"},
+        "stdin_file": {"stdin_file": "in.txt"},
+        "links, empty folders or a list in inputs": {"inputs": [{"path": "a", "kind": "FOLDER"}]},
+        "a template in an output path": {"stdout_file": {"path": "%{host}.log"}},
+    }
+    for unknown, options in cases.items():
+        reservation = await service.reservation(await service.submit(**options))
+        claim = {"payload": payload_of(reservation), "attempt_token": "t" * 16}
+
+        (result,) = (await service.ClaimTasks(bot_id="old", claims=[claim])).results
+
+        if unknown:
+            assert result.status.code == FAILED_PRECONDITION
+            assert f"old must be upgraded to run a task with {unknown}" in result.status.message
+            assert (await service.claim(reservation)).attempt == 1
+        else:
+            assert result.attempt == 1
+
+
 async def test_a_claim_needs_the_secret_and_then_gives_the_command(service):
     task_id = await service.submit(env={"A": "1"})
     reservation = await service.reservation(task_id)

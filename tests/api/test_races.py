@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from slotwise.common.task_versions import TASK_VERSION
 from slotwise.tasks.store import new_ids
 from slotwise.v1.payload_pb2 import TaskPayload
 from tests.api.support import connected, refused, state, task
@@ -67,7 +68,9 @@ def test_exactly_one_of_claim_cancel_and_expire_wins(own_farm, apis):
         )
         claim = {"payload": TaskPayload(claim_secret=secret, **to_run), "attempt_token": "t" * 16}
         calls = [
-            lambda api, claim=claim: api.ClaimTasks(bot_id="racer", claims=[claim]),
+            lambda api, claim=claim: api.ClaimTasks(
+                bot_id="racer", claims=[claim], task_version=TASK_VERSION
+            ),
             lambda api, stored=stored: api.CancelTask(id=stored.id),
             lambda api, to_run=to_run: api.ExpireSlice(reason="EXPIRED", **to_run),
         ]

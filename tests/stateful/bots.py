@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from slotwise.common.task_versions import TASK_VERSION
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1 import attempts_pb2
 from slotwise.v1.payload_pb2 import TaskPayload, TaskResult
@@ -108,7 +109,7 @@ class Bot:
         )
 
     async def _claim(self, run):
-        request = attempts_pb2.ClaimTasksRequest(bot_id=self.name)
+        request = attempts_pb2.ClaimTasksRequest(bot_id=self.name, task_version=TASK_VERSION)
         request.claims.add(
             payload=run.payload, attempt_token=run.token, placement=run.lease.placement
         )

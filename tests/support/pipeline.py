@@ -12,6 +12,7 @@ from slotwise.api.main import listening
 from slotwise.api.services import Services
 from slotwise.api.settings import ApiSettings
 from slotwise.common.channels import bearer, open_async_channel
+from slotwise.common.task_versions import TASK_VERSION
 from slotwise.dispatch.main import Worker, serve
 from slotwise.dispatch.settings import WorkerSettings
 from slotwise.pushqueue.items import reconcile_item
@@ -198,7 +199,7 @@ class Pipeline:
     async def claim(self, reservation, token=None, placement=None):
         """Returns what names the attempt, or None if the claim is refused."""
         payload, token = payload_of(reservation), token or secrets.token_hex(16)
-        request = attempts_pb2.ClaimTasksRequest(bot_id="bot")
+        request = attempts_pb2.ClaimTasksRequest(bot_id="bot", task_version=TASK_VERSION)
         request.claims.add(payload=payload, attempt_token=token, placement=placement)
         (result,) = (await self.attempts.ClaimTasks(request, metadata=self.metadata)).results
         if result.status.code:

@@ -28,7 +28,7 @@ from slotwise.v1 import scheduling_pb2 as slotwise_dot_v1_dot_scheduling__pb2
 from slotwise.v1 import task_pb2 as slotwise_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aslotwise/v1/attempts.proto\x12\x0bslotwise.v1\x1a\x17google/rpc/status.proto\x1a\x19slotwise/v1/payload.proto\x1a\x1cslotwise/v1/scheduling.proto\x1a\x16slotwise/v1/task.proto\"\xf7\x01\n\x11\x43laimTasksRequest\x12\x0e\n\x06\x62ot_id\x18\x01 \x01(\t\x12\x34\n\x06\x63laims\x18\x02 \x03(\x0b\x32$.slotwise.v1.ClaimTasksRequest.Claim\x1a\x9b\x01\n\x05\x43laim\x12)\n\x07payload\x18\x01 \x01(\x0b\x32\x18.slotwise.v1.TaskPayload\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12)\n\tplacement\x18\x03 \x01(\x0b\x32\x16.slotwise.v1.Placement\x12\x0f\n\x07\x61\x64\x64ress\x18\n \x01(\t\x12\x14\n\x0cmeeting_port\x18\x0b \x01(\r\"\xeb\x01\n\x12\x43laimTasksResponse\x12\x37\n\x07results\x18\x01 \x03(\x0b\x32&.slotwise.v1.ClaimTasksResponse.Result\x12 \n\x05tasks\x18\x02 \x03(\x0b\x32\x11.slotwise.v1.Task\x1az\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x12\n\ntask_index\x18\x03 \x01(\x05\x12\x11\n\taddresses\x18\n \x03(\t\x12\x14\n\x0cmeeting_port\x18\x0b \x01(\r\"J\n\nAttemptRef\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12\x14\n\x0c\x65ven_if_late\x18\x03 \x01(\x08\"\xc2\x01\n\x13\x41ppendOutputRequest\x12\x38\n\x07outputs\x18\x01 \x03(\x0b\x32\'.slotwise.v1.AppendOutputRequest.Output\x1aq\n\x06Output\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12(\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\x12\x13\n\x0bscratch_dir\x18\x03 \x01(\t\"\xd6\x01\n\x14ReportResultsRequest\x12\x39\n\x07reports\x18\x01 \x03(\x0b\x32(.slotwise.v1.ReportResultsRequest.Report\x1a\x82\x01\n\x06Report\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12$\n\x06result\x18\x02 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x12(\n\x06\x63hunks\x18\x03 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\"8\n\x10\x41ttemptsResponse\x12$\n\x08statuses\x18\x01 \x03(\x0b\x32\x12.google.rpc.Status2\xfd\x01\n\x08\x41ttempts\x12M\n\nClaimTasks\x12\x1e.slotwise.v1.ClaimTasksRequest\x1a\x1f.slotwise.v1.ClaimTasksResponse\x12O\n\x0c\x41ppendOutput\x12 .slotwise.v1.AppendOutputRequest\x1a\x1d.slotwise.v1.AttemptsResponse\x12Q\n\rReportResults\x12!.slotwise.v1.ReportResultsRequest\x1a\x1d.slotwise.v1.AttemptsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aslotwise/v1/attempts.proto\x12\x0bslotwise.v1\x1a\x17google/rpc/status.proto\x1a\x19slotwise/v1/payload.proto\x1a\x1cslotwise/v1/scheduling.proto\x1a\x16slotwise/v1/task.proto\"\x8d\x02\n\x11\x43laimTasksRequest\x12\x0e\n\x06\x62ot_id\x18\x01 \x01(\t\x12\x34\n\x06\x63laims\x18\x02 \x03(\x0b\x32$.slotwise.v1.ClaimTasksRequest.Claim\x12\x14\n\x0ctask_version\x18\x03 \x01(\x05\x1a\x9b\x01\n\x05\x43laim\x12)\n\x07payload\x18\x01 \x01(\x0b\x32\x18.slotwise.v1.TaskPayload\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12)\n\tplacement\x18\x03 \x01(\x0b\x32\x16.slotwise.v1.Placement\x12\x0f\n\x07\x61\x64\x64ress\x18\n \x01(\t\x12\x14\n\x0cmeeting_port\x18\x0b \x01(\r\"\xeb\x01\n\x12\x43laimTasksResponse\x12\x37\n\x07results\x18\x01 \x03(\x0b\x32&.slotwise.v1.ClaimTasksResponse.Result\x12 \n\x05tasks\x18\x02 \x03(\x0b\x32\x11.slotwise.v1.Task\x1az\n\x06Result\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x12\n\ntask_index\x18\x03 \x01(\x05\x12\x11\n\taddresses\x18\n \x03(\t\x12\x14\n\x0cmeeting_port\x18\x0b \x01(\r\"J\n\nAttemptRef\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rattempt_token\x18\x02 \x01(\t\x12\x14\n\x0c\x65ven_if_late\x18\x03 \x01(\x08\"\xc2\x01\n\x13\x41ppendOutputRequest\x12\x38\n\x07outputs\x18\x01 \x03(\x0b\x32\'.slotwise.v1.AppendOutputRequest.Output\x1aq\n\x06Output\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12(\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\x12\x13\n\x0bscratch_dir\x18\x03 \x01(\t\"\xd6\x01\n\x14ReportResultsRequest\x12\x39\n\x07reports\x18\x01 \x03(\x0b\x32(.slotwise.v1.ReportResultsRequest.Report\x1a\x82\x01\n\x06Report\x12(\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x17.slotwise.v1.AttemptRef\x12$\n\x06result\x18\x02 \x01(\x0b\x32\x14.slotwise.v1.Attempt\x12(\n\x06\x63hunks\x18\x03 \x03(\x0b\x32\x18.slotwise.v1.OutputChunk\"8\n\x10\x41ttemptsResponse\x12$\n\x08statuses\x18\x01 \x03(\x0b\x32\x12.google.rpc.Status2\xfd\x01\n\x08\x41ttempts\x12M\n\nClaimTasks\x12\x1e.slotwise.v1.ClaimTasksRequest\x1a\x1f.slotwise.v1.ClaimTasksResponse\x12O\n\x0c\x41ppendOutput\x12 .slotwise.v1.AppendOutputRequest\x1a\x1d.slotwise.v1.AttemptsResponse\x12Q\n\rReportResults\x12!.slotwise.v1.ReportResultsRequest\x1a\x1d.slotwise.v1.AttemptsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotwise.v1.attempts_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CLAIMTASKSREQUEST']._serialized_start=150
-  _globals['_CLAIMTASKSREQUEST']._serialized_end=397
-  _globals['_CLAIMTASKSREQUEST_CLAIM']._serialized_start=242
-  _globals['_CLAIMTASKSREQUEST_CLAIM']._serialized_end=397
-  _globals['_CLAIMTASKSRESPONSE']._serialized_start=400
-  _globals['_CLAIMTASKSRESPONSE']._serialized_end=635
-  _globals['_CLAIMTASKSRESPONSE_RESULT']._serialized_start=513
-  _globals['_CLAIMTASKSRESPONSE_RESULT']._serialized_end=635
-  _globals['_ATTEMPTREF']._serialized_start=637
-  _globals['_ATTEMPTREF']._serialized_end=711
-  _globals['_APPENDOUTPUTREQUEST']._serialized_start=714
-  _globals['_APPENDOUTPUTREQUEST']._serialized_end=908
-  _globals['_APPENDOUTPUTREQUEST_OUTPUT']._serialized_start=795
-  _globals['_APPENDOUTPUTREQUEST_OUTPUT']._serialized_end=908
-  _globals['_REPORTRESULTSREQUEST']._serialized_start=911
-  _globals['_REPORTRESULTSREQUEST']._serialized_end=1125
-  _globals['_REPORTRESULTSREQUEST_REPORT']._serialized_start=995
-  _globals['_REPORTRESULTSREQUEST_REPORT']._serialized_end=1125
-  _globals['_ATTEMPTSRESPONSE']._serialized_start=1127
-  _globals['_ATTEMPTSRESPONSE']._serialized_end=1183
-  _globals['_ATTEMPTS']._serialized_start=1186
-  _globals['_ATTEMPTS']._serialized_end=1439
+  _globals['_CLAIMTASKSREQUEST']._serialized_end=419
+  _globals['_CLAIMTASKSREQUEST_CLAIM']._serialized_start=264
+  _globals['_CLAIMTASKSREQUEST_CLAIM']._serialized_end=419
+  _globals['_CLAIMTASKSRESPONSE']._serialized_start=422
+  _globals['_CLAIMTASKSRESPONSE']._serialized_end=657
+  _globals['_CLAIMTASKSRESPONSE_RESULT']._serialized_start=535
+  _globals['_CLAIMTASKSRESPONSE_RESULT']._serialized_end=657
+  _globals['_ATTEMPTREF']._serialized_start=659
+  _globals['_ATTEMPTREF']._serialized_end=733
+  _globals['_APPENDOUTPUTREQUEST']._serialized_start=736
+  _globals['_APPENDOUTPUTREQUEST']._serialized_end=930
+  _globals['_APPENDOUTPUTREQUEST_OUTPUT']._serialized_start=817
+  _globals['_APPENDOUTPUTREQUEST_OUTPUT']._serialized_end=930
+  _globals['_REPORTRESULTSREQUEST']._serialized_start=933
+  _globals['_REPORTRESULTSREQUEST']._serialized_end=1147
+  _globals['_REPORTRESULTSREQUEST_REPORT']._serialized_start=1017
+  _globals['_REPORTRESULTSREQUEST_REPORT']._serialized_end=1147
+  _globals['_ATTEMPTSRESPONSE']._serialized_start=1149
+  _globals['_ATTEMPTSRESPONSE']._serialized_end=1205
+  _globals['_ATTEMPTS']._serialized_start=1208
+  _globals['_ATTEMPTS']._serialized_end=1461
 # @@protoc_insertion_point(module_scope)

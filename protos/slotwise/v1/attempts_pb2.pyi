@@ -66,7 +66,12 @@ class ClaimTasksRequest(_message.Message):
 
     BOT_ID_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
+    TASK_VERSION_FIELD_NUMBER: _builtins.int
     bot_id: _builtins.str
+    task_version: _builtins.int
+    """1 if the bot acts on every field that `Task` has now. With 0, a claim is refused if the task has
+    an option that bots have gained since the first release, such as `script`.
+    """
     @_builtins.property
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClaimTasksRequest.Claim]: ...
     def __init__(
@@ -74,10 +79,11 @@ class ClaimTasksRequest(_message.Message):
         *,
         bot_id: _builtins.str = ...,
         claims: _abc.Iterable[Global___ClaimTasksRequest.Claim] | None = ...,
+        task_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "claims", b"claims"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "claims", b"claims", "task_version", b"task_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

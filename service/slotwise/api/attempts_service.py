@@ -41,7 +41,7 @@ class AttemptsService:
         with reading("bot_id"):
             check_text(bot)
 
-        return await self._claimer.claim(request.claims, _key_of_claim, bot)
+        return await self._claimer.claim(request.claims, _key_of_claim, bot, request.task_version)
 
     @allow(Role.BOT)
     async def append_output(self, request: AppendOutputRequest, call: Call) -> AttemptsResponse:

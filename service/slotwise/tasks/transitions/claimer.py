@@ -1,9 +1,11 @@
 """Serving a bot's batch of claims, and handing it the tasks that it won."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from slotwise.common.ids import INDEX_BITS
+from slotwise.common.task_versions import TASK_VERSION, unknown_options
 from slotwise.server.errors import RefusedError
 from slotwise.tasks.rules import RulesCache
 from slotwise.tasks.store.change import Change
@@ -49,14 +51,39 @@ class Claimer:
         claims: Sequence[ClaimTasksRequest.Claim],
         key_of: Callable[[ClaimTasksRequest.Claim], int],
         bot: str,
+        task_version: int,
     ) -> ClaimTasksResponse:
+        unknown: dict[int, list[str]] = {}
+        if task_version < TASK_VERSION:
+            unknown = await self._unknown_options(claims, key_of, task_version)
+
         def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
-            attempt, row = claim(change, key, one, bot), change.rows[key]
+            attempt = claim(change, key, one, bot, unknown.get(key >> INDEX_BITS, ()))
+            row = change.rows[key]
             gang = _gang_of(change.to_run(key)) if attempt else ()
             return _Claimed(attempt, key >> INDEX_BITS, row.queue, row.time_limit_ms, gang)
 
         outcomes = await self._transitions.run_each(claims, key_of, claim_one)
         return await self._claims_reply(outcomes)
+
+    async def _unknown_options(
+        self,
+        claims: Sequence[ClaimTasksRequest.Claim],
+        key_of: Callable[[ClaimTasksRequest.Claim], int],
+        task_version: int,
+    ) -> dict[int, list[str]]:
+        """What an older bot would ignore in each of the tasks, by the task's number."""
+        wanted = set()
+        for one in claims:
+            with suppress(RefusedError):
+                wanted.add(key_of(one) >> INDEX_BITS)
+        numbers, unknown = sorted(wanted), {}
+        for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
+            some = numbers[start : start + _SPECS_READ_AT_ONCE]
+            specs = await self._store.specs.load(self._store.database, some, Detail.WHOLE)
+            for number, spec in specs.items():
+                unknown[number] = unknown_options(spec.task, task_version)
+        return unknown
 
     async def _claims_reply(
         self, outcomes: Sequence[_Claimed | RefusedError]

@@ -1,6 +1,7 @@
 """A bot claims a TaskToRun, and only then learns the command."""
 
 import hmac
+from collections.abc import Sequence
 
 from slotwise.pushqueue.items import Kind, dependency_item
 from slotwise.server.errors import failed_precondition
@@ -32,7 +33,13 @@ def member_of(row: ToRun | None, attempt_token: str) -> Claims.Member:
     raise failed_precondition(ATTEMPT_OVER)
 
 
-def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) -> int:
+def claim(
+    change: Change,
+    key: int,
+    request: ClaimTasksRequest.Claim,
+    bot: str,
+    unknown_options: Sequence[str] = (),
+) -> int:
     """Claims one rank. Gives the attempt's number, or zero until the whole gang has claimed."""
     row = change.rows.get(key)
     if row is None:
@@ -45,6 +52,10 @@ def claim(change: Change, key: int, request: ClaimTasksRequest.Claim, bot: str) 
         raise failed_precondition("that reservation was replaced")
     if row.cancel_requested or change.head(row).cancel_requested:
         raise failed_precondition("the task was cancelled")
+    if unknown_options:
+        raise failed_precondition(
+            f"the bot {bot} must be upgraded to run a task with {', '.join(unknown_options)}"
+        )
 
     rank, hosts = request.placement.rank, request.placement.allocation.hosts
     claims = row.claims or Claims(size=len(hosts) or 1)

@@ -11,6 +11,7 @@ from slotwise.bot.retries import RETRIED_CODES, Backoff, persist
 from slotwise.bot.settings import BotSettings
 from slotwise.common.batching import Batcher
 from slotwise.common.channels import bearer
+from slotwise.common.task_versions import TASK_VERSION
 from slotwise.v1.attempts_pb2 import (
     AppendOutputRequest,
     ClaimTasksRequest,
@@ -67,7 +68,7 @@ class AttemptsClient:
     async def _send_claims(
         self, claims: list[Claim]
     ) -> list[tuple[Grant, Task] | Exception | None]:
-        request = ClaimTasksRequest(bot_id=self._bot_id, claims=claims)
+        request = ClaimTasksRequest(bot_id=self._bot_id, claims=claims, task_version=TASK_VERSION)
         reply = await self._call("ClaimTasks", request)
         tasks = list(reply.tasks)
         return [
