@@ -120,6 +120,7 @@ BACKEND = {
 DASHBOARD = {
     "GET /": READERS,
     "GET /bots": READERS,
+    "GET /bots/demand": {"viewer", "admin"},
     "GET /bot": READERS,
     "GET /bot/failures": READERS,
     "GET /work": READERS,
@@ -137,6 +138,7 @@ DASHBOARD = {
     "GET /static/{name}": ANYONE,
     "POST /bots/drain": ADMIN,
     "POST /bots/undrain": ADMIN,
+    "POST /bots/remove": ADMIN,
     "POST /bots/maintenance": ADMIN,
     "POST /queues/stop": ADMIN,
     "POST /queues/resume": ADMIN,

@@ -533,6 +533,11 @@ def test_a_workflow_shows_its_graph(site, page):
     page.keyboard.press("Enter")
     expect(page.locator("h1")).to_have_text(f"Task {ids[3]} report")
 
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.reload()
+    box = page.locator(".graph [aria-current]").bounding_box()
+    assert 0 <= box["x"] <= 390 - box["width"]
+
 
 def test_usage_is_charted_and_names_who_reserves_much_more_than_they_use(site, page):
     greedy = site.client(site.token("user", "greta"))

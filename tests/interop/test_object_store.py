@@ -14,6 +14,7 @@ from slotwise.client import SlotwiseError, Task, TaskSpec
 from slotwise.db.database import Database
 from slotwise.dispatch import retention
 from slotwise.tasks.store.tasks import TaskStore
+from tests.support.http import fetch
 from tests.support.s3 import SECRET_KEY, running_s3
 from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
@@ -147,6 +148,8 @@ def test_a_store_that_is_down_or_full_delays_results_and_loses_none(stored, s3, 
         go.touch()
         named = f"the object store {stored.settings['SLOTWISE_STORE_URL']} {cause}"
         wait_until(lambda: named in stored.warnings())
+        page = (stored.farm.dashboard, f"/tasks/{ids[0]}", stored.farm.admin_token)
+        wait_until(lambda: named in fetch(*page).text)
         # A task with little output needs no store.
         assert stored.farm.cli("run", "echo", "hi").stdout == "hi\n"
         assert {stored.client.get(one).state for one in ids} == {Task.RUNNING}

@@ -4,6 +4,7 @@ import json
 
 from slotwise.client.specs import TaskSpec
 from slotwise.v1.pools_pb2 import ApplyFarmRequest
+from tests.support.http import fetch
 from tests.support.waiting import wait_until
 from tests.web.test_monitoring import value
 
@@ -31,12 +32,15 @@ def test_demand_brings_a_bot_that_works_leaves_and_is_removed(make_farm, tmp_pat
     wait_until(lambda: (gauge("unmet_demand", "slots"), gauge("unmet_demand", "gpu")) == (3, 2))
     viewer = farm.token("viewer")
     assert farm.json("bots", "demand", token=viewer)["unmet"] == {"slots": 3, "tasks": 3, "gpu": 2}
+    told = fetch(farm.dashboard, "/bots/demand", viewer).text
+    assert "could run 3 tasks (2 gpu, 3 slots)." in told and "another kind" not in told
     confined = farm.token("viewer", "confined", namespaces=["default"])
     assert "confined" in farm.cli("bots", "demand", token=confined, check=False).stderr
 
     bot = farm.add_bot("--exit-when-idle", "1s", "--resource", "gpu=4", name="cloud-1")
     wait_until(lambda: (gauge("pool_used", "gpu"), gauge("unmet_demand", "slots")) == (2, 0))
     assert (gauge("pool_capacity", "gpu"), gauge("pool_capacity", "vcs")) == (4, 2)
+    assert "/bots/remove" not in fetch(farm.dashboard, "/bots", farm.admin_token).text
     assert "is not offline" in farm.cli("bots", "remove", "cloud-1", check=False).stderr
     assert json.loads(farm.cli("bots", "--json", "remove", "cloud-*").stdout) == {"removed": []}
 
@@ -51,4 +55,9 @@ def test_demand_brings_a_bot_that_works_leaves_and_is_removed(make_farm, tmp_pat
 
     farm.cli("drain", "cloud-1")
     assert farm.json("bots", "remove", "cloud-*") == {"removed": ["cloud-1"]}
+    farm.add_bot("--exit-when-idle", "1s", name="cloud-2", wait=False)
+    remove = "/bots/remove?bot=cloud-2"
+    wait_until(lambda: remove in fetch(farm.dashboard, "/bots", farm.admin_token).text)
+    told = fetch(farm.dashboard, remove, farm.admin_token, form={}).json()
+    assert told == {"message": "Removed cloud-2.", "location": "/bots"}
     assert farm.json("bots") == [] and farm.sql("SELECT 1 FROM bot") == []

@@ -251,3 +251,15 @@ def test_a_replica_with_a_certificate_serves_https_and_knows_the_other_ones_sess
     assert url.scheme == "https"
     assert fetch(url.netloc, "/tasks", headers=headers, tls=tls).status == 200
     assert api.stop() == 0
+
+
+def test_a_project_and_its_hours_lead_to_its_tasks(site):
+    client = site.client()
+    ours, _ = (client.wait(client.submit(TaskSpec(["true"], project=name))) for name in "pq")
+
+    usage = fetch(site.dashboard, "/usage", site.admin_token).text
+    assert '<a href="/tasks?project=p">p</a>' in usage
+    assert '<td class="number"><a href="/tasks?project=p">' in usage
+    for query in ("project=p", "project=p&state=succeeded"):
+        page = fetch(site.dashboard, f"/tasks?{query}", site.admin_token).text
+        assert re.findall(r'<tr data-key="(\d+)"', page) == [ours.id]

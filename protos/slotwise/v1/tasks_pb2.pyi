@@ -146,6 +146,7 @@ class TaskFilter(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     NAME_PART_FIELD_NUMBER: _builtins.int
     OR_ANY_ELEMENT_FIELD_NUMBER: _builtins.int
@@ -158,6 +159,7 @@ class TaskFilter(_message.Message):
     pool: _builtins.str
     namespace: _builtins.str
     queue: _builtins.str
+    project: _builtins.str
     name: _builtins.str
     name_part: _builtins.str
     """Its name contains this, in any letter case."""
@@ -191,6 +193,7 @@ class TaskFilter(_message.Message):
         pool: _builtins.str = ...,
         namespace: _builtins.str = ...,
         queue: _builtins.str = ...,
+        project: _builtins.str = ...,
         name: _builtins.str = ...,
         name_part: _builtins.str = ...,
         or_any_element: _builtins.bool = ...,
@@ -202,7 +205,7 @@ class TaskFilter(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended_after", b"ended_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "ended_after", b"ended_after", "name", b"name", "name_part", b"name_part", "namespace", b"namespace", "or_any_element", b"or_any_element", "parent", b"parent", "pool", b"pool", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot", b"bot", "ended_after", b"ended_after", "name", b"name", "name_part", b"name_part", "namespace", b"namespace", "or_any_element", b"or_any_element", "parent", b"parent", "pool", b"pool", "project", b"project", "queue", b"queue", "states", b"states", "suspended", b"suspended", "tags", b"tags", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

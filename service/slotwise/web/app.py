@@ -30,6 +30,7 @@ _PAGES: dict[str, Handler] = {
     "/": pool_pages.overview,
     "/work": pool_pages.work,
     "/bots": bot_pages.bots,
+    "/bots/demand": bot_pages.demand,
     "/bot": bot_pages.bot,
     "/bot/failures": bot_pages.failures,
     "/queues": pool_pages.queues,
@@ -47,6 +48,7 @@ _PAGES: dict[str, Handler] = {
 _ACTIONS: dict[str, Handler] = {
     "/bots/drain": bot_pages.drain,
     "/bots/undrain": bot_pages.undrain,
+    "/bots/remove": bot_pages.remove,
     "/bots/maintenance": bot_pages.plan_maintenance,
     "/queues/stop": pool_pages.stop_queue,
     "/queues/resume": pool_pages.resume_queue,

@@ -24,6 +24,7 @@ _PAGE_SIZE = 100
 _MAX_TASKS_SHOWN = 1000
 _MAX_FAILURES_SHOWN = 20
 _FAILURES_SECONDS = 30
+_DEMAND_SECONDS = 10
 _FAILURES = (Attempt.FAILED, Attempt.TIMED_OUT, Attempt.BOT_DIED, Attempt.SETUP_FAILED)
 
 
@@ -35,7 +36,17 @@ async def bots(visit: Visit) -> Response:
         page_token=visit.text("page"),
     )
     reply = await visit.call(visit.pools.list_bots, request)
-    return visit.page("bots.html", reply=reply, set_aside=(await visit.pool_usage()).set_aside)
+    return visit.page(
+        "bots.html",
+        reply=reply,
+        set_aside=(await visit.pool_usage()).set_aside,
+        demand_version=int(time.time() // _DEMAND_SECONDS),
+    )
+
+
+async def demand(visit: Visit) -> Response:
+    request = pools_pb2.GetUnmetDemandRequest(pool=visit.pool)
+    return render("demand.html", demand=await visit.call(visit.pools.get_unmet_demand, request))
 
 
 async def bot(visit: Visit) -> Response:
@@ -110,6 +121,13 @@ async def undrain(visit: Visit) -> Response:
     if windows := sum(len(bot.windows) for bot in before):
         message += f" Dropped its {counted(windows, 'maintenance window')}."
     return done(message)
+
+
+async def remove(visit: Visit) -> Response:
+    request = pools_pb2.RemoveBotsRequest(pool=visit.pool, bots=[visit.text("bot")])
+    removed = (await visit.call(visit.pools.remove_bots, request)).removed
+    message = f"Removed {', '.join(removed)}." if removed else "It is not offline."
+    return done(message, location=visit.link("/bots"))
 
 
 async def plan_maintenance(visit: Visit) -> Response:

@@ -1,5 +1,6 @@
 """The pages about tasks: finding them, and one task with why it waits."""
 
+import asyncio
 import time
 import zlib
 from contextlib import suppress
@@ -51,6 +52,7 @@ async def tasks(visit: Visit) -> Response:
         user=visit.text("user"),
         queue=visit.text("queue"),
         namespace=visit.text("namespace"),
+        project=visit.text("project"),
         name_part=visit.text("name"),
         bot=visit.text("bot"),
         parent=visit.text("array"),
@@ -78,7 +80,7 @@ async def _list(
 
 async def _count(visit: Visit, wanted: tasks_pb2.TaskFilter, state: str) -> tuple[int, bool]:
     """How many match, and whether that is all of them. An array keeps its own counts."""
-    narrowed = any(map(visit.text, ("tag", "user", "queue", "namespace", "name", "bot")))
+    narrowed = any(map(visit.text, ("tag", "user", "queue", "namespace", "project", "name", "bot")))
     if wanted.parent and not narrowed:
         for array in (await visit.visible_tasks([wanted.parent])).values():
             counts = element_counts(array) if state == SUSPENDED else dict(array.array_counts)
@@ -112,10 +114,12 @@ async def task(visit: Visit) -> Response:
         grid = await _list(visit, wanted, _GRID_SIZE, visit.text("page"))
     elif shown and visit.caller.owns(found.user):
         written = await find_writer(visit, shown)
+    use, store_trouble = await asyncio.gather(_live_use(visit, found), _store_trouble(visit, found))
     return visit.page(
         "task.html",
         task=found,
-        use=await _live_use(visit, found),
+        use=use,
+        store_trouble=store_trouble,
         attempts=found.attempts[-_MAX_ATTEMPTS_SHOWN:],
         ended=found.state >= Task.SUCCEEDED,
         shown=shown,
@@ -148,6 +152,12 @@ async def _live_use(visit: Visit, found: Task) -> LiveUse | None:
             request = tasks_pb2.MeasureTaskRequest(id=found.id)
             return await visit.call(visit.tasks.measure_task, request)
     return None
+
+
+async def _store_trouble(visit: Visit, found: Task) -> str | None:
+    """A task stays running until its output and files are stored."""
+    objects = visit.blobs.objects
+    return await objects.trouble() if objects and found.state == Task.RUNNING else None
 
 
 async def why(visit: Visit) -> Response:

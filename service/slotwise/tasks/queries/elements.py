@@ -12,7 +12,7 @@ _ELEMENTS_SCANNED_AT_ONCE = 20_000
 
 
 def _spec_matches(spec: Task, wanted: TaskFilter) -> bool:
-    names = ("user", "pool", "namespace", "name")
+    names = ("user", "pool", "namespace", "project", "name")
     same = all(getattr(wanted, name) in ("", getattr(spec, name)) for name in names)
     has_part = wanted.name_part.lower() in spec.name.lower()
     return same and has_part and set(wanted.tags) <= set(spec.tags)

@@ -174,7 +174,7 @@ class TaskFinder:
 
 
 def check_filter(wanted: TaskFilter) -> None:
-    for name in ("user", "pool", "namespace", "queue", "name", "name_part", "bot"):
+    for name in ("user", "pool", "namespace", "queue", "project", "name", "name_part", "bot"):
         with reading(f"filter.{name}"):
             check_text(getattr(wanted, name))
     with reading("filter.tags"):

@@ -96,6 +96,7 @@ def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnE
         task.c.user_name: wanted.user,
         task.c.pool: wanted.pool,
         task.c.namespace: wanted.namespace,
+        task.c.project: wanted.project,
         task.c.name: wanted.name,
     }
     conditions = [column == value for column, value in columns.items() if value]
@@ -159,9 +160,8 @@ def _in_states(
         query = query.where(_in_queue(table, wanted.queue))
     if wanted.bot:
         query = query.where(_is_on_bot(key.op(">>")(bits), wanted, before))
-    asks_more = any(
-        (wanted.pool, wanted.namespace, wanted.name, wanted.name_part, wanted.tags, namespaces)
-    )
+    texts = (wanted.pool, wanted.namespace, wanted.project, wanted.name, wanted.name_part)
+    asks_more = any((*texts, wanted.tags, namespaces))
     if asks_more or (wanted.user and is_ended):
         same = key == task.c.id.op("<<")(bits)
         # With both forms, the planner can look up either table from the other.

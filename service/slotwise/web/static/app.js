@@ -106,6 +106,16 @@ function arrive(url, isSamePage) {
   for (const form of document.querySelectorAll("form[method=get]")) form.reset();
   if (!isSamePage && shown.at) byId("main")?.focus({ preventScroll: true });
   if (history.state) scrollTo(0, history.state.top);
+  centreCurrentTask();
+}
+
+// A workflow may be wider than the screen. Only its box scrolls, so the page stays where it is.
+function centreCurrentTask() {
+  const task = document.querySelector(".graph [aria-current]");
+  if (!task) return;
+  const box = task.closest(".scrolls");
+  const [inner, outer] = [task, box].map((element) => element.getBoundingClientRect());
+  box.scrollLeft += (inner.left + inner.right - outer.left - outer.right) / 2;
 }
 
 function go(url, { keepPlace = false } = {}) {
