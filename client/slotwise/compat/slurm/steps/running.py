@@ -89,7 +89,7 @@ class Step:
                 return _LOST if code is None else code
             return self._wait(events, envs)
 
-    def _limit_seconds(self) -> float:
+    def _limit_seconds(self) -> int | None:
         with naming("--time"):
             return parse_limit(last(self.options, "--time") or "0")
 
