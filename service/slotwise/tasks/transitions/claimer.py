@@ -73,11 +73,12 @@ class Claimer:
         task_version: int,
     ) -> dict[int, list[str]]:
         """What an older bot would ignore in each of the tasks, by the task's number."""
-        wanted = set()
+        wanted: set[int] = set()
         for one in claims:
             with suppress(RefusedError):
                 wanted.add(key_of(one) >> INDEX_BITS)
-        numbers, unknown = sorted(wanted), {}
+        numbers = sorted(wanted)
+        unknown: dict[int, list[str]] = {}
         for start in range(0, len(numbers), _SPECS_READ_AT_ONCE):
             some = numbers[start : start + _SPECS_READ_AT_ONCE]
             specs = await self._store.specs.load(self._store.database, some, Detail.WHOLE)
