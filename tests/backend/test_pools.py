@@ -348,6 +348,7 @@ ALLOWED = {
     **{f"{verb}Reservation": {"worker"} for verb in ("Create", "Get", "Cancel")},
     **{f"Batch{verb}Reservations": {"worker"} for verb in ("Create", "Get", "Cancel", "Retime")},
     **dict.fromkeys(["GetFarm", "ListBots", "GetPoolUsage", "ListPendingReasons"], READERS),
+    "ListWork": READERS,
     **dict.fromkeys(["ExplainWait", "CheckDemand"], READERS),
     **dict.fromkeys(["ApplyFarm", "SetSharedCount", "DrainBot", "UndrainBot"], frozenset()),
     **dict.fromkeys(["BatchDrainBots", "BatchUndrainBots", "RemoveBots"], frozenset()),

@@ -37,7 +37,7 @@ async def test_a_window_outlasts_a_restart_is_named_by_why_and_is_replayed(backe
     monkeypatch.setattr(future.estimating, "MAX_SECONDS", 600)
     for size in (100, 0):
         monkeypatch.setattr(future, "_IN_PROCESS_SIZE", size)
-        why = await backend.pools("ExplainWait", reservation_id="long")
+        why = await backend.pools("ExplainWait", task_id="1", reservation_id="long")
         assert why.reason == "MAINTENANCE" and "gpu1 (new fans)" in why.message
         assert why.estimated_start_time.ToDatetime(UTC) == start + seconds(600)
     await backend.pools("BatchUndrainBots", bots=["*"])

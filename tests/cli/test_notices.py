@@ -90,8 +90,9 @@ def test_the_rank_that_failed_is_named(slotwise):
 )
 def test_merged_streams_keep_the_order_written(slotwise, words):
     slotwise(*words, IN_TURN)
-    assert Path("log").read_text() == AS_WRITTEN
-    assert slotwise("logs", *slotwise.newest_id()).out == AS_WRITTEN
+    for text in Path("log").read_text(), slotwise("logs", *slotwise.newest_id()).out:
+        # `bsub` adds its job report.
+        assert text.partition("\n-----")[0] == AS_WRITTEN
 
 
 def test_merged_streams_have_no_error_file(slotwise):

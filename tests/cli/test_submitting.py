@@ -24,6 +24,8 @@ def test_every_option_reaches_the_stored_task(slotwise, tmp_path):
             "max_slots": 4,
             "expire": 600,
             "wait_for_capacity": True,
+            "queue": "",
+            "cluster_queue": "",
         }
     ]
     assert [one["condition"] for one in task["after"]] == ["SUCCESS", "ANY", "FAILURE"]

@@ -206,7 +206,7 @@ class Farm:
     def sql(self, query, *parameters):
         with psycopg.connect(self.database_url, autocommit=True) as connection:
             cursor = connection.execute(query, parameters or None)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def all(self, kind):
         """The roles of one kind: `api`, `backend`, `worker` or `bot`."""
