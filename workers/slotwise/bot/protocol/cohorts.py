@@ -7,7 +7,7 @@ task pays for three calls and three commits, which cost several times what its p
 import asyncio
 import time
 
-WINDOW_SECONDS = 0.03
+WINDOW_SECONDS = 0.06
 
 
 class Cohort:
