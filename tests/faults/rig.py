@@ -1,7 +1,9 @@
 """A farm that can be broken: its own PostgreSQL, and a proxy on every connection."""
 
+import os
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -89,6 +91,8 @@ class Rig:
 
     def add_bot(self, *arguments, **options):
         env = {"SLOTWISE_SERVER": self.server}
+        if os.geteuid() != 0:
+            options["prefix"] = [sys.executable, "-P", Path(__file__).with_name("visible_bot.py")]
         return self.farm.add_bot(*arguments, env=env, wait=False, **options)
 
     def sql(self, query, *parameters):
