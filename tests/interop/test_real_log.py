@@ -12,6 +12,7 @@ KTH = Path(__file__).parents[3] / "shared/data/KTH-SP2.swf.gz"
 ADAPTIVE = "queues: {default: {order: adaptive}}"
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.skipif(not KTH.exists(), reason="needs the outside data")
 def test_on_a_real_log_fifo_is_easy_backfilling_and_adaptive_halves_its_slowdown():
     easy = simulate(load_swf(KTH)).figures()
