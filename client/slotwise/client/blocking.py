@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from concurrent.futures import wait
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
@@ -52,6 +53,9 @@ class _LoopThread:
             raise RuntimeError("this Client is closed, or was made in another process")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            # A signal that comes just before a wait does not end it, so no wait is long.
+            while not wait([future], timeout=0.5).done and not future.cancelled():
+                pass
             return future.result()
         finally:
             future.cancel()
