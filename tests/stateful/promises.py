@@ -48,10 +48,15 @@ class Promises:
         assert run.attempt <= allowed, "started after its cancel"
         for dependency in self.acknowledged[task_id.partition("[")[0]].after:
             awaited = await self._pipeline.get(dependency.id)
-            assert _ended(awaited), "started before its dependency ended"
-            if dependency.condition != Dependency.ANY:
-                needs_success = dependency.condition != Dependency.FAILURE
-                assert (awaited.state == Task.SUCCEEDED) == needs_success
+            assert await self._meets(awaited, dependency.condition), "started before its dependency"
+
+    async def _meets(self, awaited, condition):
+        if condition == Dependency.STARTED:
+            parts = await self._list(awaited.id) if awaited.array else [awaited]
+            return all(one.attempts or _ended(one) for one in parts)
+        if condition == Dependency.ANY or not _ended(awaited):
+            return _ended(awaited)
+        return (awaited.state == Task.SUCCEEDED) == (condition != Dependency.FAILURE)
 
     def check_room(self, bots):
         executing = [run for bot in bots for run in bot.runs.values() if run.executing]
