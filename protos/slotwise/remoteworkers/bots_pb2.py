@@ -23,6 +23,7 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import any_pb2 as google_dot_protobuf_dot_any__pb2
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
@@ -30,7 +31,7 @@ from slotwise.remoteworkers import worker_pb2 as slotwise_dot_remoteworkers_dot_
 from slotwise.v1 import scheduling_pb2 as slotwise_dot_v1_dot_scheduling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotwise/remoteworkers/bots.proto\x12%google.devtools.remoteworkers.v1test2\x1a\x19google/protobuf/any.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a#slotwise/remoteworkers/worker.proto\x1a\x1cslotwise/v1/scheduling.proto\"\xe7\x03\n\nBotSession\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x62ot_id\x18\x02 \x01(\t\x12@\n\x06status\x18\x03 \x01(\x0e\x32\x30.google.devtools.remoteworkers.v1test2.BotStatus\x12=\n\x06worker\x18\x04 \x01(\x0b\x32-.google.devtools.remoteworkers.v1test2.Worker\x12<\n\x06leases\x18\x05 \x03(\x0b\x32,.google.devtools.remoteworkers.v1test2.Lease\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x17\n\x0estatus_message\x18\xe8\x07 \x01(\t\x12\r\n\x04hold\x18\xe9\x07 \x01(\x08\x12\x19\n\x10replaced_another\x18\xea\x07 \x01(\x08\x12J\n\x04load\x18\xf2\x07 \x03(\x0b\x32;.google.devtools.remoteworkers.v1test2.BotSession.LoadEntry\x1a+\n\tLoadEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x84\x04\n\x05Lease\x12@\n\x05state\x18\x02 \x01(\x0e\x32\x31.google.devtools.remoteworkers.v1test2.LeaseState\x12\"\n\x06status\x18\x03 \x01(\x0b\x32\x12.google.rpc.Status\x12\x43\n\x0crequirements\x18\x04 \x01(\x0b\x32-.google.devtools.remoteworkers.v1test2.Worker\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\n\n\x02id\x18\x07 \x01(\t\x12%\n\x07payload\x18\x08 \x01(\x0b\x32\x14.google.protobuf.Any\x12$\n\x06result\x18\t \x01(\x0b\x32\x14.google.protobuf.Any\x12*\n\tplacement\x18\xe8\x07 \x01(\x0b\x32\x16.slotwise.v1.Placement\x12,\n\nrevocation\x18\xe9\x07 \x01(\x0b\x32\x17.slotwise.v1.Revocation\x12\x13\n\ngang_ready\x18\xea\x07 \x01(\x08\x12\x12\n\tends_gang\x18\xeb\x07 \x01(\x08\x12\x10\n\x07settled\x18\xec\x07 \x01(\x08\x12\x17\n\tsucceeded\x18\xfc\x07 \x01(\x08H\x00\x88\x01\x01\x42\x0c\n\n_succeededJ\x04\x08\x01\x10\x02J\x04\x08\x06\x10\x07\"q\n\x17\x43reateBotSessionRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x46\n\x0b\x62ot_session\x18\x02 \x01(\x0b\x32\x31.google.devtools.remoteworkers.v1test2.BotSession\"\xa0\x01\n\x17UpdateBotSessionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x46\n\x0b\x62ot_session\x18\x02 \x01(\x0b\x32\x31.google.devtools.remoteworkers.v1test2.BotSession\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask*\x8a\x01\n\tBotStatus\x12\x1a\n\x16\x42OT_STATUS_UNSPECIFIED\x10\x00\x12\x06\n\x02OK\x10\x01\x12\r\n\tUNHEALTHY\x10\x02\x12\x12\n\x0eHOST_REBOOTING\x10\x03\x12\x13\n\x0f\x42OT_TERMINATING\x10\x04\x12\x10\n\x0cINITIALIZING\x10\x05\x12\x0f\n\x0bMAINTENANCE\x10\x06*`\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\n\n\x06\x41\x43TIVE\x10\x02\x12\r\n\tCOMPLETED\x10\x04\x12\r\n\tCANCELLED\x10\x05\x32\x96\x02\n\x04\x42ots\x12\x85\x01\n\x10\x43reateBotSession\x12>.google.devtools.remoteworkers.v1test2.CreateBotSessionRequest\x1a\x31.google.devtools.remoteworkers.v1test2.BotSession\x12\x85\x01\n\x10UpdateBotSession\x12>.google.devtools.remoteworkers.v1test2.UpdateBotSessionRequest\x1a\x31.google.devtools.remoteworkers.v1test2.BotSessionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotwise/remoteworkers/bots.proto\x12%google.devtools.remoteworkers.v1test2\x1a\x19google/protobuf/any.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17google/rpc/status.proto\x1a#slotwise/remoteworkers/worker.proto\x1a\x1cslotwise/v1/scheduling.proto\"\x84\x04\n\nBotSession\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x62ot_id\x18\x02 \x01(\t\x12@\n\x06status\x18\x03 \x01(\x0e\x32\x30.google.devtools.remoteworkers.v1test2.BotStatus\x12=\n\x06worker\x18\x04 \x01(\x0b\x32-.google.devtools.remoteworkers.v1test2.Worker\x12<\n\x06leases\x18\x05 \x03(\x0b\x32,.google.devtools.remoteworkers.v1test2.Lease\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x17\n\x0estatus_message\x18\xe8\x07 \x01(\t\x12\r\n\x04hold\x18\xe9\x07 \x01(\x08\x12\x19\n\x10replaced_another\x18\xea\x07 \x01(\x08\x12J\n\x04load\x18\xf2\x07 \x03(\x0b\x32;.google.devtools.remoteworkers.v1test2.BotSession.LoadEntry\x12\x1b\n\x12takes_leases_ahead\x18\xf3\x07 \x01(\x08\x1a+\n\tLoadEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xdc\x04\n\x05Lease\x12@\n\x05state\x18\x02 \x01(\x0e\x32\x31.google.devtools.remoteworkers.v1test2.LeaseState\x12\"\n\x06status\x18\x03 \x01(\x0b\x32\x12.google.rpc.Status\x12\x43\n\x0crequirements\x18\x04 \x01(\x0b\x32-.google.devtools.remoteworkers.v1test2.Worker\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\n\n\x02id\x18\x07 \x01(\t\x12%\n\x07payload\x18\x08 \x01(\x0b\x32\x14.google.protobuf.Any\x12$\n\x06result\x18\t \x01(\x0b\x32\x14.google.protobuf.Any\x12*\n\tplacement\x18\xe8\x07 \x01(\x0b\x32\x16.slotwise.v1.Placement\x12,\n\nrevocation\x18\xe9\x07 \x01(\x0b\x32\x17.slotwise.v1.Revocation\x12\x13\n\ngang_ready\x18\xea\x07 \x01(\x08\x12\x12\n\tends_gang\x18\xeb\x07 \x01(\x08\x12\x10\n\x07settled\x18\xec\x07 \x01(\x08\x12\x17\n\tsucceeded\x18\xfc\x07 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x06\x62\x65hind\x18\x86\x08 \x01(\t\x12\x30\n\x0c\x63laim_within\x18\x87\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\ngiven_back\x18\x88\x08 \x01(\x08\x42\x0c\n\n_succeededJ\x04\x08\x01\x10\x02J\x04\x08\x06\x10\x07\"q\n\x17\x43reateBotSessionRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x46\n\x0b\x62ot_session\x18\x02 \x01(\x0b\x32\x31.google.devtools.remoteworkers.v1test2.BotSession\"\xa0\x01\n\x17UpdateBotSessionRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x46\n\x0b\x62ot_session\x18\x02 \x01(\x0b\x32\x31.google.devtools.remoteworkers.v1test2.BotSession\x12/\n\x0bupdate_mask\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.FieldMask*\x8a\x01\n\tBotStatus\x12\x1a\n\x16\x42OT_STATUS_UNSPECIFIED\x10\x00\x12\x06\n\x02OK\x10\x01\x12\r\n\tUNHEALTHY\x10\x02\x12\x12\n\x0eHOST_REBOOTING\x10\x03\x12\x13\n\x0f\x42OT_TERMINATING\x10\x04\x12\x10\n\x0cINITIALIZING\x10\x05\x12\x0f\n\x0bMAINTENANCE\x10\x06*`\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\n\n\x06\x41\x43TIVE\x10\x02\x12\r\n\tCOMPLETED\x10\x04\x12\r\n\tCANCELLED\x10\x05\x32\x96\x02\n\x04\x42ots\x12\x85\x01\n\x10\x43reateBotSession\x12>.google.devtools.remoteworkers.v1test2.CreateBotSessionRequest\x1a\x31.google.devtools.remoteworkers.v1test2.BotSession\x12\x85\x01\n\x10UpdateBotSession\x12>.google.devtools.remoteworkers.v1test2.UpdateBotSessionRequest\x1a\x31.google.devtools.remoteworkers.v1test2.BotSessionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,20 +40,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BOTSESSION_LOADENTRY']._loaded_options = None
   _globals['_BOTSESSION_LOADENTRY']._serialized_options = b'8\001'
-  _globals['_BOTSTATUS']._serialized_start=1550
-  _globals['_BOTSTATUS']._serialized_end=1688
-  _globals['_LEASESTATE']._serialized_start=1690
-  _globals['_LEASESTATE']._serialized_end=1786
-  _globals['_BOTSESSION']._serialized_start=263
-  _globals['_BOTSESSION']._serialized_end=750
-  _globals['_BOTSESSION_LOADENTRY']._serialized_start=707
-  _globals['_BOTSESSION_LOADENTRY']._serialized_end=750
-  _globals['_LEASE']._serialized_start=753
-  _globals['_LEASE']._serialized_end=1269
-  _globals['_CREATEBOTSESSIONREQUEST']._serialized_start=1271
-  _globals['_CREATEBOTSESSIONREQUEST']._serialized_end=1384
-  _globals['_UPDATEBOTSESSIONREQUEST']._serialized_start=1387
-  _globals['_UPDATEBOTSESSIONREQUEST']._serialized_end=1547
-  _globals['_BOTS']._serialized_start=1789
-  _globals['_BOTS']._serialized_end=2067
+  _globals['_BOTSTATUS']._serialized_start=1699
+  _globals['_BOTSTATUS']._serialized_end=1837
+  _globals['_LEASESTATE']._serialized_start=1839
+  _globals['_LEASESTATE']._serialized_end=1935
+  _globals['_BOTSESSION']._serialized_start=295
+  _globals['_BOTSESSION']._serialized_end=811
+  _globals['_BOTSESSION_LOADENTRY']._serialized_start=768
+  _globals['_BOTSESSION_LOADENTRY']._serialized_end=811
+  _globals['_LEASE']._serialized_start=814
+  _globals['_LEASE']._serialized_end=1418
+  _globals['_CREATEBOTSESSIONREQUEST']._serialized_start=1420
+  _globals['_CREATEBOTSESSIONREQUEST']._serialized_end=1533
+  _globals['_UPDATEBOTSESSIONREQUEST']._serialized_start=1536
+  _globals['_UPDATEBOTSESSIONREQUEST']._serialized_end=1696
+  _globals['_BOTS']._serialized_start=1938
+  _globals['_BOTS']._serialized_end=2216
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import any_pb2 as _any_pb2
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import field_mask_pb2 as _field_mask_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
@@ -109,6 +110,7 @@ class BotSession(_message.Message):
     HOLD_FIELD_NUMBER: _builtins.int
     REPLACED_ANOTHER_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    TAKES_LEASES_AHEAD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`{parent}/botSessions/{id}`, chosen by the server."""
     bot_id: _builtins.str
@@ -122,6 +124,8 @@ class BotSession(_message.Message):
     """
     replaced_another: _builtins.bool
     """From the server, on a create: it ended a session of the same bot that was still open."""
+    takes_leases_ahead: _builtins.bool
+    """From the bot: it understands `Lease.behind`, so it may be offered leases ahead."""
     @_builtins.property
     def worker(self) -> _worker_pb2.Worker: ...
     @_builtins.property
@@ -146,10 +150,11 @@ class BotSession(_message.Message):
         hold: _builtins.bool = ...,
         replaced_another: _builtins.bool = ...,
         load: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        takes_leases_ahead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "expire_time", b"expire_time", "hold", b"hold", "leases", b"leases", "load", b"load", "name", b"name", "replaced_another", b"replaced_another", "status", b"status", "status_message", b"status_message", "version", b"version", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bot_id", b"bot_id", "expire_time", b"expire_time", "hold", b"hold", "leases", b"leases", "load", b"load", "name", b"name", "replaced_another", b"replaced_another", "status", b"status", "status_message", b"status_message", "takes_leases_ahead", b"takes_leases_ahead", "version", b"version", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +177,9 @@ class Lease(_message.Message):
     ENDS_GANG_FIELD_NUMBER: _builtins.int
     SETTLED_FIELD_NUMBER: _builtins.int
     SUCCEEDED_FIELD_NUMBER: _builtins.int
+    BEHIND_FIELD_NUMBER: _builtins.int
+    CLAIM_WITHIN_FIELD_NUMBER: _builtins.int
+    GIVEN_BACK_FIELD_NUMBER: _builtins.int
     state: Global___LeaseState.ValueType
     id: _builtins.str
     gang_ready: _builtins.bool
@@ -186,6 +194,12 @@ class Lease(_message.Message):
     """From the bot, on a COMPLETED lease: whether the command succeeded. It is unset if the attempt
     was stopped from outside, which says nothing of the host.
     """
+    behind: _builtins.str
+    """From the server, on a lease ahead: the lease whose room this one takes over. The bot claims it
+    only once that one's command has ended, and lists it as PENDING until then.
+    """
+    given_back: _builtins.bool
+    """From the bot, on a COMPLETED lease ahead: it was never claimed, and never will be."""
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...
     @_builtins.property
@@ -204,6 +218,10 @@ class Lease(_message.Message):
     def revocation(self) -> _scheduling_pb2.Revocation:
         """From the server, on a CANCELLED lease: why."""
 
+    @_builtins.property
+    def claim_within(self) -> _duration_pb2.Duration:
+        """From the server, on a lease ahead: how long after it arrives the bot may still begin its claim."""
+
     def __init__(
         self,
         *,
@@ -220,10 +238,13 @@ class Lease(_message.Message):
         ends_gang: _builtins.bool = ...,
         settled: _builtins.bool = ...,
         succeeded: _builtins.bool | None = ...,
+        behind: _builtins.str = ...,
+        claim_within: _duration_pb2.Duration | None = ...,
+        given_back: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "claim_within", b"claim_within", "expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "id", b"id", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "behind", b"behind", "claim_within", b"claim_within", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "given_back", b"given_back", "id", b"id", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__succeeded: _TypeAlias = _typing.Literal["succeeded"]  # noqa: Y015
     _WhichOneofArgType__succeeded: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded"]  # noqa: Y015
