@@ -420,6 +420,10 @@ class Revocation(_message.Message):
         """Another member's bot was lost."""
         ABANDONED: Revocation._Cause.ValueType  # 5
         """The reservation is over or unknown."""
+        TAKEN_BACK: Revocation._Cause.ValueType  # 6
+        """Only for a lease ahead: give it back. A bot that has already sent its claim ignores this, and
+        goes on listing the lease as ACTIVE.
+        """
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Revocation.Cause.ValueType  # 0
@@ -432,6 +436,10 @@ class Revocation(_message.Message):
     """Another member's bot was lost."""
     ABANDONED: Revocation.Cause.ValueType  # 5
     """The reservation is over or unknown."""
+    TAKEN_BACK: Revocation.Cause.ValueType  # 6
+    """Only for a lease ahead: give it back. A bot that has already sent its claim ignores this, and
+    goes on listing the lease as ACTIVE.
+    """
 
     CAUSE_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
