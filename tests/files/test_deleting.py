@@ -40,7 +40,8 @@ def test_nothing_of_a_deleted_array_is_left_but_its_use(slotwise, farm, monkeypa
     options = ("--array", "1-2", "--env", f"KEY={variable[0]}", "--input", "in", "--collect", "out")
     task_id = slotwise.submit(*options, "sh", "-c", "printf $KEY | tee out")
     slotwise("wait", task_id)
-    assert tables_holding(farm, *variable, *shipped) >= {"task", "attempt", "output", "file_chunk"}
+    holders = {"task", "task_result", "output", "file_chunk"}
+    assert tables_holding(farm, *variable, *shipped) >= holders
     billed = attempts_billed(slotwise)
 
     assert f"delete {task_id}" in slotwise("delete", f"{task_id}[1]", code=1).err

@@ -543,8 +543,8 @@ def test_usage_is_charted_and_names_who_reserves_much_more_than_they_use(site, p
     greedy = site.client(site.token("user", "greta"))
     task = greedy.wait(greedy.submit(TaskSpec(["true"], slots=4, project="chip-b")))
     site.sql(
-        "UPDATE attempt SET started_at = ended_at - interval '50 hours', cpus = 1, idle_slots = 3 "
-        "WHERE key = %s",
+        "UPDATE task_result SET started_at = attempt_ended_at - interval '50 hours', cpus = 1, "
+        "idle_slots = 3 WHERE key = %s",
         parse_task_id(task.id),
     )
     sign_in(page, site.admin_token, "/usage")

@@ -7,7 +7,7 @@ def test_usage_reports_slot_hours_by_user_and_queue(desk):
     ann = desk.farm.client(desk.farm.token("user", "ann"))
     task = ann.wait(ann.submit(TaskSpec(["true"], slots=2, queue="billed")))
     desk.farm.sql(
-        "UPDATE attempt SET started_at = ended_at - interval '3 hours' WHERE key = %s",
+        "UPDATE task_result SET started_at = attempt_ended_at - interval '3 hours' WHERE key = %s",
         parse_task_id(task.id),
     )
 

@@ -51,7 +51,8 @@ def purge(farm, ids):
     farm.sql("UPDATE chore SET due_at = now() WHERE name = 'delete tasks'")
     worker.start()
     wait_until(lambda: not farm.sql("SELECT 1 FROM purge"))
-    assert not farm.sql(f"SELECT 1 FROM attempt WHERE key >> {INDEX_BITS} = ANY(%s::bigint[])", ids)
+    left = f"SELECT 1 FROM ended_attempt WHERE key >> {INDEX_BITS} = ANY(%s::bigint[])"
+    assert not farm.sql(left, ids)
 
 
 def test_a_months_bill_agrees_with_the_commands_own_logs(farm):
@@ -82,7 +83,8 @@ def test_a_months_bill_agrees_with_the_commands_own_logs(farm):
     origin, stretch = seconds("2020-11-20T00:00Z"), 50 * DAY / (last - first)
     moved = "to_timestamp(%s + (date_part('epoch', {}) - %s) * %s)".format
     farm.sql(
-        f"UPDATE attempt SET started_at = {moved('started_at')}, ended_at = {moved('ended_at')} "
+        f"UPDATE task_result SET started_at = {moved('started_at')}, "
+        f"attempt_ended_at = {moved('attempt_ended_at')} "
         "WHERE user_name = 'billed'",
         *(origin, first, stretch) * 2,
     )

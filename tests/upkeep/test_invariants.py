@@ -52,7 +52,7 @@ BREAKS = [
     (SIZE, "huge", LIVE.format("""array_counts = '{"PENDING": 499, "UNMADE": 7}'""")),
     (NUMBERED, "retried", "DELETE FROM attempt WHERE key = $key AND number = 1"),
     (NUMBERED, "running", LIVE.format("attempts = 2")),
-    (RAN, "retried", "DELETE FROM attempt WHERE key = $key"),
+    (RAN, "ended element", RESULT.format("state = 'SUCCEEDED'")),
     (OUTPUT, "retried", "DELETE FROM output WHERE sequence = 0"),
     (OUTPUT, "pending", "INSERT INTO output VALUES ($key, 1, 0, 0, 1, 'x')"),
     (MET, "blocked", LIVE.format("blocked = false")),
@@ -75,6 +75,7 @@ async def one_of_everything(pipeline):
     ids["blocked"] = await pipeline.submit(after=[Dependency(id=ids["running"])])
     ids["ended array"] = await pipeline.submit(array="1-2")
     await pipeline.call("CancelTask", ids["ended array"])
+    ids["ended element"] = f"{ids['ended array']}[1]"
     ids["retried"] = await pipeline.submit(retries=1)
     ids["about to wake"] = await pipeline.submit(after=[Dependency(id=ids["retried"])])
     chunks = [OutputChunk(stream=OutputChunk.STDOUT, data=b"x", sequence=n) for n in range(2)]

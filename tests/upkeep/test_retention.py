@@ -13,7 +13,7 @@ from slotwise.tasks.store import reuse
 from slotwise.tasks.store.invariants import check
 from slotwise.tasks.store.retention import LOCK_OLD_TASKS, PURGE, PURGE_ROWS
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.v1.task_pb2 import Dependency, OutputChunk
+from slotwise.v1.task_pb2 import Attempt, Dependency, OutputChunk
 from tests.support.queueing import rows_read
 from tests.support.waiting import eventually
 
@@ -70,7 +70,7 @@ async def test_an_old_task_goes_with_all_that_it_left(pipeline):
     await database.run("INSERT INTO task_file VALUES (%s, %s)", int(first), sha256)
     await let_days_pass(database, 89)
     await one_pass(database)
-    assert await count(database, *TABLES, "file") == 11
+    assert await count(database, *TABLES, "file") == 9
 
     await let_days_pass(database, 2)
     await one_pass(database)
@@ -78,6 +78,23 @@ async def test_an_old_task_goes_with_all_that_it_left(pipeline):
     assert await count(database, *TABLES, "file") == 0
     with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
         await pipeline.get(first)
+
+
+@pytest.mark.parametrize(("array", "suffix"), [("", ""), ("1", "[1]")])
+async def test_only_the_last_attempt_is_in_the_result_and_both_stay_billed(pipeline, array, suffix):
+    database = pipeline.database
+    task_id = await pipeline.submit(array=array, retries=1) + suffix
+    await pipeline.drain()
+    await pipeline.report(await pipeline.claim(pipeline.backend.of(task_id)[-1]), Attempt.FAILED)
+    await run(pipeline, task_id)
+    assert await database.rows("SELECT number FROM attempt") == [(1,)]
+    assert await database.rows("SELECT number FROM ended_attempt ORDER BY 1") == [(1,), (2,)]
+
+    await let_days_pass(database, 100)
+    await one_pass(database)
+
+    assert await count(database, "ended_attempt") == 0
+    assert await database.rows("SELECT sum(attempts) FROM past_use") == [(2,)]
 
 
 async def test_age_counts_from_the_end_and_survivors_hide_nothing(pipeline):

@@ -8,7 +8,7 @@ from sqlalchemy import Float, Integer, func, literal_column, select
 
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK
 from slotwise.db.database import Database
-from slotwise.db.schema.tasks import attempt, task
+from slotwise.db.schema.tasks import ended_attempt, task
 from slotwise.db.schema.web import pool_sample
 from slotwise.db.statements import Query, Statement
 from slotwise.v1.task_pb2 import Attempt
@@ -91,6 +91,7 @@ async def read_recent_attempts(
     database: Database, pool: str, bot: str, namespaces: Collection[str]
 ) -> list[tuple[int, Attempt]]:
     """The attempts that ended on a bot in the last day, newest first, with their tasks' keys."""
+    attempt = ended_attempt
     number = attempt.c.key.op(">>")(literal_column(str(INDEX_BITS), Integer))
     query = (
         select(attempt.c.key, attempt.c.detail)

@@ -25,9 +25,9 @@ def upgrade() -> None:
     _add_reuse_and_checkpoints()
     _add_suspension_and_moved_time_limits()
     _add_kinds_of_dependency()
-    _index_recent_results()
     _note_bots_of_attempts()
     _add_maintenance_windows()
+    _store_last_attempts_with_results()
 
 
 def _add_suspension_and_moved_time_limits() -> None:
@@ -83,8 +83,21 @@ def _bots_of(attempt: Attempt) -> list[str]:
     return [share.host for share in attempt.allocation.hosts] or [attempt.bot]
 
 
-def _index_recent_results() -> None:
-    op.execute("CREATE INDEX ON task_result USING brin (ended_at) WITH (autosummarize = on)")
+def _store_last_attempts_with_results() -> None:
+    """The attempts that exist stay in `attempt`, where the view finds them too."""
+    op.execute("""ALTER TABLE task_result ADD number integer, ADD user_name text, ADD slots integer,
+        ADD queued_at timestamptz, ADD started_at timestamptz, ADD attempt_ended_at timestamptz,
+        ADD detail bytea, ADD bots text[], ADD namespace text, ADD project text, ADD licences jsonb,
+        ADD cpus float8, ADD gpus float8, ADD memory_mib float8, ADD idle_slots float8,
+        ADD idle_memory_mib float8""")
+    op.execute("""CREATE INDEX ON task_result USING brin (ended_at, attempt_ended_at)
+        WITH (autosummarize = on)""")
+    columns = """key, number, user_name, queue, slots, queued_at, started_at, {} AS ended_at,
+        detail, bots, namespace, project, licences, cpus, gpus, memory_mib, idle_slots,
+        idle_memory_mib"""
+    op.execute(f"""CREATE VIEW ended_attempt AS
+        SELECT {columns.format("ended_at")} FROM attempt UNION ALL
+        SELECT {columns.format("attempt_ended_at")} FROM task_result WHERE number IS NOT NULL""")
 
 
 def _add_instructions() -> None:

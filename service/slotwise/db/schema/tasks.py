@@ -6,6 +6,7 @@ they need next to no vacuuming however large they get.
 
 from sqlalchemy import (
     ARRAY,
+    DDL,
     JSON,
     BigInteger,
     Boolean,
@@ -19,6 +20,9 @@ from sqlalchemy import (
     Table,
     Text,
     Uuid,
+    column,
+    event,
+    table,
     text,
 )
 from sqlalchemy.dialects.postgresql import JSONB
@@ -109,6 +113,8 @@ task_to_run = Table(
     postgresql_with={**HOT_TABLE, "fillfactor": "70"},
 )
 
+_RATES_BUT_SLOTS = ("cpus", "gpus", "memory_mib", "idle_slots", "idle_memory_mib")
+
 # One row for each task, array and element that has ended. Its key admits one final state.
 task_result = Table(
     "task_result",
@@ -122,8 +128,27 @@ task_result = Table(
     Column("array_counts", JSON),
     Column("queue_alias", Text),
     Column("time_limit_ms", BigInteger),
+    # The attempt that it ended with, unless that is in `attempt`, whose columns these are.
+    Column("number", Integer),
+    Column("user_name", Text),
+    Column("slots", Integer),
+    Column("queued_at", Timestamp),
+    Column("started_at", Timestamp),
+    Column("attempt_ended_at", Timestamp),
+    Column("detail", LargeBinary),
+    Column("bots", ARRAY(Text)),
+    Column("namespace", Text),
+    Column("project", Text),
+    Column("licences", JSONB),
+    *(Column(name, Double) for name in _RATES_BUT_SLOTS),
     Index(None, "state", "key", postgresql_where=text("state <> 'SUCCEEDED'")),
-    Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
+    Index(
+        None,
+        "ended_at",
+        "attempt_ended_at",
+        postgresql_using="brin",
+        postgresql_with={"autosummarize": "on"},
+    ),
 )
 
 
@@ -132,9 +157,8 @@ def _rates(*names: str) -> list[Column[float]]:
     return [Column(name, Double, nullable=False, default=0, server_default="0") for name in names]
 
 
-_RATES_BUT_SLOTS = ("cpus", "gpus", "memory_mib", "idle_slots", "idle_memory_mib")
-
-# Attempts that have ended. A running one is in its task's `claims`.
+# The ended attempts that are not in `task_result`, such as those that were followed by another.
+# Read both through `ended_attempt`. A running attempt is in its task's `claims`.
 attempt = Table(
     "attempt",
     metadata,
@@ -159,6 +183,23 @@ attempt = Table(
     *_rates(*_RATES_BUT_SLOTS),
     Index(None, "ended_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
 )
+
+_ATTEMPT_COLUMNS = [one for one in attempt.c if one.name != "unreported"]
+
+
+def attempts_in_results_sql(results: str) -> str:
+    """A SELECT of the attempts in some rows of `task_result`, as rows of `ended_attempt`."""
+    renamed = {"ended_at": "attempt_ended_at AS ended_at"}
+    columns = ", ".join(renamed.get(one.name, one.name) for one in _ATTEMPT_COLUMNS)
+    return f"SELECT {columns} FROM {results} WHERE number IS NOT NULL"
+
+
+# A view of every attempt that has ended, wherever it is stored.
+ended_attempt = table("ended_attempt", *(column(one.name, one.type) for one in _ATTEMPT_COLUMNS))
+_CREATE_ENDED_ATTEMPT = f"""CREATE VIEW ended_attempt AS
+    SELECT {", ".join(ended_attempt.c.keys())} FROM attempt
+    UNION ALL {attempts_in_results_sql("task_result")}"""
+event.listen(metadata, "after_create", DDL(_CREATE_ENDED_ATTEMPT))  # type: ignore[no-untyped-call]
 
 # The sums of deleted attempts, which are kept for ever. A row lies within one quarter of an hour,
 # and its rates are the means over its own span.

@@ -96,7 +96,8 @@ class Change:
         self.set_state(row, state)
         del self.rows[row.key]
         self._ended_keys.append(row.key)
-        result: dict[str, object] = {
+        result = self._take_last_attempt(row.key)
+        result |= {
             "key": row.key,
             "state": state,
             "queue": row.queue,
@@ -118,6 +119,18 @@ class Change:
             self.watch(row)
         if not row.key & INDEX_MASK and (task := self.spec(row).task).notify:
             self.items += notice_items(task, row, state, self.now, storable(message))
+
+    def _take_last_attempt(self, key: int) -> dict[str, object]:
+        """The columns of the attempt that a task has just ended with, if any, for its result.
+
+        One that a late result may amend keeps a row of its own, so that no result is ever updated.
+        """
+        attempts = self._attempts
+        if not attempts or attempts[-1]["key"] != key or "unreported" in attempts[-1]:
+            return {}
+        columns = attempts.pop()
+        columns["attempt_ended_at"] = columns.pop("ended_at")
+        return columns
 
     def tell_of_start(self, row: ToRun) -> None:
         """Queues the notices of a task's start, if this is its first or its array's."""

@@ -134,18 +134,19 @@ _QUERIES = {
     """,
     "attempts are numbered from 1 without gaps": f"""
         SELECT key, format('it has %s attempts, from %s to %s', count(*), min(number), max(number))
-        FROM attempt WHERE {_KEPT} GROUP BY key HAVING min(number) <> 1 OR max(number) <> count(*)
+        FROM ended_attempt WHERE {_KEPT}
+        GROUP BY key HAVING min(number) <> 1 OR max(number) <> count(*)
         UNION ALL
         SELECT key, format('it has started %s attempts, and %s have ended', attempts, ended)
         FROM task_to_run, LATERAL (
-            SELECT count(*) AS ended FROM attempt WHERE attempt.key = task_to_run.key
+            SELECT count(*) AS ended FROM ended_attempt WHERE key = task_to_run.key
         ) AS stored
         WHERE array_counts IS NULL AND attempts <> ended + (state = 'RUNNING')::integer
     """,
     "a task that ran has an attempt": f"""
         SELECT key, 'it is ' || state || ' with no attempt' FROM task_result
         WHERE state IN ('SUCCEEDED', 'FAILED', 'TIMED_OUT') AND array_counts IS NULL
-            AND NOT EXISTS (SELECT FROM attempt WHERE attempt.key = task_result.key) AND {_KEPT}
+            AND NOT EXISTS (SELECT FROM ended_attempt WHERE key = task_result.key) AND {_KEPT}
     """,
     "output belongs to an attempt and has no gaps": f"""
         SELECT key, format('the output of attempt %s %s', number,
@@ -153,7 +154,7 @@ _QUERIES = {
         FROM (
             SELECT key, attempt AS number, max(sequence) + 1 = count(*) AS whole
             FROM output GROUP BY key, attempt, rank
-        ) AS stream LEFT JOIN attempt USING (key, number)
+        ) AS stream LEFT JOIN ended_attempt AS attempt USING (key, number)
         WHERE (attempt.key IS NULL OR NOT whole) AND {_KEPT} AND NOT EXISTS (
             SELECT FROM task_to_run AS live
             WHERE live.key = stream.key AND live.attempts = number AND live.state = 'RUNNING'

@@ -22,7 +22,7 @@ from sqlalchemy.dialects.postgresql import JSONB, array
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key, task_key
 from slotwise.common.suspension import SUSPENDED
 from slotwise.db.bulk import integers
-from slotwise.db.schema.tasks import attempt, task, task_result, task_to_run
+from slotwise.db.schema.tasks import ended_attempt, task, task_result, task_to_run
 from slotwise.db.statements import Query
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import UNFINISHED, LiveRow, TaskState, is_suspended
@@ -81,7 +81,7 @@ def _keys_on_bot(wanted: TaskFilter, low: int, high: int) -> CompoundSelect[Any]
             select(table.c.key).where(
                 table.c.bots.bool_op("@>")([wanted.bot]), table.c.key.between(low, high)
             )
-            for table in ([task_to_run] if is_only_running else [task_to_run, attempt])
+            for table in ([task_to_run] if is_only_running else [task_to_run, ended_attempt])
         )
     )
 

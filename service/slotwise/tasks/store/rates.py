@@ -7,7 +7,7 @@ from slotwise.v1.task_pb2 import Attempt
 
 
 class Rates(NamedTuple):
-    """Each is also a column of `attempt` and of `past_use`."""
+    """Each is also a column of `ended_attempt` and of `past_use`."""
 
     slots: float
     gpus: float

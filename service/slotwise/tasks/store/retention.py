@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from slotwise.blobs.postgres import drop_objects_sql
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK
+from slotwise.db.schema.tasks import attempts_in_results_sql
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.files import SizedFile
-from slotwise.tasks.store.usage import KEEP_USE_OF_DELETED
+from slotwise.tasks.store.usage import keep_use_sql
 
 PAGE_SIZE = 500
 PURGE_ROWS = 2000
@@ -53,8 +54,9 @@ _DELETE_DOOMED = f"""
 tasks AS (DELETE FROM task WHERE id = ANY(ARRAY(SELECT id FROM doomed)) RETURNING id),
 results AS (
     DELETE FROM task_result WHERE key = ANY(ARRAY(SELECT id << {INDEX_BITS} FROM tasks))
-    RETURNING key, ended_at
+    RETURNING *
 ),
+kept AS ({keep_use_sql(attempts_in_results_sql("results"))}),
 listed AS (INSERT INTO purge (task_id, ended_at) SELECT key >> {INDEX_BITS}, ended_at FROM results)
 """
 
@@ -116,7 +118,8 @@ _LEFTOVERS = {
 }
 # What else is done with a table's rows as they go.
 _WITH_DELETED = {
-    "attempt": f"RETURNING *), kept AS ({KEEP_USE_OF_DELETED}",
+    "attempt": f"RETURNING *), kept AS ({keep_use_sql('TABLE deleted')}",
+    "task_result": f"RETURNING *), kept AS ({keep_use_sql(attempts_in_results_sql('deleted'))}",
     "output": """RETURNING object), dropped AS (
         INSERT INTO dropped_object SELECT DISTINCT object FROM deleted WHERE object IS NOT NULL
         ON CONFLICT DO NOTHING""",

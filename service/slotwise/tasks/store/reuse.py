@@ -21,7 +21,8 @@ class Success(NamedTuple):
 _SUCCESSES = Query(
     Success,
     f"""SELECT wanted AS digest, found.key,
-        (SELECT detail FROM attempt WHERE key = found.key ORDER BY number DESC LIMIT 1) AS detail
+        (SELECT detail FROM ended_attempt WHERE key = found.key ORDER BY number DESC LIMIT 1)
+            AS detail
     FROM unnest(%(digests)s::text[]) AS wanted, LATERAL (
         SELECT key FROM reuse
         WHERE digest = wanted AND source_key IS NULL

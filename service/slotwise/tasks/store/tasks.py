@@ -58,7 +58,7 @@ _LOCK = Query(
 _READ_LIVE_OR_ENDED = Query(
     record_with(*_RESULT_COLUMNS, "asked_key", "ended_attempts"),
     f"""SELECT live.*, ended.*, asked_key,
-        (SELECT array_agg(detail ORDER BY number) FROM attempt WHERE key = asked_key)
+        (SELECT array_agg(detail ORDER BY number) FROM ended_attempt WHERE key = asked_key)
             AS ended_attempts
     FROM unnest(%(keys)s::bigint[]) AS asked_key
     LEFT JOIN LATERAL (

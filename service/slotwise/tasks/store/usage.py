@@ -24,7 +24,10 @@ _SPAN = "date_part('epoch', started_at) AS began, date_part('epoch', ended_at) A
 _VISIBLE = "(cardinality(CAST(:namespaces AS text[])) = 0 OR namespace = ANY(:namespaces))"
 _MEAN = "coalesce(sum({} * (ended - began)) / nullif(max(ended) - min(began), 0), 0)"
 
-KEEP_USE_OF_DELETED = f"""
+
+def keep_use_sql(attempts: str) -> str:
+    """A step for a statement that deletes attempts. `attempts` is a SELECT of their rows."""
+    return f"""
     INSERT INTO past_use ({_WHOSE}, licences, started_at, ended_at, attempts, running, {_RATES})
     SELECT {_WHOSE}, licences, to_timestamp(min(began)), to_timestamp(max(ended)),
         count(*) FILTER (WHERE is_last), {", ".join(map(_MEAN.format, ("1", *Rates._fields)))}
@@ -32,11 +35,11 @@ KEEP_USE_OF_DELETED = f"""
         SELECT {_WHOSE}, licences, {_RATES}, quarter, ended <= quarter + {_QUARTER} AS is_last,
             greatest(began, quarter) AS began,
             greatest(began, least(ended, quarter + {_QUARTER})) AS ended
-        FROM (SELECT *, {_SPAN} FROM deleted) AS whole, generate_series(
+        FROM (SELECT *, {_SPAN} FROM ({attempts}) AS gone) AS whole, generate_series(
             floor(began / {_QUARTER})::bigint * {_QUARTER},
             greatest(floor(began), ceil(ended) - 1)::bigint, {_QUARTER}) AS quarter
     ) AS piece GROUP BY {_WHOSE}, licences, quarter"""
-"""A step for the statement that deletes attempts, which must call their rows `deleted`."""
+
 
 _ONE_SNAPSHOT = text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
 _NOW = text("SELECT date_part('epoch', clock_timestamp())")
@@ -55,7 +58,7 @@ def _ended(by: Sequence[str]) -> TextClause:
     return text(f"""
         WITH span AS (
             SELECT {_WHOSE}, licences, {_SPAN}, 1 AS attempts, 1 AS running, {_RATES}
-            FROM attempt WHERE {in_period}
+            FROM ended_attempt WHERE {in_period}
             UNION ALL
             SELECT {_WHOSE}, licences, {_SPAN}, attempts, running, {_RATES}
             FROM past_use WHERE {in_period} AND ended_at <= to_timestamp(:end + {_QUARTER})
