@@ -15,6 +15,7 @@ down_revision = "0002"
 def upgrade() -> None:
     _note_submitting_tokens()
     _add_notices()
+    _bundle_items()
     _let_tokens_expire()
     _add_projects()
     _add_bills()
@@ -132,6 +133,12 @@ def _add_notices() -> None:
         ) STORED""")
     op.execute("CREATE INDEX ON push_queue (lane, user_name, urgency, available_at, id)")
     op.execute("CREATE INDEX ON push_queue (lane) WHERE backing_off")
+
+
+def _bundle_items() -> None:
+    """Lets a row of the push queue hold several items. The rows that exist hold one each."""
+    op.execute("""ALTER TABLE push_queue ADD task_keys bigint[], ADD reservation_ids text[],
+        ADD body_ends integer[], SET (toast_tuple_target = 8160)""")
 
 
 def _let_tokens_expire() -> None:

@@ -1,4 +1,5 @@
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Boolean,
     Column,
@@ -15,6 +16,7 @@ from sqlalchemy import (
 
 from slotwise.db.schema.base import HOT_TABLE, Timestamp, metadata
 
+# A row is one item, or a bundle of several; see `slotwise.pushqueue.store.bundles`.
 push_queue = Table(
     "push_queue",
     metadata,
@@ -47,10 +49,15 @@ push_queue = Table(
     ),
     # Whose task it is about, where that is known. Within a lane, users take turns.
     Column("user_name", Text, nullable=False, default="", server_default=""),
+    # Only in a bundle: each item's task and reservation, and where its part of `body` ends.
+    Column("task_keys", ARRAY(BigInteger)),
+    Column("reservation_ids", ARRAY(Text)),
+    Column("body_ends", ARRAY(Integer)),
     Index(None, "lane", "user_name", "urgency", "available_at", "id"),
     Index(None, "lane", postgresql_where=text("backing_off")),
     Index(None, "task_key"),
-    postgresql_with=HOT_TABLE,
+    # A row that fits a page is stored as it is, since compressing it would cost more than it saves.
+    postgresql_with={**HOT_TABLE, "toast_tuple_target": "8160"},
 )
 
 dead_letter = Table(
