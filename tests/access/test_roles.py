@@ -43,7 +43,8 @@ POOLS = {
     "Pools/CheckDemand": READERS,
     "Pools/ExportRecording": ADMIN,
 }
-STANDARD = {
+ON_BOTH = {
+    "CallStreams/CarryCalls": ANY_TOKEN,
     "Health/Check": ANYONE,
     "Health/List": ANYONE,
     "Health/Watch": ANYONE,
@@ -51,7 +52,7 @@ STANDARD = {
 }
 API = {
     **POOLS,
-    **STANDARD,
+    **ON_BOTH,
     "Tasks/EnqueueTask": USERS,
     "Tasks/BatchEnqueueTasks": USERS,
     "Tasks/GetTask": READERS,
@@ -106,7 +107,7 @@ API = {
 }
 BACKEND = {
     **POOLS,
-    **STANDARD,
+    **ON_BOTH,
     "Reservations/CreateReservation": WORKERS,
     "Reservations/GetReservation": WORKERS,
     "Reservations/CancelReservation": WORKERS,

@@ -9,6 +9,16 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 KEEPALIVE_MS = 5000
 
+MAX_CARRIED_CALLS = 1000
+"""The limit on the calls that are open on one call stream, and on those in one of its messages."""
+MAX_CARRIED_REQUEST_BYTES = 2**16
+CALL_STREAM_SECONDS = 30.0
+"""How long a call stream takes calls. Proxies cut a stream that is silent for a minute, and can
+choose another server only for a new one."""
+
+STATUS_DETAILS_KEY = "grpc-status-details-bin"
+"""The key of the trailer that holds a refusal as a `google.rpc.Status`."""
+
 STORAGE_HEALTH = "slotwise.Storage"
 """The name under which a server's health service says whether it can store work."""
 HEALTH_CAUSE_KEY = "slotwise-cause"

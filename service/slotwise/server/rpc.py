@@ -10,6 +10,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -21,27 +22,33 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import Counter
 
-from slotwise.common.channels import KEEPALIVE_MS, SHARED_OPTIONS, is_loopback
+from slotwise.common.channels import KEEPALIVE_MS, SHARED_OPTIONS, STATUS_DETAILS_KEY, is_loopback
 from slotwise.common.errors import InputError
 from slotwise.common.process import raise_open_file_limit
 from slotwise.db.database import OUTAGE_ERRORS
 from slotwise.db.storage import StorageProbe, outage_cause
+from slotwise.server.call_streams import ServedStream
 from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
 from slotwise.server.health import HealthService
 from slotwise.server.settings import ListenSettings
 from slotwise.server.token_watch import TokenWatch
 from slotwise.server.tokens import Authenticator, Caller, Role
 from slotwise.server.turns import turn
+from slotwise.v1 import call_streams_pb2
 
 log = structlog.get_logger()
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Request = TypeVar("Request", bound=Message)
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 READERS = (Role.USER, Role.VIEWER)
 
 MAX_OPEN_CALLS = 10_000
 """The limit on people's calls. Bots and workers don't count, so no crowd can shut them out."""
+
+MAX_CALL_STREAMS = 10_000
+"""Past this many, people get no call stream, and so make plain calls."""
 
 _CALLS_ALWAYS_ALLOWED = 20
 """Each user may open this many past the limit, so that no user can shut another out."""
@@ -102,14 +109,36 @@ def as_refusal(error: Exception) -> RefusedError:
     return RefusedError(grpc.StatusCode.INTERNAL, "internal error; see the server's log")
 
 
-async def _abort(context: Context, error: Exception) -> NoReturn:
+def _counted_refusal(error: Exception) -> RefusedError:
     refusal = as_refusal(error)
     _REFUSALS.labels(refusal.code.name).inc()
-    details = (("grpc-status-details-bin", refusal.status().SerializeToString()),)
+    return refusal
+
+
+async def _abort(context: Context, error: Exception) -> NoReturn:
+    refusal = _counted_refusal(error)
+    details = ((STATUS_DETAILS_KEY, refusal.status().SerializeToString()),)
     await context.abort(refusal.code, str(refusal), details)
 
 
-def _decoded(kind: type[Message], data: bytes) -> Message:
+async def _abort_stream(context: Context, error: Exception) -> None:
+    """Tells the caller of the error, unless the error is that the caller has gone."""
+    if not (context.done() or isinstance(error, grpc.aio.InternalError)):
+        await _abort(context, error)
+
+
+def _secret(context: Context) -> str:
+    header = dict(context.invocation_metadata() or ()).get("authorization", "")
+    scheme, _, secret = str(header).partition(" ")
+    if scheme.lower() != "bearer" or not secret:
+        raise RefusedError(
+            grpc.StatusCode.UNAUTHENTICATED,
+            "this call needs the header `authorization: Bearer TOKEN`",
+        )
+    return secret.strip()
+
+
+def _decoded(kind: type[Request], data: bytes) -> Request:
     """Decodes a request. gRPC would report a failure as UNKNOWN, which callers try again."""
     try:
         return kind.FromString(data)
@@ -146,9 +175,21 @@ class RpcServer:
         self._service_names: list[str] = []
         self._open_calls = 0
         self._open_calls_by_user: collections.Counter[str] = collections.Counter()
+        self._unary_methods: dict[str, tuple[Callable[..., Any], type[Message]]] = {}
+        """The handler and the kind of request, by the method's path."""
+        self._call_streams: set[ServedStream] = set()
+        self._is_stopping = False
+        encode = call_streams_pb2.CarriedReplies.SerializeToString
+        carry = grpc.stream_stream_rpc_method_handler(self._carry_calls, None, encode)
+        self._serve(call_streams_pb2.DESCRIPTOR.services_by_name["CallStreams"], CarryCalls=carry)
 
     def add(self, descriptor: ServiceDescriptor, service: object) -> None:
         handlers = {method.name: self._handler(method, service) for method in descriptor.methods}
+        self._serve(descriptor, **handlers)
+
+    def _serve(
+        self, descriptor: ServiceDescriptor, **handlers: "grpc.RpcMethodHandler[Any, Any]"
+    ) -> None:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
         )
@@ -176,6 +217,9 @@ class RpcServer:
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
+        self._is_stopping = True
+        for stream in self._call_streams:
+            stream.close()
         await self._server.stop(_SHUTDOWN_GRACE_SECONDS)
         if self._watching:
             self._watching.cancel()
@@ -204,22 +248,23 @@ class RpcServer:
 
         kind = GetMessageClass(method.input_type)
         is_stream = method.client_streaming
+        path = f"/{method.containing_service.full_name}/{method.name}"
 
         async def reply(request: Any, context: Context) -> Any:
             try:
-                call = await self._admit(handle, context)
+                secret, seconds_left = _secret(context), context.time_remaining()
+                if not is_stream:
+                    return await self._answer(secret, path, request, seconds_left)
+                call = await self._admit(handle, secret, seconds_left)
                 with self._counted(call):
-                    if is_stream:
-                        async with aclosing(_each_in_turn(kind, request, call)) as requests:
-                            return await handle(requests, call)
-                    async with _turn_to_serve(request, call):
-                        return await handle(_decoded(kind, request), call)
+                    async with aclosing(_each_in_turn(kind, request, call)) as requests:
+                        return await handle(requests, call)
             except Exception as error:
                 await _abort(context, error)
 
         async def replies(request: Any, context: Context) -> None:
             try:
-                call = await self._admit(handle, context)
+                call = await self._admit(handle, _secret(context), context.time_remaining())
                 # No turn is taken for a large message, since it may wait long for its reader.
                 decoded = (
                     (_decoded(kind, data) async for data in request)
@@ -236,8 +281,7 @@ class RpcServer:
                         async for message in messages:
                             await context.write(message)
             except Exception as error:
-                if not (context.done() or isinstance(error, grpc.aio.InternalError)):
-                    await _abort(context, error)
+                await _abort_stream(context, error)
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming and method.client_streaming:
@@ -246,19 +290,46 @@ class RpcServer:
             return grpc.unary_stream_rpc_method_handler(replies, None, encode)
         if method.client_streaming:
             return grpc.stream_unary_rpc_method_handler(reply, None, encode)
+        self._unary_methods[path] = handle, kind
         return grpc.unary_unary_rpc_method_handler(reply, None, encode)
 
-    async def _admit(self, handle: Callable[..., Any], context: Context) -> Call:
-        header = dict(context.invocation_metadata() or ()).get("authorization", "")
-        scheme, _, secret = str(header).partition(" ")
-        if scheme.lower() != "bearer" or not secret:
-            raise RefusedError(
-                grpc.StatusCode.UNAUTHENTICATED,
-                "this call needs the header `authorization: Bearer TOKEN`",
-            )
-        caller = await self._authenticator.caller(secret.strip())
+    async def _answer(
+        self, secret: str, path: str, request: bytes, seconds_left: float | None
+    ) -> Message:
+        """Serves a unary call, whether it came by itself or on a call stream."""
+        if path not in self._unary_methods:
+            raise RefusedError(grpc.StatusCode.UNIMPLEMENTED, f"no unary method is named {path}")
+        handle, kind = self._unary_methods[path]
+        call = await self._admit(handle, secret, seconds_left)
+        with self._counted(call):
+            async with _turn_to_serve(request, call):
+                response: Message = await handle(_decoded(kind, request), call)
+                return response
+
+    async def _carry_calls(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        try:
+            secret = _secret(context)
+            caller = await self._authenticator.caller(secret)
+            if self._is_stopping:
+                raise unavailable("the server is stopping")
+            if len(self._call_streams) >= MAX_CALL_STREAMS and caller.role not in _MACHINES:
+                raise overloaded(f"the server has {MAX_CALL_STREAMS} call streams open")
+            stream = ServedStream(partial(self._answer, secret), _counted_refusal)
+            self._call_streams.add(stream)
+            try:
+                kind = call_streams_pb2.CarriedCalls
+                await stream.serve((_decoded(kind, data) async for data in requests), context.write)
+            finally:
+                self._call_streams.remove(stream)
+        except Exception as error:
+            await _abort_stream(context, error)
+
+    async def _admit(
+        self, handle: Callable[..., Any], secret: str, seconds_left: float | None
+    ) -> Call:
+        caller = await self._authenticator.caller(secret)
         check_role(handle, caller)
-        return Call(caller, context.time_remaining())
+        return Call(caller, seconds_left)
 
     @contextmanager
     def _counted(self, call: Call) -> Iterator[None]:
