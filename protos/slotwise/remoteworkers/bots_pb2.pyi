@@ -180,6 +180,7 @@ class Lease(_message.Message):
     BEHIND_FIELD_NUMBER: _builtins.int
     CLAIM_WITHIN_FIELD_NUMBER: _builtins.int
     GIVEN_BACK_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
     state: Global___LeaseState.ValueType
     id: _builtins.str
     gang_ready: _builtins.bool
@@ -200,6 +201,10 @@ class Lease(_message.Message):
     """
     given_back: _builtins.bool
     """From the bot, on a COMPLETED lease ahead: it was never claimed, and never will be."""
+    offer: _builtins.int
+    """From the server, on a lease ahead: a number that tells it from other offers of the same id.
+    The bot repeats it with `given_back`, so that a late update can't give back a later offer.
+    """
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...
     @_builtins.property
@@ -241,10 +246,11 @@ class Lease(_message.Message):
         behind: _builtins.str = ...,
         claim_within: _duration_pb2.Duration | None = ...,
         given_back: _builtins.bool = ...,
+        offer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "claim_within", b"claim_within", "expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "behind", b"behind", "claim_within", b"claim_within", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "given_back", b"given_back", "id", b"id", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "behind", b"behind", "claim_within", b"claim_within", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "given_back", b"given_back", "id", b"id", "offer", b"offer", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__succeeded: _TypeAlias = _typing.Literal["succeeded"]  # noqa: Y015
     _WhichOneofArgType__succeeded: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded"]  # noqa: Y015
