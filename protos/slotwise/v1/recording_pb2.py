@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bslotwise/v1/recording.proto\x12\x0bslotwise.v1\"\xe9\x17\n\tRecording\x1aO\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x16\n\x0e\x66ixed_sessions\x18\x04 \x01(\x08\x1a\x8c\x04\n\x08Snapshot\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12,\n\x06shapes\x18\x02 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Shape\x12\x36\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32!.slotwise.v1.Recording.Allocation\x12\x11\n\tfarm_json\x18\x04 \x01(\t\x12*\n\x05hosts\x18\x05 \x03(\x0b\x32\x1b.slotwise.v1.Recording.Host\x12,\n\x07pending\x18\x06 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12,\n\x07running\x18\x07 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12(\n\x04runs\x18\x08 \x03(\x0b\x32\x1a.slotwise.v1.Recording.Run\x12\x16\n\x0estopped_queues\x18\t \x03(\t\x12H\n\rshared_counts\x18\n \x03(\x0b\x32\x31.slotwise.v1.Recording.Snapshot.SharedCountsEntry\x12\x13\n\x0bmemory_json\x18\x0b \x01(\t\x12\x19\n\x11scheduler_version\x18\x0c \x01(\r\x1a\x33\n\x11SharedCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\xb2\x04\n\x05\x42\x61tch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12,\n\x06shapes\x18\x02 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Shape\x12\x36\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32!.slotwise.v1.Recording.Allocation\x12\x30\n\x05kinds\x18\x04 \x03(\x0e\x32!.slotwise.v1.Recording.Batch.Kind\x12\x0f\n\x07\x61ges_ms\x18\x05 \x03(\x12\x12*\n\x05\x61\x64\x64\x65\x64\x18\x06 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12\x11\n\tended_ids\x18\x07 \x03(\t\x12,\n\x06others\x18\x08 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Event\x12\x17\n\nmax_starts\x18\t \x01(\x04H\x00\x88\x01\x01\x12(\n\x04\x63uts\x18\n \x03(\x0b\x32\x1a.slotwise.v1.Recording.Cut\x12\x13\n\x0bstarted_ids\x18\x0b \x03(\t\x12\x1b\n\x13started_allocations\x18\x0c \x03(\r\x12\x32\n\tevictions\x18\r \x03(\x0b\x32\x1f.slotwise.v1.Recording.Eviction\"K\n\x04Kind\x12\x0e\n\nKIND_OTHER\x10\x00\x12\x0e\n\nKIND_ADDED\x10\x01\x12\x11\n\rKIND_FINISHED\x10\x02\x12\x10\n\x0cKIND_STOPPED\x10\x03\x42\r\n\x0b_max_starts\x1a\xbb\x01\n\x04Jobs\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0e\n\x06shapes\x18\x02 \x03(\r\x12\r\n\x05tasks\x18\x03 \x03(\t\x12\x12\n\npriorities\x18\x04 \x03(\x12\x12\x14\n\x0cqueued_at_ms\x18\x05 \x03(\x12\x12\x11\n\tsequences\x18\x06 \x03(\x12\x12\x0e\n\x06\x61rrays\x18\x07 \x03(\t\x12\x11\n\tthrottles\x18\x08 \x03(\r\x12\x10\n\x08\x62\x61\x63koffs\x18\t \x03(\r\x12\x15\n\rnot_before_ms\x18\n \x03(\x12\x1a\xb7\x02\n\x05Shape\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x11\n\tmin_slots\x18\x02 \x01(\r\x12\x11\n\tmax_slots\x18\x03 \x01(\r\x12\x31\n\x0b\x63onstraints\x18\x04 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Label\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\r\n\x05\x61void\x18\x06 \x03(\t\x12\r\n\x05queue\x18\x07 \x01(\t\x12\x11\n\tnamespace\x18\x08 \x01(\t\x12\x0c\n\x04user\x18\t \x01(\t\x12\x15\n\rtime_limit_ms\x18\n \x01(\x04\x12\x11\n\texclusive\x18\x0b \x01(\x08\x12\x11\n\x04like\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x31\n\x0bpreferences\x18\x14 \x03(\x0b\x32\x1c.slotwise.v1.Recording.LabelB\x07\n\x05_like\x1a%\n\x05Label\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\x1a@\n\x06\x41mount\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x04\x12\x14\n\x0c\x65xact_amount\x18\x03 \x01(\x01\x1a\xe1\x01\n\x04Host\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\tresources\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x12,\n\x06labels\x18\x03 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Label\x12\x11\n\taccepting\x18\x04 \x01(\x08\x12.\n\x07windows\x18\n \x03(\x0b\x32\x1d.slotwise.v1.Recording.Window\x12\x11\n\tset_aside\x18\x0b \x01(\x08\x12\x15\n\rset_aside_for\x18\x0c \x03(\t\x1a:\n\x06Window\x12\x10\n\x08start_ms\x18\x01 \x01(\x12\x12\x0e\n\x06\x65nd_ms\x18\x02 \x01(\x12\x12\x0e\n\x06reason\x18\x03 \x01(\t\x1a\xa5\x02\n\nAllocation\x12\x36\n\x05hosts\x18\x01 \x03(\x0b\x32\'.slotwise.v1.Recording.Allocation.Share\x12-\n\x06shared\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x1a,\n\x07\x44\x65vices\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0f\n\x07numbers\x18\x02 \x03(\r\x1a\x81\x01\n\x05Share\x12\x0c\n\x04host\x18\x01 \x01(\t\x12.\n\x07records\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x12:\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32).slotwise.v1.Recording.Allocation.Devices\x1aZ\n\x03Run\x12\x12\n\nallocation\x18\x01 \x01(\r\x12\x15\n\rstarted_at_ms\x18\x02 \x01(\x12\x12\x13\n\x0b\x65victed_for\x18\x03 \x01(\t\x12\x13\n\x0b\x65nded_hosts\x18\x04 \x03(\t\x1a\xba\x03\n\x05\x45vent\x12/\n\x08host_set\x18\x01 \x01(\x0b\x32\x1b.slotwise.v1.Recording.HostH\x00\x12\x16\n\x0chost_removed\x18\x02 \x01(\tH\x00\x12@\n\x0cmember_ended\x18\x03 \x01(\x0b\x32(.slotwise.v1.Recording.Event.MemberEndedH\x00\x12\x13\n\tfarm_json\x18\x04 \x01(\tH\x00\x12\x35\n\x0cshared_count\x18\x05 \x01(\x0b\x32\x1d.slotwise.v1.Recording.AmountH\x00\x12\x17\n\rqueue_stopped\x18\x06 \x01(\tH\x00\x12\x17\n\rqueue_resumed\x18\x07 \x01(\tH\x00\x12>\n\x0bjob_retimed\x18\x0f \x01(\x0b\x32\'.slotwise.v1.Recording.Event.JobRetimedH\x00\x1a+\n\x0bMemberEnded\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x1a\x33\n\nJobRetimed\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x15\n\rtime_limit_ms\x18\x02 \x01(\x04\x42\x06\n\x04kind\x1a\x46\n\x03\x43ut\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x11\n\tgenerator\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\x04\x1a=\n\x08\x45viction\x12\x11\n\tvictim_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66or_id\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bslotwise/v1/recording.proto\x12\x0bslotwise.v1\"\xef\x18\n\tRecording\x1aO\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x16\n\x0e\x66ixed_sessions\x18\x04 \x01(\x08\x1a\x9e\x04\n\x08Snapshot\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12,\n\x06shapes\x18\x02 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Shape\x12\x36\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32!.slotwise.v1.Recording.Allocation\x12\x11\n\tfarm_json\x18\x04 \x01(\t\x12*\n\x05hosts\x18\x05 \x03(\x0b\x32\x1b.slotwise.v1.Recording.Host\x12,\n\x07pending\x18\x06 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12,\n\x07running\x18\x07 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12(\n\x04runs\x18\x08 \x03(\x0b\x32\x1a.slotwise.v1.Recording.Run\x12\x16\n\x0estopped_queues\x18\t \x03(\t\x12H\n\rshared_counts\x18\n \x03(\x0b\x32\x31.slotwise.v1.Recording.Snapshot.SharedCountsEntry\x12\x13\n\x0bmemory_json\x18\x0b \x01(\t\x12\x19\n\x11scheduler_version\x18\x0c \x01(\r\x12\x10\n\x08lined_up\x18\r \x03(\t\x1a\x33\n\x11SharedCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\xc4\x04\n\x05\x42\x61tch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12,\n\x06shapes\x18\x02 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Shape\x12\x36\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32!.slotwise.v1.Recording.Allocation\x12\x30\n\x05kinds\x18\x04 \x03(\x0e\x32!.slotwise.v1.Recording.Batch.Kind\x12\x0f\n\x07\x61ges_ms\x18\x05 \x03(\x12\x12*\n\x05\x61\x64\x64\x65\x64\x18\x06 \x01(\x0b\x32\x1b.slotwise.v1.Recording.Jobs\x12\x11\n\tended_ids\x18\x07 \x03(\t\x12,\n\x06others\x18\x08 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Event\x12\x10\n\x08heir_ids\x18\x0e \x03(\t\x12\x17\n\nmax_starts\x18\t \x01(\x04H\x00\x88\x01\x01\x12(\n\x04\x63uts\x18\n \x03(\x0b\x32\x1a.slotwise.v1.Recording.Cut\x12\x13\n\x0bstarted_ids\x18\x0b \x03(\t\x12\x1b\n\x13started_allocations\x18\x0c \x03(\r\x12\x32\n\tevictions\x18\r \x03(\x0b\x32\x1f.slotwise.v1.Recording.Eviction\"K\n\x04Kind\x12\x0e\n\nKIND_OTHER\x10\x00\x12\x0e\n\nKIND_ADDED\x10\x01\x12\x11\n\rKIND_FINISHED\x10\x02\x12\x10\n\x0cKIND_STOPPED\x10\x03\x42\r\n\x0b_max_starts\x1a\xbb\x01\n\x04Jobs\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0e\n\x06shapes\x18\x02 \x03(\r\x12\r\n\x05tasks\x18\x03 \x03(\t\x12\x12\n\npriorities\x18\x04 \x03(\x12\x12\x14\n\x0cqueued_at_ms\x18\x05 \x03(\x12\x12\x11\n\tsequences\x18\x06 \x03(\x12\x12\x0e\n\x06\x61rrays\x18\x07 \x03(\t\x12\x11\n\tthrottles\x18\x08 \x03(\r\x12\x10\n\x08\x62\x61\x63koffs\x18\t \x03(\r\x12\x15\n\rnot_before_ms\x18\n \x03(\x12\x1a\xb7\x02\n\x05Shape\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x11\n\tmin_slots\x18\x02 \x01(\r\x12\x11\n\tmax_slots\x18\x03 \x01(\r\x12\x31\n\x0b\x63onstraints\x18\x04 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Label\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\r\n\x05\x61void\x18\x06 \x03(\t\x12\r\n\x05queue\x18\x07 \x01(\t\x12\x11\n\tnamespace\x18\x08 \x01(\t\x12\x0c\n\x04user\x18\t \x01(\t\x12\x15\n\rtime_limit_ms\x18\n \x01(\x04\x12\x11\n\texclusive\x18\x0b \x01(\x08\x12\x11\n\x04like\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x31\n\x0bpreferences\x18\x14 \x03(\x0b\x32\x1c.slotwise.v1.Recording.LabelB\x07\n\x05_like\x1a%\n\x05Label\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\x1a@\n\x06\x41mount\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x04\x12\x14\n\x0c\x65xact_amount\x18\x03 \x01(\x01\x1a\xe1\x01\n\x04Host\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\tresources\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x12,\n\x06labels\x18\x03 \x03(\x0b\x32\x1c.slotwise.v1.Recording.Label\x12\x11\n\taccepting\x18\x04 \x01(\x08\x12.\n\x07windows\x18\n \x03(\x0b\x32\x1d.slotwise.v1.Recording.Window\x12\x11\n\tset_aside\x18\x0b \x01(\x08\x12\x15\n\rset_aside_for\x18\x0c \x03(\t\x1a:\n\x06Window\x12\x10\n\x08start_ms\x18\x01 \x01(\x12\x12\x0e\n\x06\x65nd_ms\x18\x02 \x01(\x12\x12\x0e\n\x06reason\x18\x03 \x01(\t\x1a\xa5\x02\n\nAllocation\x12\x36\n\x05hosts\x18\x01 \x03(\x0b\x32\'.slotwise.v1.Recording.Allocation.Share\x12-\n\x06shared\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x1a,\n\x07\x44\x65vices\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0f\n\x07numbers\x18\x02 \x03(\r\x1a\x81\x01\n\x05Share\x12\x0c\n\x04host\x18\x01 \x01(\t\x12.\n\x07records\x18\x02 \x03(\x0b\x32\x1d.slotwise.v1.Recording.Amount\x12:\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32).slotwise.v1.Recording.Allocation.Devices\x1aZ\n\x03Run\x12\x12\n\nallocation\x18\x01 \x01(\r\x12\x15\n\rstarted_at_ms\x18\x02 \x01(\x12\x12\x13\n\x0b\x65victed_for\x18\x03 \x01(\t\x12\x13\n\x0b\x65nded_hosts\x18\x04 \x03(\t\x1a\x9c\x04\n\x05\x45vent\x12/\n\x08host_set\x18\x01 \x01(\x0b\x32\x1b.slotwise.v1.Recording.HostH\x00\x12\x16\n\x0chost_removed\x18\x02 \x01(\tH\x00\x12@\n\x0cmember_ended\x18\x03 \x01(\x0b\x32(.slotwise.v1.Recording.Event.MemberEndedH\x00\x12\x13\n\tfarm_json\x18\x04 \x01(\tH\x00\x12\x35\n\x0cshared_count\x18\x05 \x01(\x0b\x32\x1d.slotwise.v1.Recording.AmountH\x00\x12\x17\n\rqueue_stopped\x18\x06 \x01(\tH\x00\x12\x17\n\rqueue_resumed\x18\x07 \x01(\tH\x00\x12>\n\x0bjob_retimed\x18\x0f \x01(\x0b\x32\'.slotwise.v1.Recording.Event.JobRetimedH\x00\x12\x34\n\x08lined_up\x18\x10 \x01(\x0b\x32 .slotwise.v1.Recording.Event.IdsH\x00\x12\x16\n\x0cjob_returned\x18\x11 \x01(\tH\x00\x1a+\n\x0bMemberEnded\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x1a\x33\n\nJobRetimed\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x15\n\rtime_limit_ms\x18\x02 \x01(\x04\x1a\x12\n\x03Ids\x12\x0b\n\x03ids\x18\x01 \x03(\tB\x06\n\x04kind\x1a\x46\n\x03\x43ut\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x11\n\tgenerator\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\x04\x1a=\n\x08\x45viction\x12\x11\n\tvictim_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66or_id\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,45 +34,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._loaded_options = None
   _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._serialized_options = b'8\001'
   _globals['_RECORDING']._serialized_start=45
-  _globals['_RECORDING']._serialized_end=3094
+  _globals['_RECORDING']._serialized_end=3228
   _globals['_RECORDING_HEADER']._serialized_start=58
   _globals['_RECORDING_HEADER']._serialized_end=137
   _globals['_RECORDING_SNAPSHOT']._serialized_start=140
-  _globals['_RECORDING_SNAPSHOT']._serialized_end=664
-  _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._serialized_start=613
-  _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._serialized_end=664
-  _globals['_RECORDING_BATCH']._serialized_start=667
-  _globals['_RECORDING_BATCH']._serialized_end=1229
-  _globals['_RECORDING_BATCH_KIND']._serialized_start=1139
-  _globals['_RECORDING_BATCH_KIND']._serialized_end=1214
-  _globals['_RECORDING_JOBS']._serialized_start=1232
-  _globals['_RECORDING_JOBS']._serialized_end=1419
-  _globals['_RECORDING_SHAPE']._serialized_start=1422
-  _globals['_RECORDING_SHAPE']._serialized_end=1733
-  _globals['_RECORDING_LABEL']._serialized_start=1735
-  _globals['_RECORDING_LABEL']._serialized_end=1772
-  _globals['_RECORDING_AMOUNT']._serialized_start=1774
-  _globals['_RECORDING_AMOUNT']._serialized_end=1838
-  _globals['_RECORDING_HOST']._serialized_start=1841
-  _globals['_RECORDING_HOST']._serialized_end=2066
-  _globals['_RECORDING_WINDOW']._serialized_start=2068
-  _globals['_RECORDING_WINDOW']._serialized_end=2126
-  _globals['_RECORDING_ALLOCATION']._serialized_start=2129
-  _globals['_RECORDING_ALLOCATION']._serialized_end=2422
-  _globals['_RECORDING_ALLOCATION_DEVICES']._serialized_start=2246
-  _globals['_RECORDING_ALLOCATION_DEVICES']._serialized_end=2290
-  _globals['_RECORDING_ALLOCATION_SHARE']._serialized_start=2293
-  _globals['_RECORDING_ALLOCATION_SHARE']._serialized_end=2422
-  _globals['_RECORDING_RUN']._serialized_start=2424
-  _globals['_RECORDING_RUN']._serialized_end=2514
-  _globals['_RECORDING_EVENT']._serialized_start=2517
-  _globals['_RECORDING_EVENT']._serialized_end=2959
-  _globals['_RECORDING_EVENT_MEMBERENDED']._serialized_start=2855
-  _globals['_RECORDING_EVENT_MEMBERENDED']._serialized_end=2898
-  _globals['_RECORDING_EVENT_JOBRETIMED']._serialized_start=2900
-  _globals['_RECORDING_EVENT_JOBRETIMED']._serialized_end=2951
-  _globals['_RECORDING_CUT']._serialized_start=2961
-  _globals['_RECORDING_CUT']._serialized_end=3031
-  _globals['_RECORDING_EVICTION']._serialized_start=3033
-  _globals['_RECORDING_EVICTION']._serialized_end=3094
+  _globals['_RECORDING_SNAPSHOT']._serialized_end=682
+  _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._serialized_start=631
+  _globals['_RECORDING_SNAPSHOT_SHAREDCOUNTSENTRY']._serialized_end=682
+  _globals['_RECORDING_BATCH']._serialized_start=685
+  _globals['_RECORDING_BATCH']._serialized_end=1265
+  _globals['_RECORDING_BATCH_KIND']._serialized_start=1175
+  _globals['_RECORDING_BATCH_KIND']._serialized_end=1250
+  _globals['_RECORDING_JOBS']._serialized_start=1268
+  _globals['_RECORDING_JOBS']._serialized_end=1455
+  _globals['_RECORDING_SHAPE']._serialized_start=1458
+  _globals['_RECORDING_SHAPE']._serialized_end=1769
+  _globals['_RECORDING_LABEL']._serialized_start=1771
+  _globals['_RECORDING_LABEL']._serialized_end=1808
+  _globals['_RECORDING_AMOUNT']._serialized_start=1810
+  _globals['_RECORDING_AMOUNT']._serialized_end=1874
+  _globals['_RECORDING_HOST']._serialized_start=1877
+  _globals['_RECORDING_HOST']._serialized_end=2102
+  _globals['_RECORDING_WINDOW']._serialized_start=2104
+  _globals['_RECORDING_WINDOW']._serialized_end=2162
+  _globals['_RECORDING_ALLOCATION']._serialized_start=2165
+  _globals['_RECORDING_ALLOCATION']._serialized_end=2458
+  _globals['_RECORDING_ALLOCATION_DEVICES']._serialized_start=2282
+  _globals['_RECORDING_ALLOCATION_DEVICES']._serialized_end=2326
+  _globals['_RECORDING_ALLOCATION_SHARE']._serialized_start=2329
+  _globals['_RECORDING_ALLOCATION_SHARE']._serialized_end=2458
+  _globals['_RECORDING_RUN']._serialized_start=2460
+  _globals['_RECORDING_RUN']._serialized_end=2550
+  _globals['_RECORDING_EVENT']._serialized_start=2553
+  _globals['_RECORDING_EVENT']._serialized_end=3093
+  _globals['_RECORDING_EVENT_MEMBERENDED']._serialized_start=2969
+  _globals['_RECORDING_EVENT_MEMBERENDED']._serialized_end=3012
+  _globals['_RECORDING_EVENT_JOBRETIMED']._serialized_start=3014
+  _globals['_RECORDING_EVENT_JOBRETIMED']._serialized_end=3065
+  _globals['_RECORDING_EVENT_IDS']._serialized_start=3067
+  _globals['_RECORDING_EVENT_IDS']._serialized_end=3085
+  _globals['_RECORDING_CUT']._serialized_start=3095
+  _globals['_RECORDING_CUT']._serialized_end=3165
+  _globals['_RECORDING_EVICTION']._serialized_start=3167
+  _globals['_RECORDING_EVICTION']._serialized_end=3228
 # @@protoc_insertion_point(module_scope)

@@ -103,6 +103,7 @@ class Recording(_message.Message):
         SHARED_COUNTS_FIELD_NUMBER: _builtins.int
         MEMORY_JSON_FIELD_NUMBER: _builtins.int
         SCHEDULER_VERSION_FIELD_NUMBER: _builtins.int
+        LINED_UP_FIELD_NUMBER: _builtins.int
         number: _builtins.int
         """Frames count up from 0, and start again when a backend does."""
         farm_json: _builtins.str
@@ -128,6 +129,10 @@ class Recording(_message.Message):
         def stopped_queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
         @_builtins.property
         def shared_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+        @_builtins.property
+        def lined_up(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The ids of the pending jobs that are lined up."""
+
         def __init__(
             self,
             *,
@@ -143,10 +148,11 @@ class Recording(_message.Message):
             shared_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
             memory_json: _builtins.str = ...,
             scheduler_version: _builtins.int = ...,
+            lined_up: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["pending", b"pending", "running", b"running"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "farm_json", b"farm_json", "hosts", b"hosts", "memory_json", b"memory_json", "number", b"number", "pending", b"pending", "running", b"running", "runs", b"runs", "scheduler_version", b"scheduler_version", "shapes", b"shapes", "shared_counts", b"shared_counts", "stopped_queues", b"stopped_queues"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "farm_json", b"farm_json", "hosts", b"hosts", "lined_up", b"lined_up", "memory_json", b"memory_json", "number", b"number", "pending", b"pending", "running", b"running", "runs", b"runs", "scheduler_version", b"scheduler_version", "shapes", b"shapes", "shared_counts", b"shared_counts", "stopped_queues", b"stopped_queues"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -189,6 +195,7 @@ class Recording(_message.Message):
         ADDED_FIELD_NUMBER: _builtins.int
         ENDED_IDS_FIELD_NUMBER: _builtins.int
         OTHERS_FIELD_NUMBER: _builtins.int
+        HEIR_IDS_FIELD_NUMBER: _builtins.int
         MAX_STARTS_FIELD_NUMBER: _builtins.int
         CUTS_FIELD_NUMBER: _builtins.int
         STARTED_IDS_FIELD_NUMBER: _builtins.int
@@ -215,6 +222,10 @@ class Recording(_message.Message):
         @_builtins.property
         def others(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Event]: ...
         @_builtins.property
+        def heir_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Empty, or one for each of `ended_ids`: the job that took over its room, if any did."""
+
+        @_builtins.property
         def cuts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recording.Cut]: ...
         @_builtins.property
         def started_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -233,6 +244,7 @@ class Recording(_message.Message):
             added: Global___Recording.Jobs | None = ...,
             ended_ids: _abc.Iterable[_builtins.str] | None = ...,
             others: _abc.Iterable[Global___Recording.Event] | None = ...,
+            heir_ids: _abc.Iterable[_builtins.str] | None = ...,
             max_starts: _builtins.int | None = ...,
             cuts: _abc.Iterable[Global___Recording.Cut] | None = ...,
             started_ids: _abc.Iterable[_builtins.str] | None = ...,
@@ -241,7 +253,7 @@ class Recording(_message.Message):
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_max_starts", b"_max_starts", "added", b"added", "max_starts", b"max_starts"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_starts", b"_max_starts", "added", b"added", "ages_ms", b"ages_ms", "allocations", b"allocations", "cuts", b"cuts", "ended_ids", b"ended_ids", "evictions", b"evictions", "kinds", b"kinds", "max_starts", b"max_starts", "number", b"number", "others", b"others", "shapes", b"shapes", "started_allocations", b"started_allocations", "started_ids", b"started_ids"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_starts", b"_max_starts", "added", b"added", "ages_ms", b"ages_ms", "allocations", b"allocations", "cuts", b"cuts", "ended_ids", b"ended_ids", "evictions", b"evictions", "heir_ids", b"heir_ids", "kinds", b"kinds", "max_starts", b"max_starts", "number", b"number", "others", b"others", "shapes", b"shapes", "started_allocations", b"started_allocations", "started_ids", b"started_ids"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__max_starts: _TypeAlias = _typing.Literal["max_starts"]  # noqa: Y015
         _WhichOneofArgType__max_starts: _TypeAlias = _typing.Literal["_max_starts", b"_max_starts"]  # noqa: Y015
@@ -611,6 +623,24 @@ class Recording(_message.Message):
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+        @_typing.final
+        class Ids(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            IDS_FIELD_NUMBER: _builtins.int
+            @_builtins.property
+            def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+            def __init__(
+                self,
+                *,
+                ids: _abc.Iterable[_builtins.str] | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         HOST_SET_FIELD_NUMBER: _builtins.int
         HOST_REMOVED_FIELD_NUMBER: _builtins.int
         MEMBER_ENDED_FIELD_NUMBER: _builtins.int
@@ -619,10 +649,13 @@ class Recording(_message.Message):
         QUEUE_STOPPED_FIELD_NUMBER: _builtins.int
         QUEUE_RESUMED_FIELD_NUMBER: _builtins.int
         JOB_RETIMED_FIELD_NUMBER: _builtins.int
+        LINED_UP_FIELD_NUMBER: _builtins.int
+        JOB_RETURNED_FIELD_NUMBER: _builtins.int
         host_removed: _builtins.str
         farm_json: _builtins.str
         queue_stopped: _builtins.str
         queue_resumed: _builtins.str
+        job_returned: _builtins.str
         @_builtins.property
         def host_set(self) -> Global___Recording.Host: ...
         @_builtins.property
@@ -631,6 +664,8 @@ class Recording(_message.Message):
         def shared_count(self) -> Global___Recording.Amount: ...
         @_builtins.property
         def job_retimed(self) -> Global___Recording.Event.JobRetimed: ...
+        @_builtins.property
+        def lined_up(self) -> Global___Recording.Event.Ids: ...
         def __init__(
             self,
             *,
@@ -642,12 +677,14 @@ class Recording(_message.Message):
             queue_stopped: _builtins.str = ...,
             queue_resumed: _builtins.str = ...,
             job_retimed: Global___Recording.Event.JobRetimed | None = ...,
+            lined_up: Global___Recording.Event.Ids | None = ...,
+            job_returned: _builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "job_returned", b"job_returned", "kind", b"kind", "lined_up", b"lined_up", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "kind", b"kind", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["farm_json", b"farm_json", "host_removed", b"host_removed", "host_set", b"host_set", "job_retimed", b"job_retimed", "job_returned", b"job_returned", "kind", b"kind", "lined_up", b"lined_up", "member_ended", b"member_ended", "queue_resumed", b"queue_resumed", "queue_stopped", b"queue_stopped", "shared_count", b"shared_count"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["host_set", "host_removed", "member_ended", "farm_json", "shared_count", "queue_stopped", "queue_resumed", "job_retimed"]  # noqa: Y015
+        _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["host_set", "host_removed", "member_ended", "farm_json", "shared_count", "queue_stopped", "queue_resumed", "job_retimed", "lined_up", "job_returned"]  # noqa: Y015
         _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
