@@ -43,10 +43,19 @@ async def test_a_member_that_finishes_well_gives_back_only_its_share(backend):
     await second.check_in()
     assert (await backend.create("next")).assigned_bot_id == second.name
     assert not (await first.check_in())["g"].HasField("revocation")
-    await first.complete("g", settled=True)
+    await first.complete("g")
     ended = await backend.get("g")
     assert (ended.status.code, ended.result) == (code_pb2.OK, RESULT)
-    assert await backend.reconciled() == []
+
+
+@pytest.mark.parametrize("all_settled", [True, False])
+async def test_a_gang_leaves_nothing_only_if_every_member_is_settled(backend, all_settled):
+    first, second = await ready_gang(backend)
+    await second.complete("g", settled=all_settled)
+    await backend.restart()
+    await first.complete("g", settled=True)
+    assert await backend.reconciled() == ([] if all_settled else ["g"])
+    assert await backend.count("ended_reservation") == (not all_settled)
 
 
 @pytest.mark.parametrize(

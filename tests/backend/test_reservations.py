@@ -246,6 +246,30 @@ async def test_an_end_is_reconciled_unless_the_bot_says_it_is_settled(backend):
     assert await backend.reconciled() == ["unsettled"]
 
 
+async def test_a_settled_reservation_leaves_no_row_and_is_not_created_again(backend):
+    bot = await backend.join()
+    await backend.create("r")
+    waiting = asyncio.ensure_future(code_of(backend.get("r", wait_seconds=3600)))
+    await eventually(lambda: backend.look(lambda state: list(state.end_watchers)))
+    await bot.complete("r", settled=True)
+
+    assert await waiting == "NOT_FOUND"
+    assert await code_of(backend.create("r")) == "ALREADY_EXISTS"
+    assert await backend.cancel("r") == "TASK_ALREADY_FINISHED"
+    assert await backend.count("reservation") == await backend.count("ended_reservation") == 0
+
+
+async def test_a_new_leader_knows_the_ended_names_and_the_tombstones(backend):
+    bot = await backend.join()
+    await backend.create("ended")
+    await bot.complete("ended")
+    await refusal(backend.cancel("early"))
+    await backend.restart()
+
+    assert await code_of(backend.create("ended")) == "ALREADY_EXISTS"
+    assert (await backend.create("early")).state == reservations_pb2.RESERVATION_CANCELLED
+
+
 async def test_a_get_waits_for_the_end_and_no_longer_than_it_was_told(backend):
     bot = await backend.join()
     await backend.create("r")

@@ -6,6 +6,7 @@ import pytest
 
 from slotwise.backend.invariants import check
 from slotwise.backend.state.deadlines import Deadlines
+from slotwise.backend.state.ended import MAX_LISTED, EndedIds
 from slotwise.backend.store import archive, changes, reads, retention
 from slotwise.db.bulk import row_parameters
 from tests.backend.harness import Running, reservation
@@ -77,6 +78,7 @@ async def test_statements_planned_on_empty_tables_stay_cheap_on_a_big_backlog(da
             (reads._BODIES, keys),
             (reads._STORED, keys),
             (changes._DROP_RESERVATIONS, keys),
+            (changes._UPDATE_RESERVATIONS, {"rows": ended, "blob": blob}),
             (changes._PUT_ENDED, {"now_ms": 0, "rows": ended, "blob": blob}),
             (retention._ENDED.delete, {"before_ms": 3}),
             (archive._SEGMENTS, {}),
@@ -96,6 +98,22 @@ async def test_statements_planned_on_empty_tables_stay_cheap_on_a_big_backlog(da
     )
     for statement in statements:
         assert 0 < await rows_read(database, *statement) < 20, statement[0]
+
+
+def test_only_ids_that_may_have_ended_are_looked_up():
+    ended, asked = EndedIds(), ["old", "new", "other"]
+    ended.note_stored(["old"], 1)
+    ended.note_stored(["new"], 2)
+    assert set(ended.maybe_stored(asked)) == {"old", "new"}
+    ended.note_deleted(before_ms=2)
+    assert set(ended.maybe_stored(asked)) == {"new"}
+
+    ended.note_stored(map(str, range(MAX_LISTED)), 3)
+    ended.note_stored(["old"], 4)
+    ended.note_deleted(before_ms=3)
+    assert set(ended.maybe_stored(asked)) == set(asked)
+    ended.note_deleted(before_ms=4)
+    assert set(ended.maybe_stored(asked)) == {"old"}
 
 
 def test_deadlines_keep_the_earliest_time_and_hand_out_a_bounded_number():

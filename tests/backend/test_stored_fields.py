@@ -6,6 +6,7 @@ import pytest
 
 from slotwise.backend.model.records import Bot, Charge, Reservation
 from slotwise.backend.state.bots import BotTable
+from slotwise.backend.state.ended import EndedIds
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.reservations import ReservationTable
 from slotwise.backend.state.unparsed import UnparsedReservations
@@ -37,7 +38,7 @@ def test_a_bot_is_stored_when_it_changes_but_not_for_a_heartbeat(loaded):
 
 def test_a_reservation_is_stored_when_its_assignment_or_a_lease_changes():
     journal, reservation = Journal(), Reservation(Job("r", Shape()), 0, None, b"")
-    table = ReservationTable({"r": reservation}, UnparsedReservations(), journal)
+    table = ReservationTable({"r": reservation}, UnparsedReservations(), EndedIds(), journal)
     assignment = reservation.assign(SimpleNamespace(hosts=[SimpleNamespace(host="ant")]), 0)
     assert journal.take().reservations == {"r": reservation}
 

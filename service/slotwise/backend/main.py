@@ -128,7 +128,7 @@ class Backend:
                 self._load_and_run(leader, loaded),
                 leader.parser.run(),
                 self._give_up_if_cut_off(leader, loaded),
-                upkeep.delete_old_rows(self._database, self._settings, term),
+                upkeep.delete_old_rows(self._database, self._settings, leader),
                 upkeep.excuse_bots_while_no_api_is_up(leader, self._roll_call, self._settings),
                 upkeep.update_gauges(leader, self._settings),
                 upkeep.keep_samples(leader, self._database, self._settings),

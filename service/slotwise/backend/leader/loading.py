@@ -18,6 +18,7 @@ from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.bots import BotTable
 from slotwise.backend.state.configuration import PoolConfiguration
+from slotwise.backend.state.ended import MAX_LISTED
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.matches import BotMatcher
 from slotwise.backend.state.pool import PoolState, ms
@@ -156,6 +157,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
     reservations = await _load_reservations(leader)
     recorded_bytes, recorded_until_ms = await Archive(database, pool).end()
     term.advance_to(recorded_until_ms)
+    leader.ended_ids.note_stored(await leader.reader.ended_ids(MAX_LISTED + 1), term.now_ms())
     await wait_for_all({one.parse for one in reservations.values() if one.parse}, _PARSE_SECONDS)
     ready = []
     for reservation in reservations.values():
@@ -179,7 +181,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
             journal=journal,
             scheduler=SchedulerFeed(core, recorder, journal),
             configuration=PoolConfiguration(pool_row, core.farm, snapshot.stopped_queues, journal),
-            reservations=ReservationTable(reservations, leader.unparsed, journal),
+            reservations=ReservationTable(reservations, leader.unparsed, leader.ended_ids, journal),
             bots=bot_table,
             matcher=BotMatcher(bot_table),
             suspects=Suspects(ms(settings.set_aside), bot_table.mark_name_changed),

@@ -15,6 +15,7 @@ from slotwise.backend.parsing.parser import RequestParse, RequestParser
 from slotwise.backend.reservations import assignments, queueing
 from slotwise.backend.reservations.scheduling import schedule
 from slotwise.backend.settings import BackendSettings
+from slotwise.backend.state.ended import EndedIds
 from slotwise.backend.state.pool import PoolState
 from slotwise.backend.state.unparsed import UnparsedReservations
 from slotwise.backend.store.archive import Archive
@@ -66,6 +67,7 @@ class Leader:
         self._questions: deque[_Work] = deque()
         self._under_way: list[_Work] = []
         self.unparsed = UnparsedReservations()
+        self.ended_ids = EndedIds()
         self.parser = RequestParser(self._note_parsed)
 
     def _note_parsed(self, parse: RequestParse) -> None:
@@ -163,7 +165,7 @@ class Leader:
         return taken
 
     async def _look_up_ended(self, state: PoolState, taken: list[_Work]) -> None:
-        ids = [one for work in taken for one in work.ids if one not in state.reservations]
+        ids = [one for work in taken for one in self.ended_ids.maybe_stored(work.ids)]
         state.reservations.start_tick(await self.reader.ended(ids) if ids else {})
 
     async def _commit(self, state: PoolState) -> Sequence[str]:
@@ -182,7 +184,8 @@ class Leader:
             await self.term.commit(writes)
         for reservation in changes.reservations.values():
             reservation.mark_stored(len(state.reservations))
-        return list(changes.ended)
+        self.ended_ids.note_stored(changes.ended, state.now_ms)
+        return [*changes.ended, *changes.dropped]
 
     def _set_alarm(self, state: PoolState) -> None:
         now_ms, awake_ms = self.term.now_ms(), self.term.awake_ms()

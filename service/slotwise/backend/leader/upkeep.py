@@ -9,7 +9,6 @@ from slotwise.backend import metrics
 from slotwise.backend.bots import sessions
 from slotwise.backend.bots.status import bot_state
 from slotwise.backend.leader.demand import DemandSurveyor
-from slotwise.backend.leader.election import Term
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.pool import PoolState, ms
@@ -29,7 +28,8 @@ _LONGEST_EXCUSE_MS = 24 * 3_600_000
 """The most silence that is excused, so that a backend with no API still notices dead bots."""
 
 
-async def delete_old_rows(database: Database, settings: BackendSettings, term: Term) -> None:
+async def delete_old_rows(database: Database, settings: BackendSettings, leader: Leader) -> None:
+    term = leader.term
     archive = Archive(database, settings.pool)
     max_bytes = settings.recording_max_mib * 2**20
     while True:
@@ -41,6 +41,7 @@ async def delete_old_rows(database: Database, settings: BackendSettings, term: T
         with contextlib.suppress(*OUTAGE_ERRORS):
             while deletion := await retention.deletion(database, settings.pool, ended_before_ms):
                 await term.commit(deletion)
+            leader.ended_ids.note_deleted(ended_before_ms)
             while deletion := await archive.deletion(recorded_before_ms, max_bytes):
                 await term.commit(deletion)
 

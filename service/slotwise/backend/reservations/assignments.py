@@ -238,11 +238,15 @@ def _stop_awaiting(state: PoolState, lease: Lease, *, settled: bool = False) -> 
     lease.awaited = False
     assignment.awaited -= 1
     assignment.settled &= settled
-    if assignment.ended:
+    if not assignment.ended:
+        return
+    state.reservations.gang_deadlines.disarm(lease.reservation)
+    if assignment.settled and not assignment.decided:
+        state.reservations.record_settled(lease.reservation)
+    else:
         assert assignment.outcome is not None
         ending = assignment.outcome.SerializeToString() + forms_of(assignment.allocation).outcome
         state.reservations.record_end(lease.reservation, ending, reconcile=not assignment.settled)
-        state.reservations.gang_deadlines.disarm(lease.reservation)
 
 
 def release(state: PoolState, lease: Lease) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from slotwise.backend.model.records import Reservation
 from slotwise.backend.model.requirements import Requirement
 from slotwise.backend.state.deadlines import Deadlines
+from slotwise.backend.state.ended import EndedIds
 from slotwise.backend.state.journal import Journal
 from slotwise.backend.state.unparsed import UnparsedReservations
 from slotwise.common.load import names_load_index
@@ -15,7 +16,11 @@ class ReservationTable(dict[str, Reservation]):
     """The reservations that are queued or still use something, by id."""
 
     def __init__(
-        self, loaded: Mapping[str, Reservation], unparsed: UnparsedReservations, journal: Journal
+        self,
+        loaded: Mapping[str, Reservation],
+        unparsed: UnparsedReservations,
+        ended_ids: EndedIds,
+        journal: Journal,
     ) -> None:
         super().__init__(loaded)
         self.unparsed = unparsed
@@ -25,6 +30,7 @@ class ReservationTable(dict[str, Reservation]):
         self.load_readers: set[str] = set()
         """The ids of those whose request names a load index."""
         self._journal = journal
+        self._ended_ids = ended_ids
         self._ended: dict[str, bool] = {}
         self._arrivals = 0
         # Every reservation shares this one bound method, as there may be millions.
@@ -63,7 +69,7 @@ class ReservationTable(dict[str, Reservation]):
 
     def has_ended(self, reservation_id: str) -> bool | None:
         """Returns True if it ran its course, False if it is only a tombstone, and else None."""
-        return self._ended.get(reservation_id)
+        return self._ended_ids.was_settled(reservation_id) or self._ended.get(reservation_id)
 
     def record_end(self, reservation: Reservation, outcome: bytes, *, reconcile: bool) -> None:
         reservation_id, changes = reservation.job.id, self._journal.changes
@@ -72,6 +78,10 @@ class ReservationTable(dict[str, Reservation]):
         self._ended[reservation_id] = True
         if reconcile:
             changes.to_reconcile.append(reservation_id)
+
+    def record_settled(self, reservation: Reservation) -> None:
+        """Notes an end that is not stored, since the API has the result and nobody will ask."""
+        self._ended_ids.note_settled(reservation.job.id)
 
     def add_tombstone(self, reservation_id: str) -> None:
         """Notes that an id was cancelled before it was created."""

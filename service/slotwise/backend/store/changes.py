@@ -20,7 +20,15 @@ def _delete_sql(table: str, key: str) -> str:
     return f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({by_keys_sql('ctid', table, key)}))"
 
 
-_PUT_RESERVATIONS = Statement(upsert_sql(tables.reservation))
+_ADD_RESERVATIONS = Statement(insert_sql(tables.reservation))
+_CHANGEABLE = ("started_ms", "placement", "progress")
+# Each row is found as in `by_keys_sql`, and for the same reason.
+_UPDATE_RESERVATIONS = Statement(f"""
+UPDATE reservation SET {", ".join(f"{name} = new.{name}" for name in _CHANGEABLE)}
+FROM ({rows_sql(tables.reservation.c["id", *_CHANGEABLE])}) AS new(id, {", ".join(_CHANGEABLE)}),
+    LATERAL (SELECT ctid FROM reservation WHERE pool = %(pool)s AND id = new.id LIMIT 1) AS found
+WHERE reservation.ctid = found.ctid
+""")
 _PUT_REQUIREMENTS = Statement(
     f"{insert_sql(tables.requirement)} "
     "ON CONFLICT (pool, digest) DO UPDATE SET used_ms = excluded.used_ms"
@@ -112,9 +120,7 @@ class Changes:
                 self.requirements[requirement.digest] = requirement
 
     def add_to(self, writes: Writes, pool: str, now_ms: int) -> None:
-        rows = [_reservation_row(pool, one) for one in self.reservations.values()]
-        writes.add_rows(_PUT_RESERVATIONS, rows)
-        self._add_requirements(writes, pool, now_ms)
+        self._add_reservations(writes, pool, now_ms)
         if self.dropped:
             writes.add(_DROP_RESERVATIONS, pool=pool, keys=json.dumps(self.dropped))
         writes.add_rows(_PUT_ENDED, [*self.ended.values()], pool=pool, now_ms=now_ms)
@@ -131,10 +137,17 @@ class Changes:
             )
             writes.notify(Channel.POOLS)
 
-    def _add_requirements(self, writes: Writes, pool: str, now_ms: int) -> None:
+    def _add_reservations(self, writes: Writes, pool: str, now_ms: int) -> None:
+        added, updated = [], []
         for reservation in self.reservations.values():
-            if (requirement := reservation.requirement) and not reservation.stored:
+            if reservation.stored:
+                updated.append(_changeable_part(reservation))
+                continue
+            added.append(_whole_row(pool, reservation))
+            if requirement := reservation.requirement:
                 self.requirements[requirement.digest] = requirement
+        writes.add_rows(_ADD_RESERVATIONS, added)
+        writes.add_rows(_UPDATE_RESERVATIONS, updated, pool=pool)
         rows = [
             {"pool": pool, "digest": digest, "body": one.body, "used_ms": now_ms}
             for digest, one in self.requirements.items()
@@ -159,19 +172,18 @@ class Changes:
             writes.add(_DROP_VALUES, pool=pool, kind=kind.value, keys=json.dumps(keys))
 
 
-def _reservation_row(pool: str, reservation: Reservation) -> dict[str, object]:
+def _whole_row(pool: str, reservation: Reservation) -> dict[str, object]:
     job = reservation.job
-    assert reservation.body is not None
-    row = {
-        "pool": pool,
-        "id": job.id,
-        "body": reservation.body,
-        "created_ms": reservation.created_ms,
-        "sequence": job.sequence,
-        "not_before_ms": job.not_before_ms,
-    }
+    row = _changeable_part(reservation)
+    row["pool"], row["body"], row["created_ms"] = pool, reservation.body, reservation.created_ms
+    row["sequence"], row["not_before_ms"] = job.sequence, job.not_before_ms
     if reservation.requirement:
         row["requirement"] = reservation.requirement.digest
+    return row
+
+
+def _changeable_part(reservation: Reservation) -> dict[str, object]:
+    row: dict[str, object] = {"id": reservation.job.id}
     if assignment := reservation.assignment:
         row["started_ms"] = assignment.started_ms
         row["placement"] = forms_of(assignment.allocation).stored_placement

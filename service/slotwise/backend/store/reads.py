@@ -78,6 +78,9 @@ _PAGE = Query(
 _REQUIREMENTS = Query(_KeyedBody, by_keys_sql("digest AS key, body", "requirement", "digest"))
 _BODIES = Query(_KeyedBody, by_keys_sql("id AS key, body", "reservation"))
 _ENDED = Query(_EndedRow, by_keys_sql("id, body IS NOT NULL AS was_created", "ended_reservation"))
+_ENDED_IDS = Query(
+    str, "SELECT id FROM ended_reservation WHERE pool = %(pool)s LIMIT %(most)s::integer"
+)
 # Two serialized messages that are joined parse as one message with the fields of both.
 _WHOLE_BODY = """
 body || coalesce((
@@ -122,6 +125,9 @@ class PoolReader:
     async def bodies(self, ids: Sequence[str]) -> dict[str, bytes]:
         """The body of each live reservation, without its requirement."""
         return {row.key: row.body for row in await self._by_keys(_BODIES, ids)}
+
+    async def ended_ids(self, most: int) -> list[str]:
+        return await self._database.fetch(_ENDED_IDS, pool=self._pool, most=most)
 
     async def ended(self, ids: Sequence[str]) -> dict[str, bool]:
         """For each id that has ended, whether it was ever created. A tombstone was not."""

@@ -32,6 +32,7 @@ reservation = Table(
     postgresql_with=HOT_TABLE,
 )
 
+# Those that ended lately, but for the settled ones, whose results the API has.
 ended_reservation = Table(
     "ended_reservation",
     metadata,
