@@ -17,9 +17,12 @@ from tests.support import sql
 from tests.support.queueing import push_items, queued
 from tests.support.waiting import eventually
 
+BODY = b"\x00body" * 1000
+
 
 def enqueue(name, pool="default", priority=100, in_array=False):
-    return enqueue_item(pool, task_key(1), name, priority, in_array, b"\x00body")
+    """An item that is too large to share a row."""
+    return enqueue_item(pool, task_key(1), name, priority, in_array, BODY)
 
 
 async def take(database, settlement=None, batch_size=100, lease_seconds=600, **options):
@@ -159,7 +162,7 @@ async def test_a_requeued_dead_letter_is_the_same_item_and_wakes_workers(databas
     await eventually(lambda: len(wakes) > 1)
     listening.cancel()
     (item,) = await take(database)
-    assert (item.reservation_id, item.body, item.tries) == ("4", b"\x00body", 1)
+    assert (item.reservation_id, item.body, item.tries) == ("4", BODY, 1)
     assert await dead_letters.get_dead_letter(database, letters[0].id) is None
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from slotwise.db.bulk import integers
+from slotwise.dispatch.store import UNFINISHED
 from slotwise.pushqueue.store.leases import EXCHANGE, HURRY, POSTPONE
 from tests.support.queueing import rows_read
 
@@ -19,6 +20,7 @@ async def test_no_statement_walks_the_backlog(database, planned):
         "take": (EXCHANGE.sql, integers(ids), 10.0, BATCH, ["closed"]),
         "postpone": (POSTPONE.sql, json.dumps(dict.fromkeys(ids, (0, 1, True))), integers(ids)),
         "hurry": (HURRY.sql,),
+        "sweep": (UNFINISHED.sql, BACKLOG // 2, BATCH),
     }
     await database.run("ALTER TABLE push_queue SET (autovacuum_enabled = false)")
     await database.run("ANALYZE push_queue, task_to_run")
@@ -48,4 +50,5 @@ async def test_no_statement_walks_the_backlog(database, planned):
 
     assert BATCH <= read["take"] < 6 * BATCH, read
     assert BATCH <= read["postpone"] < 2 * BATCH, read
+    assert BATCH <= read["sweep"] < 4 * BATCH, read
     assert read["hurry"] < 2 * BATCH, read

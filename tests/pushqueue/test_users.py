@@ -15,18 +15,18 @@ async def push_for(database, user, count, body=b"x"):
 
 
 async def taken(database):
-    items = await exchange(database, Settlement(), batch_size=100, lease_seconds=60)
+    items = await exchange(database, Settlement(), batch_size=128, lease_seconds=60)
     return Counter(item.reservation_id for item in items)
 
 
 async def test_backlogs_split_a_batch_and_a_few_items_come_on_top(database):
     cancels = [cancel_item("default", key, "hog", running=True) for key in range(1000)]
     await push_items(database, [item | {"user_name": "hog"} for item in cancels])
-    assert await taken(database) == {"hog": 100}
+    assert await taken(database) == {"hog": 128}
     await push_for(database, "ada", 2)
-    assert await taken(database) == {"hog": 100, "ada": 2}
+    assert await taken(database) == {"hog": 128, "ada": 2}
     await push_for(database, "bob", 1000)
-    assert await taken(database) == {"hog": 50, "bob": 50}
+    assert await taken(database) == {"hog": 64, "bob": 64}
 
 
 async def test_large_items_come_a_megabyte_at_a_time(database):

@@ -2,6 +2,7 @@
 
 from slotwise.db.bulk import Writes
 from slotwise.pushqueue.items import push
+from slotwise.pushqueue.store.bundles import items_sql
 from tests.support import sql
 
 
@@ -13,7 +14,10 @@ async def push_items(database, items):
 
 async def queued(database):
     """The kind and reservation of each item, oldest first."""
-    return await database.rows("SELECT kind, reservation_id FROM push_queue ORDER BY id")
+    return await database.rows(
+        f"SELECT kind, item.reservation_id FROM push_queue, LATERAL {items_sql('push_queue')} item "
+        "ORDER BY id, position"
+    )
 
 
 async def rows_read(database, statement, *parameters):

@@ -192,7 +192,7 @@ class Consumer:
         return min(
             POLL_SECONDS,
             self._lease_seconds / 3,
-            *(seconds for _, seconds, failed in self._settlement.postponed.values() if failed),
+            self._settlement.shortest_backoff_seconds,
             *(one.paused_until - now for one in self._outages.values() if one.paused_until > now),
         )
 

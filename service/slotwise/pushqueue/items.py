@@ -6,6 +6,7 @@ from typing import NotRequired, TypedDict
 
 from slotwise.db.bulk import Writes
 from slotwise.db.notifications import Channel
+from slotwise.pushqueue.store.bundles import to_rows
 from slotwise.pushqueue.store.leases import ADD_ITEMS
 
 
@@ -143,5 +144,5 @@ def notice_item(pool: str, task_key: int, channel: str, body: bytes) -> NewItem:
 
 def push(writes: Writes, items: Sequence[NewItem]) -> None:
     if items:
-        writes.add_rows(ADD_ITEMS, items)
+        writes.add_rows(ADD_ITEMS, to_rows(items))
         writes.notify(Channel.PUSH_QUEUE)

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 
 class Item(NamedTuple):
-    """A row of the push queue, as a worker takes it."""
+    """An item of the push queue, as a worker takes it."""
 
     id: int
+    """The id of its row, which the items of a bundle share."""
+    position: int
+    items_in_row: int
     lane: str
     kind: str
     pool: str

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from slotwise.db.statements import Query
+from slotwise.pushqueue.store.bundles import has_item_sql
 
 
 class OverdueSlice(NamedTuple):
@@ -33,11 +34,8 @@ OVERDUE = Query(
 # reservation that the backend does not know afterwards is lost, and not merely on its way.
 UNFINISHED = Query(
     VisitedTask,
-    """
+    f"""
     SELECT key, pool, reservation_id, state = 'RUNNING' AND cancel_requested AS stopping,
-        cancel_forced AS forced, (
-            SELECT true FROM push_queue
-            WHERE task_key = key AND reservation_id = task_to_run.reservation_id LIMIT 1
-        ) IS NOT NULL AS has_item
+        cancel_forced AS forced, {has_item_sql("key", "task_to_run.reservation_id")} AS has_item
     FROM task_to_run WHERE key > %(after)s::bigint ORDER BY key LIMIT %(most)s""",
 )

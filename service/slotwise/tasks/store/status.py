@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import text
 
 from slotwise.db.database import Database
+from slotwise.pushqueue.store.bundles import ITEM_COUNT
 from slotwise.v1.admin_pb2 import Backend
 
 
@@ -25,12 +26,13 @@ class OldSnapshot(NamedTuple):
 
 
 _BACKENDS = text("SELECT pool, address, epoch, expires_at > now() AS alive FROM leader ORDER BY 1")
-_PUSH_QUEUE = text("""
-    SELECT count(*) AS items,
+_PUSH_QUEUE = text(f"""
+    SELECT coalesce(sum(items), 0) AS items,
         greatest(now() - min(created_at) FILTER (WHERE channel IS NULL), interval '0') AS age,
         (SELECT count(*) FROM dead_letter) AS dead_letters,
-        count(*) FILTER (WHERE tries > 3 AND created_at < now() - interval '10 s') AS failing
-    FROM push_queue""")
+        coalesce(sum(items) FILTER (WHERE tries > 3 AND created_at < now() - interval '10 s'), 0)
+            AS failing
+    FROM push_queue, LATERAL (SELECT {ITEM_COUNT} AS items) AS counted""")
 # An open snapshot keeps dead rows in the queue's tables, and every scan must step over them.
 _OLD_SNAPSHOT = text("""
     SELECT pid, greatest(age(backend_xmin), age(backend_xid)) AS behind,
