@@ -29,7 +29,7 @@ def snapshot_warnings(farm):
 
 
 def dead_rows(farm):
-    query = "SELECT n_dead_tup FROM pg_stat_user_tables WHERE relname = 'push_queue'"
+    query = "SELECT n_dead_tup FROM pg_stat_user_tables WHERE relname = 'task_to_run'"
     return farm.sql(query)[0][0]
 
 
@@ -39,7 +39,7 @@ def hold_a_snapshot(farm, tasks):
     print(f"before: {pass_tasks(farm, step):,.0f} tasks a second")
     with psycopg.connect(farm.database_url) as holder:
         holder.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        holder.execute("SELECT count(*) FROM push_queue")
+        holder.execute("SELECT count(*) FROM task_to_run")
         for done in range(step, tasks + step, step):
             rate = pass_tasks(farm, step)
             print(f"held for {done:,} tasks: {rate:,.0f} a second, {dead_rows(farm):,} dead rows")
