@@ -78,6 +78,7 @@ API = {
     "Attempts/ClaimTasks": BOTS,
     "Attempts/AppendOutput": BOTS,
     "Attempts/ReportResults": BOTS,
+    "Attempts/ReportAndClaim": BOTS,
     "Instructions/WatchInstructions": BOTS,
     "Instructions/AnswerInstruction": BOTS,
     "Relays/OpenRelay": USERS,

@@ -176,6 +176,8 @@ def test_other_bad_requests_are_refused_by_field(api):
         ("ClaimTasks", "claims", {"claims": [{}] * 10_001}),
         ("AppendOutput", "outputs", {"outputs": [{}] * 10_001}),
         ("ReportResults", "reports", {"reports": [{}] * 10_001}),
+        ("ReportAndClaim", "reports", {"reports": [{}] * 10_001}),
+        ("ReportAndClaim", "claim.claims", {"claim": {"claims": [{}] * 10_001}}),
         ("SetSharedCount", "count", {"count": -1}),
     ]:
         with refused(INVALID, field):

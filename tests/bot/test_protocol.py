@@ -1,7 +1,7 @@
 """The protocol half, against a scripted farm that answers as a real one seldom does."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import grpc
 import pytest
@@ -27,6 +27,7 @@ class ScriptedFarm(
     def __init__(self):
         self.offers, self.completed = {}, {}
         self.claims, self.appends, self.reports, self.jobs = [], [], [], []
+        self.calls = []
         self.codes = {"claim": [], "append": [], "report": []}
         self.claim_replies_to_lose = 0
         self.runs_until_stopped = False
@@ -60,15 +61,18 @@ class ScriptedFarm(
                 self.offers.pop(lease.id, None)
         return bots_pb2.BotSession(leases=self.offers.values())
 
-    async def ClaimTasks(self, request, context):
-        self.claims.append(request)
-        if len(self.claims) <= self.claim_replies_to_lose:
-            await context.abort(grpc.StatusCode.UNAVAILABLE)
-        results = [
-            {"status": status, "attempt": 0 if status["code"] else 1}
-            for status in self._statuses("claim", request.claims)
-        ]
-        return attempts_pb2.ClaimTasksResponse(results=results, tasks=[{}])
+    async def ReportAndClaim(self, request, context):
+        self.calls.append(request)
+        reply = attempts_pb2.ReportAndClaimResponse(claim={"tasks": [{}]})
+        if request.reports:
+            reply.statuses.extend((await self.ReportResults(request, context)).statuses)
+        if request.claim.claims:
+            self.claims.append(request.claim)
+            if len(self.claims) <= self.claim_replies_to_lose:
+                await context.abort(grpc.StatusCode.UNAVAILABLE)
+        for status in self._statuses("claim", request.claim.claims):
+            reply.claim.results.add(status=status, attempt=0 if status["code"] else 1)
+        return reply
 
     async def AppendOutput(self, request, context):
         self.appends.append(request)
@@ -82,9 +86,9 @@ class ScriptedFarm(
         return [{"code": self.codes[call].pop(0) if self.codes[call] else 0} for _ in items]
 
 
-@pytest.fixture
-async def peer():
-    peer, server = ScriptedFarm(), grpc.aio.server()
+@asynccontextmanager
+async def serving_a_bot(peer):
+    server = grpc.aio.server()
     bots_pb2_grpc.add_BotsServicer_to_server(peer, server)
     attempts_pb2_grpc.add_AttemptsServicer_to_server(peer, server)
     admin_pb2_grpc.add_AdminServicer_to_server(peer, server)
@@ -92,14 +96,19 @@ async def peer():
     await server.start()
     async with open_async_channel(peer.address) as api:
         settings = BotSettings(peer.address, "token", "b")
-        running = asyncio.create_task(
-            BotLoop(settings, api, describe_worker("b", {}, {}), peer).run()
-        )
+        peer.bot = BotLoop(settings, api, describe_worker("b", {}, {}), peer)
+        running = asyncio.create_task(peer.bot.run())
         yield peer
         running.cancel()
         with suppress(asyncio.CancelledError):
             await running
     await server.stop(None)
+
+
+@pytest.fixture
+async def peer():
+    async with serving_a_bot(ScriptedFarm()) as peer:
+        yield peer
 
 
 def internal_error(lease):

@@ -310,3 +310,53 @@ class AttemptsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttemptsResponse: _TypeAlias = AttemptsResponse  # noqa: Y015
+
+@_typing.final
+class ReportAndClaimRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORTS_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportResultsRequest.Report]: ...
+    @_builtins.property
+    def claim(self) -> Global___ClaimTasksRequest: ...
+    def __init__(
+        self,
+        *,
+        reports: _abc.Iterable[Global___ReportResultsRequest.Report] | None = ...,
+        claim: Global___ClaimTasksRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "reports", b"reports"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportAndClaimRequest: _TypeAlias = ReportAndClaimRequest  # noqa: Y015
+
+@_typing.final
+class ReportAndClaimResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUSES_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Status]:
+        """One for each report, in order."""
+
+    @_builtins.property
+    def claim(self) -> Global___ClaimTasksResponse: ...
+    def __init__(
+        self,
+        *,
+        statuses: _abc.Iterable[_status_pb2.Status] | None = ...,
+        claim: Global___ClaimTasksResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "statuses", b"statuses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportAndClaimResponse: _TypeAlias = ReportAndClaimResponse  # noqa: Y015

@@ -51,6 +51,11 @@ class AttemptsStub:
                 request_serializer=slotwise_dot_v1_dot_attempts__pb2.ReportResultsRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_attempts__pb2.AttemptsResponse.FromString,
                 _registered_method=True)
+        self.ReportAndClaim = channel.unary_unary(
+                '/slotwise.v1.Attempts/ReportAndClaim',
+                request_serializer=slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimResponse.FromString,
+                _registered_method=True)
 
 
 class AttemptsServicer:
@@ -76,6 +81,13 @@ class AttemptsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportAndClaim(self, request, context):
+        """`ReportResults` and then `ClaimTasks`, in one transaction. Each item still fails alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AttemptsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +105,11 @@ def add_AttemptsServicer_to_server(servicer, server):
                     servicer.ReportResults,
                     request_deserializer=slotwise_dot_v1_dot_attempts__pb2.ReportResultsRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_attempts__pb2.AttemptsResponse.SerializeToString,
+            ),
+            'ReportAndClaim': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportAndClaim,
+                    request_deserializer=slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +195,33 @@ class Attempts:
             '/slotwise.v1.Attempts/ReportResults',
             slotwise_dot_v1_dot_attempts__pb2.ReportResultsRequest.SerializeToString,
             slotwise_dot_v1_dot_attempts__pb2.AttemptsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportAndClaim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotwise.v1.Attempts/ReportAndClaim',
+            slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimRequest.SerializeToString,
+            slotwise_dot_v1_dot_attempts__pb2.ReportAndClaimResponse.FromString,
             options,
             channel_credentials,
             insecure,

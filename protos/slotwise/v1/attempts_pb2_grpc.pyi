@@ -38,6 +38,8 @@ class AttemptsStub:
     ClaimTasks: _grpc.UnaryUnaryMultiCallable[_attempts_pb2.ClaimTasksRequest, _attempts_pb2.ClaimTasksResponse]
     AppendOutput: _grpc.UnaryUnaryMultiCallable[_attempts_pb2.AppendOutputRequest, _attempts_pb2.AttemptsResponse]
     ReportResults: _grpc.UnaryUnaryMultiCallable[_attempts_pb2.ReportResultsRequest, _attempts_pb2.AttemptsResponse]
+    ReportAndClaim: _grpc.UnaryUnaryMultiCallable[_attempts_pb2.ReportAndClaimRequest, _attempts_pb2.ReportAndClaimResponse]
+    """`ReportResults` and then `ClaimTasks`, in one transaction. Each item still fails alone."""
 
 @_typing.type_check_only
 class AttemptsAsyncStub(AttemptsStub):
@@ -49,6 +51,8 @@ class AttemptsAsyncStub(AttemptsStub):
     ClaimTasks: _aio.UnaryUnaryMultiCallable[_attempts_pb2.ClaimTasksRequest, _attempts_pb2.ClaimTasksResponse]  # type: ignore[assignment]
     AppendOutput: _aio.UnaryUnaryMultiCallable[_attempts_pb2.AppendOutputRequest, _attempts_pb2.AttemptsResponse]  # type: ignore[assignment]
     ReportResults: _aio.UnaryUnaryMultiCallable[_attempts_pb2.ReportResultsRequest, _attempts_pb2.AttemptsResponse]  # type: ignore[assignment]
+    ReportAndClaim: _aio.UnaryUnaryMultiCallable[_attempts_pb2.ReportAndClaimRequest, _attempts_pb2.ReportAndClaimResponse]  # type: ignore[assignment]
+    """`ReportResults` and then `ClaimTasks`, in one transaction. Each item still fails alone."""
 
 class AttemptsServicer(metaclass=_abc_1.ABCMeta):
     """What a bot calls to run a task that it was leased. Every call is a batch and safe to repeat.
@@ -75,5 +79,13 @@ class AttemptsServicer(metaclass=_abc_1.ABCMeta):
         request: _attempts_pb2.ReportResultsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_attempts_pb2.AttemptsResponse, _abc.Awaitable[_attempts_pb2.AttemptsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ReportAndClaim(
+        self,
+        request: _attempts_pb2.ReportAndClaimRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_attempts_pb2.ReportAndClaimResponse, _abc.Awaitable[_attempts_pb2.ReportAndClaimResponse]]:
+        """`ReportResults` and then `ClaimTasks`, in one transaction. Each item still fails alone."""
 
 def add_AttemptsServicer_to_server(servicer: AttemptsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

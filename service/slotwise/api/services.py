@@ -64,9 +64,7 @@ class Services:
         retrier = Retrier(store, finder, submitter)
 
         self.pools = PoolsService(database, leader_caller, rules)
-        self.attempts = AttemptsService(
-            Claimer(store, transitions, rules), Reporter(store, transitions)
-        )
+        self.attempts = AttemptsService(Reporter(store, transitions, Claimer(store, rules)))
         self.admin = AdminService(
             store, self.authenticator, retrier, self.pools.get_pool_usage, rules
         )

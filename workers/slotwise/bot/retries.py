@@ -18,7 +18,8 @@ Reply = TypeVar("Reply")
 # A server that shuts down cancels its open calls, and an overloaded one asks for patience.
 RETRIED_CODES = TRANSIENT_CODES | {grpc.StatusCode.CANCELLED, grpc.StatusCode.RESOURCE_EXHAUSTED}
 # A refused token ends the session and so the bot. The next bot can still deliver the result.
-_PERSISTED_CODES = RETRIED_CODES | {grpc.StatusCode.UNAUTHENTICATED}
+# A server that lacks the call has yet to be upgraded, and that must not cost a result.
+_PERSISTED_CODES = RETRIED_CODES | {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED}
 
 _FIRST_DELAY_SECONDS = 0.05
 _MAX_DELAY_SECONDS = 1.0

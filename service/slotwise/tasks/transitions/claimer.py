@@ -13,18 +13,19 @@ from slotwise.tasks.store.rows import ToRun
 from slotwise.tasks.store.specs import Detail, Spec
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.claims import claim
-from slotwise.tasks.transitions.commits import TransitionRunner
 from slotwise.v1.attempts_pb2 import (
     ClaimTasksRequest,
     ClaimTasksResponse,
 )
 from slotwise.v1.stored_pb2 import Claims
 
+Claim = ClaimTasksRequest.Claim
+
 _CLAIM_REPLY_BYTES = 16 * 2**20
 _SPECS_READ_AT_ONCE = 8
 
 
-class _Claimed(NamedTuple):
+class Claimed(NamedTuple):
     attempt: int
     """Zero while other members of the gang have yet to claim."""
     number: int
@@ -41,36 +42,30 @@ def _gang_of(row: ToRun | None) -> Sequence[Claims.Member]:
 
 
 class Claimer:
-    def __init__(self, store: TaskStore, transitions: TransitionRunner, rules: RulesCache) -> None:
+    def __init__(self, store: TaskStore, rules: RulesCache) -> None:
         self._store = store
-        self._transitions = transitions
         self._rules = rules
 
-    async def claim(
-        self,
-        claims: Sequence[ClaimTasksRequest.Claim],
-        key_of: Callable[[ClaimTasksRequest.Claim], int],
-        bot: str,
-        task_version: int,
-    ) -> ClaimTasksResponse:
+    async def transition_for(
+        self, request: ClaimTasksRequest, key_of: Callable[[Claim], int]
+    ) -> Callable[[Change, int, Claim], Claimed]:
+        """Returns the transition that serves any one of the request's claims."""
+        bot = request.bot_id
         unknown: dict[int, list[str]] = {}
-        if task_version < TASK_VERSION:
-            unknown = await self._unknown_options(claims, key_of, task_version)
+        if request.task_version < TASK_VERSION:
+            unknown = await self._unknown_options(request.claims, key_of, request.task_version)
 
-        def claim_one(change: Change, key: int, one: ClaimTasksRequest.Claim) -> _Claimed:
-            attempt = claim(change, key, one, bot, unknown.get(key >> INDEX_BITS, ()))
+        def claim_one(change: Change, key: int, one: Claim) -> Claimed:
+            number = key >> INDEX_BITS
+            attempt = claim(change, key, one, bot, unknown.get(number, ()))
             row = change.rows[key]
             gang = _gang_of(change.to_run(key)) if attempt else ()
-            return _Claimed(attempt, key >> INDEX_BITS, row.queue, row.time_limit_ms, gang)
+            return Claimed(attempt, number, row.queue, row.time_limit_ms, gang)
 
-        outcomes = await self._transitions.run_each(claims, key_of, claim_one)
-        return await self._claims_reply(outcomes)
+        return claim_one
 
     async def _unknown_options(
-        self,
-        claims: Sequence[ClaimTasksRequest.Claim],
-        key_of: Callable[[ClaimTasksRequest.Claim], int],
-        task_version: int,
+        self, claims: Sequence[Claim], key_of: Callable[[Claim], int], task_version: int
     ) -> dict[int, list[str]]:
         """What an older bot would ignore in each of the tasks, by the task's number."""
         wanted: set[int] = set()
@@ -86,18 +81,18 @@ class Claimer:
                 unknown[number] = unknown_options(spec.task, task_version)
         return unknown
 
-    async def _claims_reply(
-        self, outcomes: Sequence[_Claimed | RefusedError]
-    ) -> ClaimTasksResponse:
-        """Builds the reply. The bot claims again any task that it has no room for."""
+    async def fill_reply(
+        self, reply: ClaimTasksResponse, outcomes: Sequence[Claimed | RefusedError]
+    ) -> None:
+        """Answers each claim. The bot claims again any task that it has no room for."""
         specs = await self._whole_specs(
-            {one.number for one in outcomes if isinstance(one, _Claimed) and one.attempt}
+            {one.number for one in outcomes if isinstance(one, Claimed) and one.attempt}
         )
-        reply = ClaimTasksResponse()
+        add_result = reply.results.add
         positions: dict[tuple[int, str, int | None], int] = {}
         for one in outcomes:
             if isinstance(one, RefusedError):
-                reply.results.add(status=one.status())
+                add_result(status=one.status())
             elif one.attempt and one.number in specs:
                 if (key := (one.number, one.queue, one.time_limit_ms)) not in positions:
                     positions[key] = len(positions)
@@ -110,13 +105,12 @@ class Claimer:
                     rules = await self._rules.of_pool(task.pool)
                     rules.cap_grace(task, one.queue)
                     rules.cap_overtime(task, one.queue)
-                result = reply.results.add(attempt=one.attempt, task_index=positions[key])
+                result = add_result(attempt=one.attempt, task_index=positions[key])
                 if one.gang:
                     result.addresses.extend(member.address for member in one.gang)
                     result.meeting_port = one.gang[0].meeting_port
             else:
-                reply.results.add()
-        return reply
+                add_result()
 
     async def _whole_specs(self, wanted: set[int]) -> dict[int, Spec]:
         """The specs of as many of these tasks as one reply has room for."""

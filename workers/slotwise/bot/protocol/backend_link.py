@@ -8,6 +8,7 @@ import grpc
 
 from slotwise.bot.retries import RETRIED_CODES
 from slotwise.bot.settings import BotSettings
+from slotwise.common.call_streams import streamed
 from slotwise.common.channels import bearer, open_async_channel
 from slotwise.remoteworkers.bots_pb2_grpc import BotsStub
 from slotwise.v1.admin_pb2 import FindBackendRequest
@@ -70,4 +71,4 @@ class BackendLink:
     def _open(self, address: str) -> None:
         self._address = address
         self._channel = open_async_channel(address, self._settings.tls_ca)
-        self.stub = BotsStub(self._channel)
+        self.stub = BotsStub(streamed(self._channel))

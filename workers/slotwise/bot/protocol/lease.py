@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import structlog
-from google.protobuf.any_pb2 import Any
 from google.protobuf.message import DecodeError
 from google.rpc import code_pb2
 
@@ -18,9 +18,9 @@ from slotwise.bot.protocol.attempts_client import (
     AttemptRefusedError,
     AttemptsClient,
     Claim,
+    Grant,
     Report,
 )
-from slotwise.bot.protocol.cohorts import Cohorts
 from slotwise.bot.protocol.health import SetupHealth
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1.payload_pb2 import TaskPayload, TaskResult
@@ -36,6 +36,7 @@ LOST_GRACE_SECONDS = 5.0
 _LINGER_SECONDS = 0.05
 _OWN_ENDINGS = (Attempt.SUCCEEDED, Attempt.FAILED, Attempt.TIMED_OUT, Attempt.SETUP_FAILED)
 _MAX_BYTES_WITH_RESULT = 2**16
+_PAYLOAD_TYPE = f"/{TaskPayload.DESCRIPTOR.full_name}"
 _FIRST_RECLAIM_SECONDS = 0.01
 _MAX_RECLAIM_SECONDS = 0.25
 
@@ -56,13 +57,12 @@ def stop_for(revocation: Revocation) -> StopRequest:
     return replace(stop, max_grace_seconds=0) if revocation.force else stop
 
 
-def _packed(result: TaskResult) -> Any:
-    packed = Any()
-    packed.Pack(result)
-    return packed
-
-
-_NO_ERROR = _packed(TaskResult())
+@lru_cache(maxsize=16)
+def _completion(settled: bool, error: str, code: int) -> bots_pb2.Lease:
+    completion = bots_pb2.Lease(state=bots_pb2.COMPLETED, settled=settled)
+    completion.status.code = code
+    completion.result.Pack(TaskResult(bot_internal_error=error))
+    return completion
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +74,9 @@ class LeaseServices:
     budget: OutputBudget
     health: SetupHealth
     on_news: Callable[[], None]
+    pass_room_on: Callable[["LeaseHandler"], None]
+    on_completed: Callable[["LeaseHandler"], None]
     address: str = ""
-    cohorts: Cohorts = field(default_factory=Cohorts)
 
 
 class LeaseHandler:
@@ -88,7 +89,13 @@ class LeaseHandler:
         services: LeaseServices,
         recovered: ClaimedAttempt | None = None,
     ) -> None:
-        self._offer = offer
+        self.id = offer.id
+        self.offer = offer
+        self.needs_room = True
+        self.is_withdrawn = False
+        """It was revoked or given back, so no lease may follow it."""
+        self._placement = offer.placement
+        self._in_gang = len(self._placement.allocation.hosts) > 1
         self._session = session
         self._services = services
         self._attempt = recovered
@@ -98,7 +105,7 @@ class LeaseHandler:
         self._linger: asyncio.TimerHandle | None = None
         self._announced_scratch_dir = ""
         self._in_runner = False
-        self.entry = bots_pb2.Lease(id=offer.id, state=bots_pb2.ACTIVE)
+        self.entry = bots_pb2.Lease(id=self.id, state=bots_pb2.PENDING)
         """The lease as the bot's next update will describe it."""
 
     @property
@@ -119,61 +126,95 @@ class LeaseHandler:
             self._attempt.request_stop(stop)
 
     def revoke(self, stop: StopRequest) -> None:
-        if self.entry.state == bots_pb2.ACTIVE:
+        self.is_withdrawn = True
+        if self.entry.state in (bots_pb2.PENDING, bots_pb2.ACTIVE):
             self.entry.state = bots_pb2.CANCELLED
             self.stop(stop)
         elif self.command_running and not stop.max_grace_seconds:
             # A forced cancel cuts short the grace that an earlier revocation began.
             self.stop(stop)
 
-    async def work(self) -> None:
+    def fail(self, message: str) -> None:
+        """Makes a lease that has not begun complete with this error, and with no claim."""
+        self.stop(StopRequest(Attempt.BOT_DIED, message, ends_gang=True))
+
+    def give_back(self) -> None:
+        """Completes a lease that has not begun."""
+        self.entry.state, self.entry.given_back = bots_pb2.COMPLETED, True
+        self.is_withdrawn = True
+
+    def begin(self) -> asyncio.Task[None]:
+        """Makes the claim, which goes in the next call, and starts a task that does the rest."""
+        if self.entry.state == bots_pb2.PENDING:
+            self.entry.state = bots_pb2.ACTIVE
+        claim = answer = None
+        if not (self._attempt or self._stop):
+            try:
+                claim = self._make_claim()
+                answer = self._services.attempts.claim(claim)
+            except DecodeError:
+                self.fail("the lease does not hold a Slotwise task")
+            except OSError as error:
+                self.fail(f"the bot failed: {error!r}")
+        return asyncio.create_task(self._work(claim, answer))
+
+    def _make_claim(self) -> Claim:
+        claim, packed = Claim(attempt_token=os.urandom(16).hex()), self.offer.payload
+        if not packed.type_url.endswith(_PAYLOAD_TYPE):
+            raise DecodeError
+        claim.payload.MergeFromString(packed.value)
+        claim.placement.MergeFrom(self._placement)
+        if self._in_gang:
+            claim.address = self._services.address
+            claim.meeting_port = 0 if self._placement.rank else free_port()
+        return claim
+
+    async def _work(self, claim: Claim | None, answer: Awaitable[Grant | None] | None) -> None:
         try:
-            if attempt := self._attempt or await self._claim():
-                await self._run(attempt)
+            if claim and answer and (grant := await answer or await self._claim_again(claim)):
+                self._attempt = self._attempt_of(claim, grant)
+            if self._attempt:
+                await self._run(self._attempt)
+            elif self._stop and self._stop.ends_gang:
+                self._complete(error=self._stop.message)
             else:
-                self._complete_unclaimed()
+                self._complete(code=code_pb2.CANCELLED)
         except AttemptRefusedError as error:
-            log.info("a claim was refused", lease=self.entry.id, cause=str(error))
+            log.info("a claim was refused", lease=self.id, cause=str(error))
             self._complete(error=f"the claim was refused: {error}")
-        except DecodeError:
-            self._complete(error="the lease does not hold a Slotwise task")
         except Exception as error:
-            log.exception("a lease failed", lease=self.entry.id)
+            log.exception("a lease failed", lease=self.id)
             self._complete(error=f"the bot failed: {error!r}")
 
-    async def _claim(self) -> ClaimedAttempt | None:
-        """Claims the task. Returns None if the lease is stopped before the claim is granted."""
-        payload, placement = TaskPayload(), self._offer.placement
-        if not self._offer.payload.Unpack(payload):
-            raise DecodeError
-        token = os.urandom(16).hex()
-        claim = Claim(payload=payload, attempt_token=token)
-        if self._offer.HasField("placement"):
-            claim.placement.CopyFrom(placement)
-        if len(placement.allocation.hosts) > 1:
-            claim.address = self._services.address
-            claim.meeting_port = 0 if placement.rank else free_port()
-        if self._stop:
-            return None
-        delay_seconds = _FIRST_RECLAIM_SECONDS
-        while not (granted := await self._services.attempts.claim(claim)):
-            if self._stop:
-                return None
+    async def _claim_again(self, claim: Claim) -> Grant | None:
+        """Repeats the claim until it is granted, or the lease is stopped."""
+        grant, delay_seconds = None, _FIRST_RECLAIM_SECONDS
+        while not (grant or self._stop):
             await asyncio.sleep(delay_seconds)
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
+            grant = await self._services.attempts.claim(claim)
+        return grant
+
+    def _attempt_of(self, claim: Claim, grant: Grant) -> ClaimedAttempt:
+        (result, task), payload, placement = grant, claim.payload, self._placement
         output = OutputQueue(self._services.budget, placement.rank, self._on_output)
-        grant, task = granted
-        attempt = self._attempt = ClaimedAttempt(
-            task, payload.task_id, token, grant.attempt, placement, output, payload.slice_index
+        attempt = ClaimedAttempt(
+            task,
+            payload.task_id,
+            claim.attempt_token,
+            result.attempt,
+            placement,
+            output,
+            payload.slice_index,
         )
-        attempt.addresses, attempt.meeting_port = tuple(grant.addresses), grant.meeting_port
-        attempt.stop, attempt.session, attempt.lease_id = self._stop, self._session, self.entry.id
+        attempt.stop, attempt.session, attempt.lease_id = self._stop, self._session, self.id
+        if self._in_gang:
+            attempt.addresses, attempt.meeting_port = tuple(result.addresses), result.meeting_port
         return attempt
 
     async def _run(self, attempt: ClaimedAttempt) -> None:
-        in_gang = len(attempt.placement.allocation.hosts) > 1
-        runs_once = in_gang and attempt.task.launch != Task.ALL
-        if in_gang:
+        runs_once = self._in_gang and attempt.task.launch != Task.ALL
+        if self._in_gang:
             self.entry.gang_ready = True
             self._services.on_news()
         attempt.stands_by = runs_once and attempt.placement.rank > 0
@@ -187,18 +228,17 @@ class LeaseHandler:
         settled = await self._deliver(attempt, result)
         if result.state in _OWN_ENDINGS:
             self.entry.succeeded = result.state == Attempt.SUCCEEDED
-        self.entry.ends_gang = runs_once or (in_gang and result.state != Attempt.SUCCEEDED)
+        if self._in_gang:
+            self.entry.ends_gang = runs_once or result.state != Attempt.SUCCEEDED
         self._complete(settled=settled)
 
     async def _run_command(self, attempt: ClaimedAttempt) -> Attempt:
-        cohort = self._services.cohorts.join()
         self._in_runner = True
         try:
             result = await self._services.runner.run(attempt)
         finally:
             self._in_runner = False
         self._services.health.record(result)
-        await cohort.finish()
         return result
 
     async def _stand_by(self, attempt: ClaimedAttempt) -> None:
@@ -222,21 +262,25 @@ class LeaseHandler:
             await self._sender
         if output.unsent_bytes > _MAX_BYTES_WITH_RESULT:
             await self._send_output(attempt)
-        chunks = output.offer()
+        chunks = output.offer() if output.unsent_bytes else []
         if not output.offered_all:
             await self._send_output(attempt)
             chunks = []
         if self._refused:
             return False
         result.output_truncated = output.truncated
+        report = Report(attempt=attempt.ref(), result=result, chunks=chunks)
         try:
-            await self._services.attempts.report(
-                Report(attempt=attempt.ref(), result=result, chunks=chunks)
-            )
+            await self._services.attempts.report(report, self._pass_room_on)
         except AttemptRefusedError as error:
             log.warning("a result was refused", task=attempt.task_id, cause=str(error))
             return False
         return True
+
+    def _pass_room_on(self) -> None:
+        if self.needs_room:
+            self.needs_room = False
+            self._services.pass_room_on(self)
 
     def _on_output(self) -> None:
         if not (self._linger or self._sender):
@@ -284,20 +328,13 @@ class LeaseHandler:
             attempt.delivered_bytes += sum(len(chunk.data) for chunk in append.chunks)
             output.confirm()
 
-    def _complete_unclaimed(self) -> None:
-        if self._stop and self._stop.ends_gang:
-            self._complete(error=self._stop.message)
-        else:
-            self._complete(code=code_pb2.CANCELLED)
-
     def _complete(self, *, settled: bool = False, error: str = "", code: int = code_pb2.OK) -> None:
-        entry = self.entry
-        entry.state, entry.settled, entry.status.code = bots_pb2.COMPLETED, settled, code
-        entry.result.CopyFrom(_packed(TaskResult(bot_internal_error=error)) if error else _NO_ERROR)
-        if error and len(self._offer.placement.allocation.hosts) > 1:
-            entry.ends_gang = True
+        self.entry.MergeFrom(_completion(settled, error, code))
+        if error and self._in_gang:
+            self.entry.ends_gang = True
         if self._attempt:
             self._attempt.close()
         # The attempt points back here, and without the cycle both are freed at once.
         self._attempt = None
-        self._services.on_news()
+        self._pass_room_on()
+        self._services.on_completed(self)

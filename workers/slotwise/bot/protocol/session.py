@@ -13,29 +13,25 @@ from slotwise.bot.load import LoadMeter
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.attempts_client import AttemptsClient
 from slotwise.bot.protocol.backend_link import BackendLink
+from slotwise.bot.protocol.chains import Chains
 from slotwise.bot.protocol.health import SetupHealth
 from slotwise.bot.protocol.lease import ABANDONED, LeaseHandler, LeaseServices, stop_for
+from slotwise.bot.protocol.pacing import UpdatePacer
 from slotwise.bot.retries import RETRIED_CODES, Backoff
 from slotwise.bot.settings import BotSettings
 from slotwise.common.channels import bearer
 from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import instance_name
 from slotwise.common.version import VERSION
-from slotwise.common.waiting import wait_for
 from slotwise.remoteworkers import bots_pb2
 from slotwise.remoteworkers.worker_pb2 import Worker
-from slotwise.v1.scheduling_pb2 import Eviction
+from slotwise.v1.scheduling_pb2 import Eviction, Revocation
 from slotwise.v1.task_pb2 import Attempt
 
 log = structlog.get_logger()
 
 _POLL_TIMEOUT_SECONDS = 30
 _CREATE_TIMEOUT_SECONDS = 10
-# An update gets at least this long for its reply before news cancels it.
-_MIN_UPDATE_SECONDS = 0.005
-# A full bot can get no lease, and one that has just got some should claim them first.
-_FULL_PAUSE_SECONDS = 0.1
-_START_PAUSE_SECONDS = 0.01
 _WATCH_SECONDS = 0.02
 _PATIENCE_SECONDS = 10
 """How long a bot that is leaving tries to reach the farm. Undelivered results go to its outbox."""
@@ -62,21 +58,28 @@ class BotLoop:
         self._load = LoadMeter()
         self._metadata = bearer(settings.token)
         self._backend = BackendLink(api, settings)
-        self._wake = asyncio.Event()
-        self._health = SetupHealth(runner, self._wake.set)
+        self._pacer = UpdatePacer()
+        self._leases: dict[str, LeaseHandler] = {}
+        self._completed: list[LeaseHandler] = []
+        """The leases that are listed as COMPLETED, until the backend drops them."""
+        self._chains = Chains(self._leases, self._start, self._note_given_back)
+        self._low_water = 0
+        """When no more leases ahead than this are left, the bot asks for more at once."""
+        self._health = SetupHealth(runner, self._note_status)
         self._services = LeaseServices(
             AttemptsClient(api, settings),
             runner,
             budget or OutputBudget(),
             self._health,
-            self._wake.set,
+            self._pacer.send_now,
+            self._chains.pass_room_on,
+            self._note_completed,
             settings.address,
         )
         self._session_name = ""
         self._is_resuming = False
         """The session is an earlier bot's, and is kept only until its results are delivered."""
-        self._leases: dict[str, LeaseHandler] = {}
-        self._working: dict[asyncio.Task[None], LeaseHandler] = {}
+        self._working: dict[LeaseHandler, asyncio.Task[None]] = {}
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
         self._leaving = asyncio.Event()
         self._busy_at = time.monotonic()
@@ -85,13 +88,13 @@ class BotLoop:
         self._eviction: StopRequest | None = None
 
     def attempts(self) -> Iterator[ClaimedAttempt]:
-        return (lease.attempt for lease in self._working.values() if lease.attempt)
+        return (lease.attempt for lease in self._working if lease.attempt)
 
     def drain(self) -> None:
         """Takes no new work, and makes `run` return once the rest is done."""
         log.info("draining", leases=len(self._leases))
         self._leaving.set()
-        self._wake.set()
+        self._note_status()
 
     def evict(self) -> None:
         """Drains, and evicts the running tasks. A second call cuts their grace period short."""
@@ -103,7 +106,7 @@ class BotLoop:
             max_grace_seconds=0 if self._eviction else float("inf"),
             ends_gang=True,
         )
-        for lease in self._working.values():
+        for lease in self._working:
             lease.stop(self._eviction)
         self.drain()
 
@@ -117,7 +120,8 @@ class BotLoop:
             self._session_name, self._is_resuming = attempts[-1].session, True
         for attempt in attempts:
             offer = bots_pb2.Lease(id=attempt.lease_id, placement=attempt.placement)
-            lease = self._start(LeaseHandler(offer, attempt.session, self._services, attempt))
+            lease = LeaseHandler(offer, attempt.session, self._services, attempt)
+            self._start(lease)
             if attempt.session == self._session_name:
                 self._leases[offer.id] = lease
 
@@ -132,7 +136,7 @@ class BotLoop:
             for task in tasks:
                 task.cancel()
             await self._abandon_leases()
-            for task in self._working:
+            for task in self._working.values():
                 task.cancel()
             await self._backend.close()
 
@@ -147,7 +151,7 @@ class BotLoop:
             else:
                 if self._session_name and not self._is_retiring:
                     self._is_retiring = True
-                    self._wake.set()
+                    self._note_status()
                 await asyncio.sleep(min(seconds, 1))
         await asyncio.Future()
 
@@ -157,7 +161,7 @@ class BotLoop:
         deadline, before = time.monotonic() + _PATIENCE_SECONDS, None
         while time.monotonic() < deadline:
             await asyncio.sleep(_PATIENCE_SECONDS / 100)
-            progress = [lease.delivered_bytes for lease in self._working.values()]
+            progress = [lease.delivered_bytes for lease in self._working]
             is_draining = self._working and not self._eviction
             if progress != before or self._commands_running() or is_draining:
                 deadline, before = time.monotonic() + _PATIENCE_SECONDS, progress
@@ -182,7 +186,7 @@ class BotLoop:
                 else:
                     raise InputError(f"the farm refused this bot: {error.details()}") from None
         if self._working:
-            await asyncio.wait(self._working)
+            await asyncio.wait(self._working.values())
 
     async def _open(self) -> None:
         request = bots_pb2.CreateBotSessionRequest(parent=instance_name(self._settings.pool))
@@ -198,55 +202,34 @@ class BotLoop:
         self._absorb(reply, [])
 
     async def _update(self) -> None:
-        self._wake.clear()
         request = bots_pb2.UpdateBotSessionRequest(name=self._session_name)
         session = request.bot_session
         self._describe(session)
         session.leases.extend([lease.entry for lease in self._leases.values()])
-        completed = [
-            name for name, lease in self._leases.items() if lease.entry.state == bots_pb2.COMPLETED
-        ]
+        completed = self._completed[:]
         is_ending = self._leaving.is_set() or self._is_resuming
         is_farewell = is_ending and len(completed) == len(self._leases)
         was_retiring = self._is_retiring
         session.hold = not (is_farewell or was_retiring)
+        self._low_water = self._chains.waiting // 2
         call = self._backend.stub.UpdateBotSession(
             request, metadata=self._metadata, timeout=_POLL_TIMEOUT_SECONDS
         )
-        if reply := await self._reply_unless_news(call):
-            has_new_work = self._absorb(reply, completed)
-            if is_farewell and not self._leases:
-                self._session_name = ""
-            elif was_retiring and self._is_retiring:
-                log.info("leaving, as there has been no work", bot=self._settings.name)
-                self.drain()
-            # After a pause, one update may both acknowledge and complete short tasks.
-            if len(self._leases) >= self._worker.capacities.get("slots", 1):
-                await wait_for(self._wake, _FULL_PAUSE_SECONDS)
-            elif has_new_work:
-                await wait_for(self._wake, _START_PAUSE_SECONDS)
-
-    async def _reply_unless_news(
-        self, call: "grpc.aio.UnaryUnaryCall[object, bots_pb2.BotSession]"
-    ) -> bots_pb2.BotSession | None:
-        """Waits for the reply, but cancels the call and returns None if the bot has news first."""
-        loop = asyncio.get_running_loop()
-        earliest = loop.time() + _MIN_UPDATE_SECONDS
-        reply = asyncio.ensure_future(call)
-        news = asyncio.ensure_future(self._wake.wait())
-        try:
-            await asyncio.wait([reply, news], return_when=asyncio.FIRST_COMPLETED)
-            if not reply.done() and loop.time() < earliest:
-                await asyncio.wait([reply], timeout=earliest - loop.time())
-            return reply.result() if reply.done() else None
-        finally:
-            news.cancel()
-            reply.cancel()
-            call.cancel()
+        if not (reply := await self._pacer.reply_unless_news(call, len(self._leases))):
+            return
+        self._absorb(reply, completed)
+        self._low_water = self._chains.waiting // 2
+        if is_farewell and not self._leases:
+            self._session_name = ""
+        elif was_retiring and self._is_retiring:
+            log.info("leaving, as there has been no work", bot=self._settings.name)
+            self.drain()
+        # Either way, new claims go out before the next update does.
+        await (self._pacer.rest() if self._chains.waiting else asyncio.sleep(0))
 
     def _describe(self, session: bots_pb2.BotSession) -> None:
         session.name, session.bot_id = self._session_name, self._settings.name
-        session.version = VERSION
+        session.version, session.takes_leases_ahead = VERSION, True
         session.worker.CopyFrom(self._worker)
         session.load.update(self._load.read())
         if self._leaving.is_set():
@@ -261,40 +244,84 @@ class BotLoop:
         else:
             session.status = bots_pb2.OK
 
-    def _absorb(self, reply: bots_pb2.BotSession, completed: list[str]) -> bool:
-        """Applies the backend's reply to the leases. Returns whether it brought a new one."""
-        listed = {offer.id: offer for offer in reply.leases}
-        has_new_work = not listed.keys() <= self._leases.keys()
-        for name in completed:
-            if name not in listed:
-                del self._leases[name]
-        for name in self._leases.keys() - listed.keys():
-            self._leases[name].revoke(ABANDONED)
+    def _absorb(self, reply: bots_pb2.BotSession, completed: list[LeaseHandler]) -> None:
+        """Applies the backend's reply to an update that listed these leases as COMPLETED."""
+        leases, listed = self._leases, {offer.id: offer for offer in reply.leases[:]}
+        # The backend may offer a task that was given back to the same bot again, at once.
+        dropped = {
+            lease
+            for lease in completed
+            if lease.id not in listed
+            or (lease.entry.given_back and listed[lease.id].state == bots_pb2.PENDING)
+        }
+        ahead = []
         for name, offer in listed.items():
-            lease = self._leases.get(name) or self._accept(offer)
-            if offer.state == bots_pb2.CANCELLED:
-                lease.revoke(stop_for(offer.revocation))
-        return has_new_work
+            lease = leases.get(name)
+            if lease is None or lease in dropped:
+                lease = leases[name] = LeaseHandler(offer, self._session_name, self._services)
+                if not self._accept(lease):
+                    ahead.append(lease)
+            elif offer.state == bots_pb2.CANCELLED:
+                self._revoke(lease, offer.revocation)
+        for name in leases.keys() - listed.keys():
+            if leases[name] not in dropped:
+                self._revoke(leases[name], Revocation(cause=Revocation.ABANDONED))
+        # A lease ahead may be behind one that this reply drops.
+        self._chains.add(ahead)
+        for lease in dropped:
+            self._chains.forget(lease)
+            if leases[lease.id] is lease:
+                del leases[lease.id]
+        self._completed = [lease for lease in self._completed if lease not in dropped]
 
-    def _accept(self, offer: bots_pb2.Lease) -> LeaseHandler:
-        lease = self._leases[offer.id] = LeaseHandler(offer, self._session_name, self._services)
+    def _accept(self, lease: LeaseHandler) -> bool:
+        """Starts a new lease or gives it back. Returns False if it belongs in a chain instead."""
+        offer = lease.offer
+        is_revoked = offer.state == bots_pb2.CANCELLED
         if self._is_resuming:
-            message = f"bot {self._settings.name} restarted"
-            lease.stop(StopRequest(Attempt.BOT_DIED, message, ends_gang=True))
+            # The earlier bot may have claimed it, so not even a lease ahead can be given back.
+            lease.fail(f"bot {self._settings.name} restarted")
+        elif offer.behind or (is_revoked and offer.revocation.cause == Revocation.TAKEN_BACK):
+            if not (is_revoked or self._leaving.is_set() or self._health.trouble):
+                return False
+            self._chains.give_back(lease)
+            return True
         elif self._eviction:
             lease.stop(self._eviction)
-        return self._start(lease)
+        if is_revoked:
+            lease.revoke(stop_for(offer.revocation))
+        self._start(lease)
+        return True
 
-    def _start(self, lease: LeaseHandler) -> LeaseHandler:
-        task = asyncio.create_task(lease.work())
-        self._working[task] = lease
+    def _revoke(self, lease: LeaseHandler, revocation: Revocation) -> None:
+        if self._chains.is_waiting(lease):
+            self._chains.give_back(lease)
+        elif revocation.cause != Revocation.TAKEN_BACK:
+            lease.revoke(stop_for(revocation))
+            self._chains.give_back_behind(lease)
+
+    def _start(self, lease: LeaseHandler) -> None:
+        self._working[lease] = lease.begin()
         self._is_retiring = False
-        task.add_done_callback(self._note_done)
-        return lease
 
-    def _note_done(self, task: asyncio.Task[None]) -> None:
-        del self._working[task]
+    def _note_completed(self, lease: LeaseHandler) -> None:
+        del self._working[lease]
         self._busy_at = time.monotonic()
+        if self._leases.get(lease.id) is lease:
+            self._completed.append(lease)
+        if self._chains.waiting > self._low_water and self._chains.is_busy_after(lease):
+            self._pacer.send_soon()
+        else:
+            self._pacer.send_now()
+
+    def _note_given_back(self, lease: LeaseHandler) -> None:
+        self._completed.append(lease)
+        self._pacer.send_now()
+
+    def _note_status(self) -> None:
+        """A bot whose status changes, for whatever cause, keeps no lease ahead."""
+        self._chains.give_back_all()
+        self._pacer.send_now()
 
     async def _on_session_over(self, error: grpc.aio.AioRpcError) -> None:
         log.warning("the session is over; stopping its commands", cause=error.details())
@@ -307,11 +334,15 @@ class BotLoop:
 
     async def _abandon_leases(self) -> None:
         """Ends every lease's command. The results still go to the service, as late ones."""
+        self._chains.give_back_all()
+        for lease in self._leases.values():
+            self._chains.forget(lease)
         self._leases.clear()
-        for lease in self._working.values():
+        self._completed.clear()
+        for lease in self._working:
             lease.stop(ABANDONED)
         while self._commands_running():
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _commands_running(self) -> bool:
-        return any(lease.command_running for lease in self._working.values())
+        return any(lease.command_running for lease in self._working)

@@ -1,0 +1,130 @@
+"""Leases ahead: each waits, unclaimed, for the room of the lease before it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from slotwise.bot.protocol.lease import LeaseHandler
+
+
+@dataclass(slots=True)
+class _Chain:
+    """The leases that use one room, one after another."""
+
+    holder: LeaseHandler | None
+    """None while the room is free."""
+    waiting: list[LeaseHandler] = field(default_factory=list)
+
+
+class Chains:
+    """Starts each lease ahead when its turn comes, or gives it back."""
+
+    def __init__(
+        self,
+        leases: Mapping[str, LeaseHandler],
+        start: Callable[[LeaseHandler], object],
+        on_given_back: Callable[[LeaseHandler], None],
+    ) -> None:
+        self._leases = leases
+        self._start = start
+        self._on_given_back = on_given_back
+        self._chains: dict[LeaseHandler, _Chain] = {}
+        self._claim_by: dict[LeaseHandler, float] = {}
+        """Every lease that waits, with the last moment at which it may be claimed."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = float("inf")
+
+    @property
+    def waiting(self) -> int:
+        return len(self._claim_by)
+
+    def is_waiting(self, lease: LeaseHandler) -> bool:
+        return lease in self._claim_by
+
+    def is_busy_after(self, lease: LeaseHandler) -> bool:
+        """Returns whether a later lease has this one's room."""
+        chain = self._chains.get(lease)
+        return chain is not None and chain.holder is not None
+
+    def add(self, leases: list[LeaseHandler]) -> None:
+        """Takes in the leases ahead of one reply, which may list them in any order."""
+        now, unplaced = time.monotonic(), {lease.id: lease for lease in leases}
+        while unplaced:
+            last_first = [unplaced.popitem()[1]]
+            while before := unplaced.pop(last_first[-1].offer.behind, None):
+                last_first.append(before)
+            for lease in reversed(last_first):
+                self._place(lease, now)
+
+    def pass_room_on(self, lease: LeaseHandler) -> None:
+        """Starts the next lease, as this one no longer needs its room."""
+        if not (chain := self._chains.get(lease)):
+            return
+        chain.holder = None
+        # The timer is late if the bot was frozen.
+        if chain.waiting and time.monotonic() > self._claim_by[chain.waiting[0]]:
+            self.give_back(chain.waiting[0])
+        if chain.waiting:
+            chain.holder = follower = chain.waiting.pop(0)
+            del self._claim_by[follower]
+            self._start(follower)
+
+    def give_back(self, lease: LeaseHandler) -> None:
+        """Gives back a lease that has not begun, and those behind it."""
+        leases = [lease]
+        if lease in self._claim_by:
+            waiting = self._chains[lease].waiting
+            position = waiting.index(lease)
+            leases, waiting[position:] = waiting[position:], []
+        for one in leases:
+            self._claim_by.pop(one, None)
+            one.give_back()
+            self._on_given_back(one)
+
+    def give_back_behind(self, lease: LeaseHandler) -> None:
+        chain = self._chains.get(lease)
+        if chain and chain.holder is lease and chain.waiting:
+            self.give_back(chain.waiting[0])
+
+    def give_back_all(self) -> None:
+        self._give_back_due(float("inf"))
+
+    def forget(self, lease: LeaseHandler) -> None:
+        self._chains.pop(lease, None)
+
+    def _place(self, lease: LeaseHandler, now: float) -> None:
+        before = self._leases.get(lease.offer.behind)
+        if before is None or before.is_withdrawn:
+            self.give_back(lease)
+            return
+        if not (chain := self._chains.get(before)):
+            chain = self._chains[before] = _Chain(before if before.needs_room else None)
+        self._chains[lease] = chain
+        if chain.holder:
+            chain.waiting.append(lease)
+            within = lease.offer.claim_within
+            claim_by = self._claim_by[lease] = now + within.seconds + within.nanos / 1e9
+            self._look_again_at(claim_by)
+        else:
+            chain.holder = lease
+            self._start(lease)
+
+    def _look_again_at(self, moment: float) -> None:
+        """One timer serves all the leases, since nearly all are claimed in time."""
+        if moment < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(moment - time.monotonic(), self._on_timer)
+            self._timer_at = moment
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, float("inf")
+        self._give_back_due(time.monotonic())
+        self._look_again_at(min(self._claim_by.values(), default=float("inf")))
+
+    def _give_back_due(self, now: float) -> None:
+        for lease in [lease for lease, claim_by in self._claim_by.items() if claim_by <= now]:
+            if lease in self._claim_by:
+                self.give_back(lease)
