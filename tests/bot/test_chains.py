@@ -25,7 +25,7 @@ class ChainFarm(ScriptedFarm):
 
     def ahead(self, name, behind, seconds=600):
         lease = self.offer(name)
-        lease.behind = behind
+        lease.behind, lease.offer = behind, 7
         lease.claim_within.FromNanoseconds(round(seconds * 1e9))
 
     async def chain(self, names):
@@ -54,7 +54,9 @@ class ChainFarm(ScriptedFarm):
         return {one.id: bots_pb2.LeaseState.Name(one.state) for one in self.updates[-1].leases}
 
     async def gets_back(self, names):
-        assert all([(await self.completion(name)).given_back for name in names])
+        for name in names:
+            completion = await self.completion(name)
+            assert completion.given_back and completion.offer == 7
         claimed = {one.payload.task_id for request in self.claims for one in request.claims}
         assert not claimed & set(names)
 
@@ -149,9 +151,12 @@ async def test_a_revoked_lease_ahead_is_given_back_with_its_followers(peer, caus
 
 
 async def test_a_lease_that_is_taken_back_before_it_arrives_is_given_back(peer):
+    peer.offer("x").offer = 7
+    peer.revoke("x", Revocation.TAKEN_BACK)
+    peer.on_completed["a"] = lambda: peer.ahead("b", "a", seconds=0)
+    peer.end("a")
     peer.offer("a")
-    peer.revoke("a", Revocation.TAKEN_BACK)
-    await peer.gets_back("a")
+    await peer.gets_back("xb")
 
 
 async def test_the_followers_of_a_revoked_lease_are_given_back(peer):

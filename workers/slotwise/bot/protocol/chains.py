@@ -95,7 +95,9 @@ class Chains:
 
     def _place(self, lease: LeaseHandler, now: float) -> None:
         before = self._leases.get(lease.offer.behind)
-        if before is None or before.is_withdrawn:
+        within = lease.offer.claim_within
+        claim_by = now + within.seconds + within.nanos / 1e9
+        if before is None or before.is_withdrawn or claim_by <= now:
             self.give_back(lease)
             return
         if not (chain := self._chains.get(before)):
@@ -103,8 +105,7 @@ class Chains:
         self._chains[lease] = chain
         if chain.holder:
             chain.waiting.append(lease)
-            within = lease.offer.claim_within
-            claim_by = self._claim_by[lease] = now + within.seconds + within.nanos / 1e9
+            self._claim_by[lease] = claim_by
             self._look_again_at(claim_by)
         else:
             chain.holder = lease

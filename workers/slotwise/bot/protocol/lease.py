@@ -141,6 +141,7 @@ class LeaseHandler:
     def give_back(self) -> None:
         """Completes a lease that has not begun."""
         self.entry.state, self.entry.given_back = bots_pb2.COMPLETED, True
+        self.entry.offer = self.offer.offer
         self.is_withdrawn = True
 
     def begin(self) -> asyncio.Task[None]:

@@ -252,7 +252,7 @@ class BotLoop:
             lease
             for lease in completed
             if lease.id not in listed
-            or (lease.entry.given_back and listed[lease.id].state == bots_pb2.PENDING)
+            or (lease.entry.given_back and listed[lease.id].state != bots_pb2.COMPLETED)
         }
         ahead = []
         for name, offer in listed.items():
