@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import files, neighbours, relays, scale, startup, throughput, workflows
+from benchmarks import calls, files, neighbours, relays, scale, startup, throughput, workflows
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.long_requests import long_requests
@@ -38,6 +38,7 @@ PARTS = {
     "commands": throughput.real_commands,
     "isolation": throughput.isolation,
     "recording": throughput.recording,
+    "calls": calls.call_costs,
     "submit": startup.submit_process,
     "core": functools.partial(scheduler, "benchmarks.core"),
     "backlogs": functools.partial(scheduler, "benchmarks.backlogs"),

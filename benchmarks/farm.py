@@ -37,6 +37,7 @@ class Farm:
         """The last key of the tasks that are meant to stay pending."""
         self._other_pids = {"postgres": postgres.pid}
         self._stack = AsyncExitStack()
+        self._idle_callers: list[AsyncClient] = []
 
     async def _open(self) -> None:
         self._addresses = farm = LocalFarm(**read_json(self.home.farm))
@@ -77,7 +78,14 @@ class Farm:
         return spent | {"client": cpu_seconds(os.getpid(), with_descendants=False)}
 
     async def submit(self, *, marked: bool = False) -> None:
-        await self.client.enqueue(_MARKED if marked else _PLAIN)
+        """Each caller has a connection to itself, so no two calls can share a message."""
+        if self._idle_callers:
+            caller = self._idle_callers.pop()
+        else:
+            caller = AsyncClient(self._addresses.server, self._addresses.token)
+            self._stack.push_async_callback(caller.close)
+        await caller.enqueue(_MARKED if marked else _PLAIN)
+        self._idle_callers.append(caller)
 
     async def submit_batch(self, count: int) -> None:
         await self.client.submit_many([_PLAIN] * count)

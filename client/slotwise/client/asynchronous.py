@@ -123,7 +123,7 @@ class AsyncClient:
         """Submits in a call of its own, and returns the stored task with the server's `notes`."""
         [message] = await self.prepare([task])
         request = pb.EnqueueTaskRequest(task=message, request_id=request_id or new_request_id())
-        return await self._calls.unary(self._calls.tasks.EnqueueTask, request)
+        return await self._calls.unary(self._calls.for_submit().EnqueueTask, request)
 
     async def submit_many(self, tasks: Iterable[Submittable], *, request_id: str = "") -> list[str]:
         """The ids, in order. If any task is refused the rest still run: see `BatchError`."""

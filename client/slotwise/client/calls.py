@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 
@@ -12,6 +13,9 @@ from slotwise.client.retries import CALL_TIMEOUT_SECONDS, CallBackoff, RetryPoli
 from slotwise.common.channels import bearer, open_async_channel
 from slotwise.v1.tasks_pb2 import GetTaskRequest
 from slotwise.v1.tasks_pb2_grpc import TasksStub
+
+if TYPE_CHECKING:
+    from slotwise.v1.tasks_pb2_grpc import TasksAsyncStub
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -27,6 +31,21 @@ class Calls:
         self.policy = policy
         self.tasks = TasksStub(self.channel)
         self._has_answered = False
+        self._has_submitted = False
+
+    def for_submit(self) -> "TasksAsyncStub":
+        """The stub for one submit. Those after the first may share a call stream."""
+        if self._has_submitted:
+            return self._streamed_tasks
+        self._has_submitted = True
+        return self.tasks
+
+    @cached_property
+    def _streamed_tasks(self) -> "TasksAsyncStub":
+        # `slotwise submit` makes one call, and would only pay for this import.
+        from slotwise.common.call_streams import streamed
+
+        return TasksStub(streamed(self.channel))
 
     async def unary(
         self,

@@ -48,7 +48,7 @@ async def send_batch(
             batch = BatchEnqueueTasksRequest(
                 requests=[requests[position] for position in unsent], atomic=atomic
             )
-            reply = await calls.unary(calls.tasks.BatchEnqueueTasks, batch)
+            reply = await calls.unary(calls.for_submit().BatchEnqueueTasks, batch)
             again = {}
             for position, result in zip(unsent, reply.results, strict=True):
                 results[position] = outcome = result.id or from_status(result.status)

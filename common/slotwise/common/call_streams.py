@@ -105,7 +105,8 @@ class _Stream:
     async def call(self, method: str, request: bytes, timeout: float | None) -> bytes | None:
         """Returns the response, or None if the stream ended and the server never took the call."""
         self._last_id = call_id = self._last_id + 1
-        self._waiting[call_id] = answered = self._loop.create_future()
+        answered: asyncio.Future[bytes | None] = self._loop.create_future()
+        self._waiting[call_id] = answered
         call, timer = CarriedCall(id=call_id, method=method, request=request), None
         if timeout is not None:
             call.timeout_ms = math.ceil(min(max(timeout * 1000, 1), _MAX_TIMEOUT_MS))

@@ -180,7 +180,7 @@ class RpcServer:
         self._call_streams: set[ServedStream] = set()
         self._is_stopping = False
         encode = call_streams_pb2.CarriedReplies.SerializeToString
-        carry = grpc.stream_stream_rpc_method_handler(self._carry_calls, None, encode)
+        carry: Any = grpc.stream_stream_rpc_method_handler(self._carry_calls, None, encode)
         self._serve(call_streams_pb2.DESCRIPTOR.services_by_name["CallStreams"], CarryCalls=carry)
 
     def add(self, descriptor: ServiceDescriptor, service: object) -> None:

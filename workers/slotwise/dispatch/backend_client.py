@@ -10,6 +10,7 @@ import grpc
 from grpc import StatusCode
 
 from slotwise.common.batching import split_on_failure
+from slotwise.common.call_streams import streamed
 from slotwise.common.channels import bearer
 from slotwise.dispatch.calls import CALL_TIMEOUT_SECONDS, SUCCESS, CallError, Reply, answer
 from slotwise.remoteworkers import reservations_pb2 as unary
@@ -49,7 +50,7 @@ class BackendClient:
 
     def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
         self.channel = channel
-        self._batch = BatchReservationsStub(channel)
+        self._batch = BatchReservationsStub(streamed(channel))
         self._unary = ReservationsStub(channel)
         self._metadata = bearer(token)
 
