@@ -136,6 +136,7 @@ class Churn:
         self._numbers = itertools.count()
         self.now_ms = 0
         self.pending, self.running, self.exiting = {}, {}, set()
+        self.lines, self._line_rng = {}, random.Random(seed)
 
     def opening(self):
         return [events.HostSet(host) for host in self.hosts.values()]
@@ -154,7 +155,18 @@ class Churn:
             self.running[start.job.id] = start
         self.exiting.update(evict.victim.id for evict in result.evictions)
 
+    def line_up(self, core):
+        """Lines up the followers that the core names for some running jobs, as a backend would."""
+        free = [name for name in sorted(self.running) if name not in self.lines]
+        for name in self._line_rng.sample(free, min(len(free), 2)):
+            if jobs := core.followers(name, 2, self.now_ms):
+                assert all(job.shape == self.running[name].job.shape for job in jobs)
+                self.lines[name] = [job.id for job in jobs]
+                yield events.JobsLinedUp(tuple(self.lines[name]))
+
     def _queued(self, job):
+        for line in self.lines.values():
+            line[:] = [name for name in line if name != job.id or job == self.pending[name]]
         self.pending[job.id] = job
         return events.JobAdded(job)
 
@@ -170,7 +182,16 @@ class Churn:
 
     def _finish(self):
         names = self.rng.sample(sorted(self.running), min(len(self.running), 2))
-        return [self._ended(name) for name in names]
+        return [event for name in names for event in self._pass_on(name)]
+
+    def _pass_on(self, name):
+        line, start = self.lines.pop(name, []), self.running[name]
+        line = [each for each in line if each in self.pending]
+        if not line or self._line_rng.random() < 0.3:
+            return [self._ended(name), *map(events.JobReturned, line)]
+        heir, *self.lines[line[0]] = line
+        self.running[heir] = replace(start, job=self.pending.pop(heir))
+        return [replace(self._ended(name), heir=heir)]
 
     def _ended(self, name):
         self.running.pop(name, None) or self.pending.pop(name)

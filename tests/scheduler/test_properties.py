@@ -199,6 +199,39 @@ def test_a_replay_decides_as_the_core_that_was_recorded(seed):
     assert replayed == decided and not replay.difference
 
 
+@seeds(600, 8)
+def test_rooms_pass_along_lines_alike_in_every_kind_of_core(seed):
+    churn = Churn(seed)
+    core, plain, restored = Core(churn.farm), Core(churn.farm, cache=False), Core(churn.farm)
+    recorder, data = Recorder(core, 0, segment_age_ms=30_000), frames.header("")
+    for batch in itertools.chain([churn.opening()], (churn.step() for _ in range(STEPS))):
+        now_ms = churn.now_ms
+        for each, event in itertools.product([recorder, plain, restored], batch):
+            each.apply(event, now_ms)
+        result = recorder.cycle(now_ms)
+        assert decisions(result) == decisions(plain.cycle(now_ms))
+        assert decisions(result)[:2] == decisions(restored.cycle(now_ms))[:2]
+        assert not {start.job.id for start in result.starts} & set(core.snapshot().lined_up)
+        churn.note(result)
+        for start in result.starts:
+            assert_within_hosts(churn, start)
+            assert_within_limits(churn, start)
+        before = sums(core)
+        for name in sorted(churn.running)[:3]:
+            assert core.followers(name, 2, now_ms) == restored.followers(name, 2, now_ms)
+        assert sums(core) == before
+        for event in churn.line_up(core):
+            for each in recorder, plain:
+                each.apply(event, now_ms)
+        restored = Core.restore(core.snapshot())
+        data += b"".join(chunk.data for chunk in recorder.take())
+    replay = Replay(Recording(data + frames.end_mark()))
+    assert all(iter(replay.step, None)) and not replay.difference
+    for name in [*churn.pending, *churn.running]:
+        core.apply(events.JobEnded(name), churn.now_ms)
+    assert sums(core) == {}
+
+
 @seeds(300, 15)
 def test_traces_and_queries_roll_back_exactly_and_change_no_decision(seed):
     churn = Churn(seed)

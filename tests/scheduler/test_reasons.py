@@ -54,10 +54,10 @@ def farm():
     return farm.at(1)
 
 
-# Errors, and a search that is cut short, have tests of their own.
-@pytest.mark.parametrize(
-    "reason", sorted(set(Reason) - {Reason.PLUGIN, Reason.INTERNAL, Reason.SEARCH_CUT_SHORT})
-)
+TESTED_APART = {Reason.PLUGIN, Reason.INTERNAL, Reason.SEARCH_CUT_SHORT, Reason.LINED_UP}
+
+
+@pytest.mark.parametrize("reason", sorted(set(Reason) - TESTED_APART))
 def test_each_reason_is_reported_once_with_its_numbers(farm, reason):
     job, words = dict(CASES[reason][0]), CASES[reason][1]
     if job.pop("behind", False):

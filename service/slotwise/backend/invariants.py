@@ -29,9 +29,9 @@ class _StoredPool:
 
     def leases(self, charge: Charge = Charge.ROOM) -> Iterator[tuple[str, Lease]]:
         for reservation, assignment in self.placed:
-            yield from (
-                (reservation.job.id, one) for one in assignment.leases if one.charge is charge
-            )
+            for one in assignment.leases:
+                if one.charge is charge and not one.is_waiting:
+                    yield reservation.job.id, one
 
 
 def _leases_have_sessions(pool: _StoredPool) -> Iterator[str]:
@@ -68,6 +68,13 @@ def _devices_are_leased_once(pool: _StoredPool) -> Iterator[str]:
     for device, names in holders.items():
         if parts[device] > PARTS_PER_GPU:
             yield f"{device} is leased to {' and '.join(sorted(names))}"
+
+
+def _leases_ahead_match_their_room(pool: _StoredPool) -> Iterator[str]:
+    for name, first in pool.leases():
+        for lease in first.line.leases[1:] if first.line else ():
+            if lease.assignment.allocation != first.assignment.allocation:
+                yield f"{lease.reservation.job.id} is behind {name}, and has another placement"
 
 
 def _caps(snapshot: Snapshot) -> dict[str, tuple[float, float]]:
@@ -128,6 +135,7 @@ _INVARIANTS: dict[str, Callable[[_StoredPool], Iterator[str]]] = {
     "every lease has a session": _leases_have_sessions,
     "no host is over-committed": _hosts_fit_their_leases,
     "no device is leased twice": _devices_are_leased_once,
+    "a lease ahead has the room of the one before": _leases_ahead_match_their_room,
     "no licence, limit or quota is over-committed": _caps_hold,
     "all that is held will be freed": _charges_will_end,
     "an ended reservation is not live": _ends_are_final,
@@ -138,6 +146,7 @@ _INVARIANTS: dict[str, Callable[[_StoredPool], Iterator[str]]] = {
 def _restore_pool(rows: audit.AuditedRows) -> _StoredPool:
     bots = list(map(loading.restore_bot, rows.bots))
     placed = list(map(loading.restore_reservation, rows.placed))
+    loading.restore_lines({one.job.id: one for one in placed})
     values = loading.restore_values(rows.values)
     return _StoredPool(
         bots={bot.name: bot for bot in bots},

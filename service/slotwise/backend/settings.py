@@ -27,6 +27,8 @@ class BackendSettings(ListenSettings):
     """The longest that a poll stays open. Half of `session_timeout` also bounds it."""
     poll_gap: Timeout = 5.0
     """How long after an answer a bot still counts as polling."""
+    claim_within: Seconds = 1.0
+    """How long a lease ahead may wait on its bot for its turn. With 0, none is offered."""
     regroup_timeout: Seconds = 5.0
     """The longest that a new leader waits for its bots before it places anything."""
     autoscaled: bool = False

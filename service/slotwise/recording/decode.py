@@ -83,6 +83,7 @@ class SegmentDecoder:
             stopped_queues=tuple(message.stopped_queues),
             shared_counts=dict(message.shared_counts),
             memory=memory,
+            lined_up=tuple(message.lined_up),
         )
         return Checkpoint(time_ms, snapshot, message.number == 0, message.scheduler_version)
 
@@ -91,17 +92,20 @@ class SegmentDecoder:
         # Reversed, so that `pop` gives the next and fails when there are too few.
         added = self._jobs(message.added)[::-1]
         ended_ids, others = message.ended_ids[::-1], message.others[::-1]
+        heir_ids = message.heir_ids[::-1] or [""] * len(ended_ids)
         seen: list[tuple[int, Event]] = []
         for kind, age_ms in zip(message.kinds, message.ages_ms, strict=True):
             event: Event
             if kind == _Batch.KIND_ADDED:
                 event = events.JobAdded(added.pop())
             elif kind in (_Batch.KIND_FINISHED, _Batch.KIND_STOPPED):
-                event = events.JobEnded(ended_ids.pop(), kind == _Batch.KIND_FINISHED)
+                event = events.JobEnded(
+                    ended_ids.pop(), kind == _Batch.KIND_FINISHED, heir_ids.pop()
+                )
             else:
                 event = _other_event(others.pop())
             seen.append((time_ms - age_ms, event))
-        if added or ended_ids or others:
+        if added or ended_ids or heir_ids or others:
             raise ValueError("events are left over")
         return Batch(time_ms, seen, self._cycle(message) if has_cycle else None)
 
@@ -192,6 +196,10 @@ def _other_event(message: Recording.Event) -> Event:
             return events.HostSet(_host(message.host_set))
         case "host_removed":
             return events.HostRemoved(message.host_removed)
+        case "lined_up":
+            return events.JobsLinedUp(tuple(message.lined_up.ids))
+        case "job_returned":
+            return events.JobReturned(message.job_returned)
         case "job_retimed":
             return events.JobRetimed(message.job_retimed.job_id, message.job_retimed.time_limit_ms)
         case "member_ended":

@@ -51,6 +51,7 @@ class SegmentEncoder:
             stopped_queues=state.stopped_queues,
             shared_counts=state.shared_counts,
             memory_json=json.dumps(dict(state.memory)),
+            lined_up=state.lined_up,
         )
         self._add_jobs(message, message.pending, state.pending)
         self._add_jobs(message, message.running, [run.job for run in state.running])
@@ -65,7 +66,7 @@ class SegmentEncoder:
 
     def batch(self, number: int, seen: list[Event], ages_ms: list[int]) -> Recording.Batch:
         message = _Batch(number=number, ages_ms=ages_ms)
-        kinds, added, ended_ids = [], [], []
+        kinds, added, ended_ids, heir_ids = [], [], [], []
         other, add, finish, stop = _Batch.Kind.values()
         for event in seen:
             if isinstance(event, JobAdded):
@@ -74,11 +75,14 @@ class SegmentEncoder:
             elif isinstance(event, JobEnded):
                 kinds.append(finish if event.finished else stop)
                 ended_ids.append(event.job_id)
+                heir_ids.append(event.heir)
             else:
                 kinds.append(other)
                 message.others.append(_other_event(event))
         message.kinds.extend(kinds)
         message.ended_ids.extend(ended_ids)
+        if any(heir_ids):
+            message.heir_ids.extend(heir_ids)
         self._add_jobs(message, message.added, added)
         return message
 
@@ -182,6 +186,10 @@ def _other_event(event: Event) -> Recording.Event:
             return Recording.Event(host_set=_host(host))
         case events.HostRemoved(name):
             return Recording.Event(host_removed=name)
+        case events.JobsLinedUp(job_ids):
+            return Recording.Event(lined_up=Recording.Event.Ids(ids=job_ids))
+        case events.JobReturned(job_id):
+            return Recording.Event(job_returned=job_id)
         case events.MemberEnded(job_id, name):
             member = Recording.Event.MemberEnded(job_id=job_id, host=name)
             return Recording.Event(member_ended=member)

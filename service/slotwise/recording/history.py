@@ -118,7 +118,7 @@ def _pending_cycles(recording: Recording, task: str) -> tuple[int, int] | None:
                 if isinstance(event, JobAdded) and name_of(event.job) == task:
                     pending.add(event.job.id)
                 elif isinstance(event, JobEnded):
-                    pending.discard(event.job_id)
+                    pending -= {event.job_id, event.heir}
         if waited or pending:
             first, last = first or cycles + 1, cycles + 1
         if not isinstance(entry, Checkpoint) and entry.cycle:

@@ -6,7 +6,7 @@ from typing import Any
 from slotwise.common.units import seconds
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.cycle import CycleResult
-from slotwise.scheduler.events import Event, Job, JobAdded, JobEnded
+from slotwise.scheduler.events import Allocation, Event, Job, JobAdded, JobEnded
 from slotwise.scheduler.model.decisions import Reason, Why
 
 Line = dict[str, Any]
@@ -35,7 +35,7 @@ class Narrator:
         }
         self._evicted = {view.job.id for view in views if view.running and view.running.evicted_for}
 
-    def event(self, event: Event, now_ms: int) -> None:
+    def event(self, core: Core, event: Event, now_ms: int) -> None:
         if isinstance(event, JobAdded):
             self._jobs[event.job.id] = event.job
             self._reasons.setdefault(event.job.id, None)
@@ -47,17 +47,21 @@ class Narrator:
             elif event.finished or job.id not in self._evicted:
                 self._say(now_ms, "end", job)
             self._evicted.discard(job.id)
+            if (heir := core.job(event.heir)) and heir.running:
+                self._start(heir.job, heir.running.allocation, now_ms)
+
+    def _start(self, job: Job, allocation: Allocation, now_ms: int) -> None:
+        self._jobs[job.id] = job
+        self._reasons.pop(job.id, None)
+        hosts = {share.host: share.slots for share in allocation.hosts}
+        self._say(now_ms, "start", job, {"hosts": hosts, "shared": dict(allocation.shared)})
 
     def cycle(self, core: Core, result: CycleResult, now_ms: int) -> None:
         for evict in result.evictions:
             self._evicted.add(evict.victim.id)
             self._say(now_ms, "evict", evict.victim, {"for": name_of(evict.for_job)})
         for start in result.starts:
-            self._jobs[start.job.id] = start.job
-            self._reasons.pop(start.job.id, None)
-            hosts = {share.host: share.slots for share in start.allocation.hosts}
-            details = {"hosts": hosts, "shared": dict(start.allocation.shared)}
-            self._say(now_ms, "start", start.job, details)
+            self._start(start.job, start.allocation, now_ms)
         changed = [job for change in result.reasons for job in core.jobs_in(change.group)]
         self._pend(core, [*changed, *self._new], now_ms)
         self._new = [job for job in self._new if self._reasons.get(job.id, "") is None]

@@ -138,7 +138,7 @@ class Replay:
         if isinstance(event, JobAdded):
             self.job_ids[name_of(event.job)] = event.job.id
         if self._narrator:
-            self._narrator.event(event, time_ms)
+            self._narrator.event(self.core, event, time_ms)
 
     def _cycle(self, batch: Batch, recorded: RecordedCycle, trace: Collection[str]) -> CycleResult:
         self.now_ms = batch.time_ms
@@ -205,7 +205,7 @@ def _parts(snapshot: Snapshot) -> dict[str, object]:
     return {
         "settings": (snapshot.farm, set(snapshot.stopped_queues), dict(snapshot.shared_counts)),
         "hosts": {host.name: host for host in snapshot.hosts},
-        "pending tasks": set(snapshot.pending),
+        "pending tasks": (set(snapshot.pending), set(snapshot.lined_up)),
         "running tasks": {
             replace(run, allocation=_bare(run.allocation)) for run in snapshot.running
         },

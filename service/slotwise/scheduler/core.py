@@ -7,6 +7,7 @@ from typing import Self
 
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler import events
+from slotwise.scheduler.actions import succession
 from slotwise.scheduler.actions.allocate import Allocator
 from slotwise.scheduler.actions.budget import Budget, Stopwatch
 from slotwise.scheduler.actions.costly import CostlyRound
@@ -77,6 +78,7 @@ class Core:
             pool.put_host(host)
         for job in snapshot.pending:
             core._backlog.push(job, now_ms=-1)  # The next cycle ends the backoffs that are over.
+        core._line_up(snapshot.lined_up)
         core._take_over(snapshot.running)
         return core
 
@@ -102,6 +104,7 @@ class Core:
             stopped_queues=tuple(sorted(self._backlog.stopped)),
             shared_counts=dict(self._shared_counts),
             memory=dict(pool.memory.values),
+            lined_up=tuple(filter(self._backlog.is_lined_up, self._backlog.alone)),
         )
 
     @property
@@ -123,10 +126,15 @@ class Core:
             case events.JobEnded():
                 if run := pool.running.get(event.job_id):
                     pool.end(run, now_ms, finished=event.finished)
-                elif job := self._backlog.jobs.get(event.job_id):
-                    if job.id in pool.earmarks:
-                        pool.drop_earmark(job.id)
-                    self._backlog.delete(job)
+                    if heir := self._withdraw(event.heir):
+                        pool.start([heir], run.account, run.allocation, now_ms)
+                else:
+                    self._withdraw(event.job_id)
+            case events.JobsLinedUp():
+                self._line_up(event.job_ids)
+            case events.JobReturned():
+                if self._backlog.is_lined_up(event.job_id):
+                    self._backlog.bring_back(self._backlog.jobs[event.job_id])
             case events.MemberEnded():
                 if run := pool.running.get(event.job_id):
                     pool.end_member(run, event.host, now_ms)
@@ -154,6 +162,16 @@ class Core:
         if "gpu" in job.shape.request and job.id not in self._backlog.jobs:
             self._learn_gpu_mix(job.shape)
         self._backlog.push(job, now_ms)
+
+    def _withdraw(self, job_id: str) -> Job | None:
+        if job := self._backlog.jobs.get(job_id):
+            if job_id in self._pool.earmarks:
+                self._pool.drop_earmark(job_id)
+            self._backlog.delete(job)
+        return job
+
+    def _line_up(self, job_ids: Iterable[str]) -> None:
+        self._backlog.line_up(map(self._backlog.jobs.__getitem__, job_ids))
 
     def _learn_gpu_mix(self, shape: Shape) -> None:
         # Parsing a costly request must wait for its turn.
@@ -293,6 +311,15 @@ class Core:
         """A pending job's last reported reason, in constant time. None if it has none yet."""
         job = self._backlog.jobs.get(job_id)
         return self._backlog.group_of(job).why if job else None
+
+    def followers(self, job_id: str, most: int, now_ms: int) -> list[Job] | None:
+        """Up to `most` jobs to line up for a running job's room: like jobs, which fit nowhere now,
+        and which the order would start there next. None if those in line should not have it."""
+        allocator = self._allocator(now_ms)
+        try:
+            return succession.followers(allocator, self._backlog, self._pool.running[job_id], most)
+        except PluginError:
+            return None  # A cycle reports the error.
 
     def is_capped(self, job_id: str) -> bool:
         """Whether a running job counts against any cap that reaches beyond its own hosts."""

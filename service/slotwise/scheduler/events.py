@@ -157,6 +157,22 @@ class JobEnded:
     job_id: str
     finished: bool = True
     """False if it was cancelled or lost, so that its run time predicts nothing."""
+    heir: str = ""
+    """The id of a pending job of the same shape, which starts at once in the running one's room."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobsLinedUp:
+    """Pending jobs are to take over running jobs' rooms, so no cycle starts them meanwhile."""
+
+    job_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class JobReturned:
+    """A job that was lined up waits in its old place in the queue again."""
+
+    job_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +222,8 @@ Event = (
     | HostRemoved
     | JobAdded
     | JobEnded
+    | JobsLinedUp
+    | JobReturned
     | MemberEnded
     | JobRetimed
     | FarmApplied
@@ -240,3 +258,5 @@ class Snapshot:
     """Counts from `SharedCountSet`."""
     memory: Mapping[str, Any] = field(default_factory=dict)
     """JSON values: each cycle's `memory` changes, folded together."""
+    lined_up: tuple[str, ...] = ()
+    """The ids of the pending jobs that are lined up."""

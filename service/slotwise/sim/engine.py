@@ -263,4 +263,4 @@ class _Engine:
     def _apply(self, event: Event) -> None:
         self._driver.apply(event, self._now_ms)
         if self._narrator:
-            self._narrator.event(event, self._now_ms)
+            self._narrator.event(self._core, event, self._now_ms)

@@ -59,9 +59,13 @@ def read_run(recording: Recording) -> RecordedRun:
 
 
 def _only(snapshot: Snapshot, live: Mapping[str, Task]) -> Snapshot:
-    """The snapshot without the jobs that a later try of their task has replaced."""
+    """The snapshot without the jobs that a later try of their task has replaced.
+
+    No job is lined up in it, as a simulation starts every job by a cycle.
+    """
     return replace(
         snapshot,
+        lined_up=(),
         pending=tuple(job for job in snapshot.pending if job.id in live),
         running=tuple(run for run in snapshot.running if run.job.id in live),
     )
@@ -157,9 +161,17 @@ class _Reader:
         match event:
             case events.JobAdded(job):
                 return self._add(job)
-            case events.JobEnded(job_id, finished):
-                return self._end(job_id, finished=finished)
-            case events.MemberEnded() | events.JobRetimed():
+            case events.JobEnded(job_id, finished, heir):
+                self._end(job_id, finished=finished)
+                # A job that a later try has replaced keeps its room until now.
+                allocation = self._allocations.pop(job_id, None)
+                return self._start(heir, allocation, self.now_ms) if heir and allocation else None
+            case (
+                events.MemberEnded()
+                | events.JobRetimed()
+                | events.JobsLinedUp()
+                | events.JobReturned()
+            ):
                 return None
             case events.HostSet(host):
                 self._hosts[host.name] = host
@@ -236,9 +248,9 @@ class _Reader:
             self._evicted_ms.setdefault(run.job.id, self.now_ms)
 
     def _start(self, job_id: str, allocation: Allocation, started_ms: int) -> None:
+        self._allocations[job_id] = allocation
         if task := self.live.get(job_id):
             self._started_ms.setdefault(job_id, started_ms)
-            self._allocations[job_id] = allocation
             for share in allocation.hosts:
                 self._on_host[share.host].add(task)
             self.tally.start(task, queue_of(self._farm, task.job), allocation, self.now_ms)
@@ -266,7 +278,7 @@ class _Reader:
         )
 
     def _leave_hosts(self, job_id: str, task: Task) -> list[Clearance]:
-        allocation = self._allocations.pop(job_id, None)
+        allocation = self._allocations.get(job_id)
         names = [share.host for share in allocation.hosts] if allocation else []
         for name in names:
             self._on_host[name].discard(task)

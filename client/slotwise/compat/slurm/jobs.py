@@ -68,7 +68,7 @@ _PENDING_REASONS = {
     **dict.fromkeys(("NO_HOST_MATCHES", "TOO_BIG"), "BadConstraints"),
     **dict.fromkeys(("LIMIT", "QUOTA"), "QOSResourceLimit"),
     **dict.fromkeys(("BEHIND", "RESERVED"), "Priority"),
-    **dict.fromkeys(("HOST_RESOURCES", "TOPOLOGY", "AWAITING_EVICTION"), "Resources"),
+    **dict.fromkeys(("HOST_RESOURCES", "TOPOLOGY", "AWAITING_EVICTION", "LINED_UP"), "Resources"),
 }
 _ENDED_REASONS = {"TIMEOUT": "TimeLimit", "NODE_FAIL": "NodeDown", "OUT_OF_MEMORY": "OutOfMemory"}
 _QUEUED = ("WAITING", "PENDING")

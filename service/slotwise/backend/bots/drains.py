@@ -74,7 +74,7 @@ def add_window(
 
 def count_overrunning(bots: Iterable[Bot], window: Window) -> int:
     """How many of the tasks on these bots are not sure to end before the window."""
-    running = {lease.assignment for bot in bots for lease in bot.leases.values()}
+    running = {lease.assignment for bot in bots for lease in bot.running}
     return sum(
         one.started_ms + (one.job.shape.time_limit_ms or NEVER) > window.start_ms for one in running
     )

@@ -1,5 +1,9 @@
 """Answering bots, once all that the answers say has been committed."""
 
+import functools
+
+from google.protobuf.duration_pb2 import Duration
+
 from slotwise.backend.bots import sessions
 from slotwise.backend.model.records import Bot, Lease, Poll
 from slotwise.backend.model.wire import forms_of
@@ -9,6 +13,7 @@ from slotwise.v1.scheduling_pb2 import Revocation
 
 _MAX_OFFER_BYTES = 2 * 1024 * 1024
 """The most bytes of new leases in a reply, under gRPC's default limit. The rest go in the next."""
+_TAKEN_BACK = Revocation(cause=Revocation.TAKEN_BACK)
 
 
 def answer_polls(state: PoolState) -> None:
@@ -44,6 +49,7 @@ def _reply(state: PoolState, bot: Bot, poll: Poll, *, with_news: bool) -> bots_p
     """Builds a poll's answer. A replaced poll gets no new lease, as its caller may not read it."""
     reply = describe(state, bot, brief=poll.brief)
     room_bytes = _MAX_OFFER_BYTES if with_news else 0
+    claim_within_ms = state.lines.claim_within_ms
     for lease_id, lease in bot.leases.items():
         if lease.revocation:
             reply.leases.add(id=lease_id, state=bots_pb2.CANCELLED, revocation=lease.revocation)
@@ -52,14 +58,29 @@ def _reply(state: PoolState, bot: Bot, poll: Poll, *, with_news: bool) -> bots_p
             entry = reply.leases.add(id=lease_id, state=bots_pb2.ACTIVE)
             if not poll.brief:
                 _fill(entry, lease)
+        elif lease.listed and lease.taken_back:
+            reply.leases.add(id=lease_id, state=bots_pb2.CANCELLED, revocation=_TAKEN_BACK)
+            lease.revocation_sent |= with_news
+        elif lease.listed and lease.assignment.behind and poll.brief:
+            reply.leases.add(id=lease_id, state=bots_pb2.PENDING)
         elif room_bytes > 0 or lease.listed:
-            room_bytes -= _fill(reply.leases.add(id=lease_id, state=bots_pb2.PENDING), lease)
+            entry = reply.leases.add(id=lease_id, state=bots_pb2.PENDING)
+            room_bytes -= _fill(entry, lease)
+            if behind := lease.assignment.behind:
+                entry.behind, entry.offer = behind, lease.assignment.started_ms
+                # Only the bot's word frees a lease that may have reached it, so it is sent anyway.
+                entry.claim_within.CopyFrom(_duration(0 if lease.taken_back else claim_within_ms))
             lease.sent = True
     for lease_id in poll.strays:
         if lease_id not in bot.leases:
             stray = reply.leases.add(id=lease_id, state=bots_pb2.CANCELLED)
             stray.revocation.cause = Revocation.ABANDONED
     return reply
+
+
+@functools.cache
+def _duration(milliseconds: int) -> Duration:
+    return Duration(seconds=milliseconds // 1000, nanos=milliseconds % 1000 * 10**6)
 
 
 def _fill(entry: bots_pb2.Lease, lease: Lease) -> int:

@@ -19,6 +19,7 @@ from slotwise.server.errors import RefusedError, denied, failed_precondition, no
 
 log = structlog.get_logger()
 
+_UNDER_WAY = (bots_pb2.PENDING, bots_pb2.ACTIVE)
 _REPEAT_REVOCATION_MS = 1000
 """How soon a bot that may have missed a revocation is told again."""
 _REDIAL_MS = 50
@@ -40,7 +41,7 @@ def open_session(state: PoolState, message: bots_pb2.BotSession, token_id: int) 
     # The bot's name is in the session's, so an ended session is known without being kept.
     prefix = f"{instance_name(state.settings.pool)}/botSessions/"
     bot.session = f"{prefix}{name.encode().hex()}-{secrets.token_hex(8)}"
-    bot.token_id = token_id
+    bot.token_id, bot.takes_leases_ahead = token_id, message.takes_leases_ahead
     _describe(state, bot, message)
     _hear(state, bot)
     hear_load(state, bot, message.load)
@@ -137,6 +138,9 @@ def update(
     if bot.polling_until_ms is None:
         state.bots.mark_changed(bot)
     bot.polling_until_ms = poll.until_ms
+    bot.takes_leases_ahead = message.takes_leases_ahead
+    if bot.takes_leases_ahead:
+        state.lines.to_fill[bot] = None
     if not mask or "leases" in mask:
         reported |= _take_leases(state, bot, message, poll)
         leaving = bot.description.status == bots_pb2.BOT_TERMINATING
@@ -164,15 +168,16 @@ def _take_leases(state: PoolState, bot: Bot, message: bots_pb2.BotSession, poll:
     reported = False
     listed: dict[str, int] = {}
     strays = []
+    over: list[tuple[Lease, bots_pb2.Lease]] = []
     for report in message.leases:
         lease_id, lease_state = report.id, report.state
         lease = bot.leases.get(lease_id)
         if lease and report.gang_ready:
             assignments.mark_ready(state, lease)
-        if _is_over(message, report):
+        if lease_state not in _UNDER_WAY and _is_over(message, report):
             reported = True
-            if lease:
-                assignments.complete(state, lease, report)
+            if lease and (not report.given_back or _is_same_offer(lease, report)):
+                over.append((lease, report))
         elif lease is None:
             strays.append(lease_id)
         else:
@@ -181,17 +186,38 @@ def _take_leases(state: PoolState, bot: Bot, message: bots_pb2.BotSession, poll:
             if lease_state != bots_pb2.PENDING:
                 reported |= not lease.acknowledged
                 lease.acknowledged, lease.unreported_since_ms = True, None
+                lease.taken_back = False
+    for lease, report in sorted(over, key=_turn):
+        if bot.leases.get(report.id) is not lease:
+            continue
+        if report.given_back:
+            assignments.give_back(state, lease)
+        else:
+            assignments.complete(state, lease, report)
     for lease_id, lease in list(bot.leases.items()):
         if lease_id not in listed:
             _miss(state, bot, lease)
-        elif lease.revocation and (
-            lease.revocation.force or listed[lease_id] != bots_pb2.CANCELLED
+        elif (lease.revocation or lease.taken_back) and (
+            listed[lease_id] != bots_pb2.CANCELLED or (lease.revocation and lease.revocation.force)
         ):
             _repeat(state, bot, poll, told=lease.revocation_sent)
     if strays:
         poll.strays = tuple(strays)
         _repeat(state, bot, poll, told=set(strays).issubset(bot.strays_told))
     return reported
+
+
+def _is_same_offer(lease: Lease, report: bots_pb2.Lease) -> bool:
+    """A reservation that was given back may have come to the same bot again."""
+    assignment = lease.assignment
+    return bool(assignment.behind) and lease.sent and report.offer in (0, assignment.started_ms)
+
+
+def _turn(ending: tuple[Lease, bots_pb2.Lease]) -> int:
+    """Orders the ends in a line, so that its room passes through just the leases that had it."""
+    lease, report = ending
+    position = lease.line.leases.index(lease) if lease.line else 0
+    return -position if report.given_back else position
 
 
 def _repeat(state: PoolState, bot: Bot, poll: Poll, *, told: bool) -> None:
@@ -207,9 +233,10 @@ def _repeat(state: PoolState, bot: Bot, poll: Poll, *, told: bool) -> None:
 
 def _miss(state: PoolState, bot: Bot, lease: Lease) -> None:
     """Handles a lease that an update leaves out. The update may just have been sent before it."""
-    if lease.revocation_sent and not lease.acknowledged:
+    if lease.revocation and lease.revocation_sent and not lease.acknowledged:
         assignments.release(state, lease)
         return
+    lease.listed = False
     if lease.unreported_since_ms is None:
         lease.unreported_since_ms = state.awake_ms
     if not lease.acknowledged or (lease.revocation and not lease.revocation_sent):
@@ -227,7 +254,7 @@ def hang_up(state: PoolState, session: str, poll: Poll) -> None:
 
 
 def close_session(state: PoolState, bot: Bot, cause: str, *, may_still_run: bool) -> None:
-    for lease in list(bot.leases.values()):
+    for lease in sorted(bot.leases.values(), key=lambda one: not one.is_waiting):
         assignments.lose(state, lease, cause, may_still_run=may_still_run)
     if bot.poll:
         state.answers.add_replaced(bot, bot.poll)

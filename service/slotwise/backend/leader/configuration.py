@@ -1,5 +1,6 @@
 """Operators' changes to a pool: its farm file, shared counts and stopped queues."""
 
+from slotwise.backend.reservations import lines
 from slotwise.backend.state.pool import PoolState
 from slotwise.common.errors import did_you_mean, quoted
 from slotwise.common.units import MEMORY_RESOURCES
@@ -24,6 +25,7 @@ def apply_farm(
         counted = set(state.core.shared_counts)
         remap = _aliases(state.core.farm) != _aliases(farm)
         state.scheduler.tell(FarmApplied(farm), state.now_ms)
+        lines.close_all(state)
         for resource in counted - state.core.shared_counts.keys():
             state.configuration.save_shared_count(resource, None)
         for resource in sorted(changed_counts(farm, state.core.shared_counts)):

@@ -4,14 +4,14 @@ import asyncio
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from slotwise.backend.bots import drains, sessions
 from slotwise.backend.leader.loop import Leader
 from slotwise.backend.model import wire
-from slotwise.backend.model.records import Assignment, Bot, Charge, Maintenance, Reservation
+from slotwise.backend.model.records import Assignment, Bot, Charge, Line, Maintenance, Reservation
 from slotwise.backend.model.requirements import Requirement, requirement_of
 from slotwise.backend.parsing.parser import wait_for_all
 from slotwise.backend.reservations import assignments, queueing
@@ -20,6 +20,7 @@ from slotwise.backend.state.bots import BotTable
 from slotwise.backend.state.configuration import PoolConfiguration
 from slotwise.backend.state.ended import MAX_LISTED
 from slotwise.backend.state.journal import Journal
+from slotwise.backend.state.lines import LineTable
 from slotwise.backend.state.matches import BotMatcher
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.backend.state.reservations import ReservationTable
@@ -61,6 +62,9 @@ def restore_reservation(row: ReservationRow, requirement: Requirement | None = N
 
 
 def restore_assignment(assignment: Assignment, progress: dict[str, Any]) -> None:
+    assignment.behind = progress.get("behind", "")
+    if "leases" not in progress:
+        return
     for lease, (charge, awaited, revocation) in zip(
         assignment.leases, progress["leases"], strict=True
     ):
@@ -77,6 +81,26 @@ def restore_assignment(assignment: Assignment, progress: dict[str, Any]) -> None
     assignment.settled, assignment.evicted_for = progress["settled"], progress["evicted_for"]
     assignment.charged_until_ms = progress["hold_until_ms"]
     assignment.retimings, assignment.time_limit_ms = progress.get("retiming", (0, 0))
+
+
+def restore_lines(reservations: Mapping[str, Reservation]) -> None:
+    """Puts each lease ahead behind the one that it names, and takes it back.
+
+    A hand-over is not stored: the lease has the room if the one before is gone or was placed anew.
+    """
+    placed = {key: one.assignment for key, one in reservations.items() if one.assignment}
+    after = {
+        before: one
+        for one in placed.values()
+        if (before := placed.get(one.behind)) and before.started_ms <= one.started_ms
+    }
+    for last in after.keys() - after.values():
+        line = last.leases[0].line = Line(None, [last.leases[0]])
+        while last in after:
+            last = after[last]
+            (lease,) = last.leases
+            lease.line, lease.taken_back = line, True
+            line.leases.append(lease)
 
 
 def restore_bot(row: BotRow) -> Bot:
@@ -103,9 +127,13 @@ def restore_values(rows: Iterable[ValueRow]) -> Values:
 def snapshot_of(
     farm_text: str, reservations: Iterable[Reservation], bots: Iterable[Bot], values: Values
 ) -> Snapshot:
-    pending, running = [], []
+    pending, running, lined_up = [], [], []
     for reservation in reservations:
-        if assignment := reservation.assignment:
+        assignment = reservation.assignment
+        if assignment and assignment.leases[0].is_waiting:
+            pending.append(reservation.job)
+            lined_up.append(reservation.job.id)
+        elif assignment:
             gone = tuple(
                 lease.host for lease in assignment.leases if lease.charge is Charge.NOTHING
             )
@@ -128,6 +156,7 @@ def snapshot_of(
         stopped_queues=tuple(values[ValueKind.STOPPED_QUEUE]),
         shared_counts=values[ValueKind.SHARED_COUNT],
         memory=values[ValueKind.MEMORY],
+        lined_up=tuple(lined_up),
     )
 
 
@@ -145,6 +174,7 @@ async def _load_reservations(leader: Leader) -> dict[str, Reservation]:
             if reservation.assignment is None:
                 shape = reservation.job.shape
                 reservation.parse = leader.parser.submit(shape.request, shape.user)
+    restore_lines(reservations)
     return reservations
 
 
@@ -185,6 +215,7 @@ async def load(database: Database, settings: BackendSettings, leader: Leader) ->
             bots=bot_table,
             matcher=BotMatcher(bot_table),
             suspects=Suspects(ms(settings.set_aside), bot_table.mark_name_changed),
+            lines=LineTable(ms(settings.claim_within)),
             recorded_bytes=recorded_bytes,
             now_ms=now_ms,
             awake_ms=term.awake_ms(),

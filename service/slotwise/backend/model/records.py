@@ -51,10 +51,12 @@ class Reservation:
         if self.on_change:
             self.on_change(self)
 
-    def assign(self, allocation: Allocation, started_ms: int) -> "Assignment":
+    def assign(self, allocation: Allocation, started_ms: int, behind: str = "") -> "Assignment":
         """Places it, with a lease for each host."""
         size = len(allocation.hosts)
-        assignment = Assignment(self, allocation, started_ms, awaited=size, charged=size)
+        assignment = Assignment(
+            self, allocation, started_ms, started_ms, behind, awaited=size, charged=size
+        )
         assignment.leases = [
             Lease(self, assignment, rank, share.host) for rank, share in enumerate(allocation.hosts)
         ]
@@ -102,12 +104,31 @@ class Lease:
     acknowledged: bool = False
     unreported_since_ms: int | None = None
     """When the bot's updates began to leave it out, on the awake clock. None while they list it."""
+    line: "Line | None" = None
+    taken_back: bool = False
+    """It is a lease ahead, and the bot is to give it back unless it has sent its claim."""
 
     def note_change(self) -> None:
         self.reservation.note_change()
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether another lease still has its room. Until it passes on, this job is pending."""
+        return self.line is not None and self.line.leases[0] is not self
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    """The leases that have one room in turn. The first has it now."""
+
+    kind: object
+    """A key that is equal for the lines that the same jobs could join."""
+    leases: list[Lease]
+    is_open: bool = False
+
 
 @stored_fields(
+    "behind",
     "ready",
     "outcome",
     "decided",
@@ -124,6 +145,10 @@ class Assignment:
     reservation: Reservation
     allocation: Final[Allocation]
     started_ms: Final[int]
+    has_room_since_ms: int
+    """For a lease ahead this is later than `started_ms`, when it was offered. It is not stored."""
+    behind: str = ""
+    """For a lease ahead, the id of the lease before it, which may be gone by now."""
     leases: list[Lease] = field(default_factory=list)
     awaited: int = 0
     charged: int = 0
@@ -214,6 +239,7 @@ class Bot:
     leases: dict[str, Lease] = field(default_factory=dict)
     lost_leases: dict[str, Lease] = field(default_factory=dict)
     strays_told: tuple[str, ...] = ()
+    takes_leases_ahead: bool = False
     load: dict[str, float] = field(default_factory=dict)
     load_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Its load as the scheduler is to see it. Neither of the two is stored."""
@@ -229,6 +255,11 @@ class Bot:
     @property
     def online(self) -> bool:
         return bool(self.session) and self.description.status in (bots_pb2.OK, bots_pb2.MAINTENANCE)
+
+    @property
+    def running(self) -> list[Lease]:
+        """The leases that have room on it."""
+        return [lease for lease in self.leases.values() if not lease.is_waiting]
 
     @property
     def in_window(self) -> bool:

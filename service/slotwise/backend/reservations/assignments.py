@@ -8,13 +8,21 @@ be running it.
 from google.rpc import code_pb2, status_pb2
 
 from slotwise.backend import metrics
-from slotwise.backend.model.records import Assignment, Bot, Charge, Lease, Reservation
+from slotwise.backend.model.records import Assignment, Bot, Charge, Lease, Line, Reservation
 from slotwise.backend.model.validation import MAX_MESSAGE_LENGTH, MAX_RESULT_BYTES
 from slotwise.backend.model.wire import forms_of
+from slotwise.backend.reservations import lines
 from slotwise.backend.state.pool import PoolState, ms
 from slotwise.common.units import format_duration
 from slotwise.remoteworkers import bots_pb2, reservations_pb2
-from slotwise.scheduler.events import Allocation, JobEnded, JobRetimed, MemberEnded
+from slotwise.scheduler.events import (
+    Allocation,
+    JobAdded,
+    JobEnded,
+    JobRetimed,
+    JobReturned,
+    MemberEnded,
+)
 from slotwise.v1.scheduling_pb2 import Eviction, Revocation
 
 ReservationOutcome = reservations_pb2.Reservation
@@ -37,19 +45,43 @@ def start(state: PoolState, reservation: Reservation, allocation: Allocation) ->
     assignment = reservation.assign(allocation, state.now_ms)
     if state.settings.metrics_listen:
         _observe_wait(state, reservation)
-    ack_by_ms = state.awake_ms + ms(state.settings.ack_timeout)
+    _hand_out(state, assignment)
     for lease in assignment.leases:
         bot = state.bots[lease.host]
-        bot.leases[reservation.job.id] = lease
-        lease.unreported_since_ms = state.awake_ms
-        state.answers.add(bot)
-        state.bots.deadlines.arm(bot, ack_by_ms)
-    if reservation.timeouts:
-        state.reservations.deadlines.disarm(reservation)
-        arm(state, assignment)
+        await_answer(state, bot)
+        if bot.takes_leases_ahead:
+            state.lines.to_fill[bot] = None
     if len(assignment.leases) > 1:
         ready_by_ms = state.awake_ms + ms(state.core.farm.scheduler.ready_timeout)
         state.reservations.gang_deadlines.arm(reservation, ready_by_ms)
+
+
+def offer_ahead(state: PoolState, reservation: Reservation, line: Line) -> None:
+    """Puts a reservation at the end of a line. The caller tells the scheduler and the bot."""
+    last = line.leases[-1]
+    assignment = reservation.assign(
+        last.assignment.allocation, state.now_ms, behind=last.reservation.job.id
+    )
+    (lease,) = assignment.leases
+    lease.line = line
+    line.leases.append(lease)
+    _hand_out(state, assignment)
+
+
+def _hand_out(state: PoolState, assignment: Assignment) -> None:
+    reservation = assignment.reservation
+    for lease in assignment.leases:
+        state.bots[lease.host].leases[reservation.job.id] = lease
+        lease.unreported_since_ms = state.awake_ms
+    if reservation.timeouts:
+        state.reservations.deadlines.disarm(reservation)
+        arm(state, assignment)
+
+
+def await_answer(state: PoolState, bot: Bot) -> None:
+    """Sends the bot its new leases, which it must then acknowledge in time."""
+    state.answers.add(bot)
+    state.bots.deadlines.arm(bot, state.awake_ms + ms(state.settings.ack_timeout))
 
 
 def _observe_wait(state: PoolState, reservation: Reservation) -> None:
@@ -101,7 +133,9 @@ def decide(
     assignment.decided, assignment.outcome = True, ending
     for lease in assignment.leases:
         if lease.charge is Charge.ROOM:
-            lease.revocation = revocation
+            lease.revocation, lease.revocation_sent = revocation, False
+            if lease.line:
+                lines.close(state, lease.line, lease.line.leases.index(lease) + 1)
             if lease.sent:
                 state.answers.add(state.bots[lease.host])
             else:
@@ -203,6 +237,27 @@ def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
     release(state, lease)
 
 
+def give_back(state: PoolState, lease: Lease) -> None:
+    """Lets a lease ahead that was never claimed wait in the queue again, unless it is over."""
+    reservation, assignment = lease.reservation, lease.assignment
+    if assignment.ended or (assignment.outcome and not assignment.outcome.HasField("eviction")):
+        _stop_awaiting(state, lease, settled=assignment.outcome == cancelled())
+        release(state, lease)
+        return
+    del state.bots[lease.host].leases[reservation.job.id]
+    if lease.is_waiting:
+        lines.leave(state, lease)
+        state.scheduler.tell(JobReturned(reservation.job.id), state.now_ms)
+    else:
+        _vacate(state, lease, finished=False)
+        state.scheduler.tell(JobAdded(reservation.job), state.now_ms)
+    reservation.assignment = None
+    reservation.note_change()
+    state.reservations.deadlines.disarm(reservation)
+    if reservation.timeouts:
+        state.reservations.deadlines.arm(reservation, state.now_ms)
+
+
 def abandon(state: PoolState, lease: Lease, cause: str) -> None:
     """Stops waiting for a lease. Its room stays taken until the bot shows that it is free."""
     assignment = lease.assignment
@@ -217,12 +272,16 @@ def abandon(state: PoolState, lease: Lease, cause: str) -> None:
 
 
 def lose(state: PoolState, lease: Lease, cause: str, *, may_still_run: bool) -> None:
-    """Gives up a lease because its bot's session has ended."""
+    """Gives up a lease because its bot's session has ended. Those behind it must go first."""
     abandon(state, lease, cause)
     assignment, bot = lease.assignment, state.bots[lease.host]
     reservation_id = lease.reservation.job.id
-    if may_still_run and lease.charge is Charge.ROOM and state.core.is_capped(reservation_id):
+    has_room = lease.charge is Charge.ROOM and not lease.is_waiting
+    if may_still_run and has_room and state.core.is_capped(reservation_id):
         # The scheduler is told nothing, so the share stays charged though its host is removed.
+        # That covers whichever lease of its line the bot has got to.
+        if lease.line:
+            lines.leave(state, lease)
         lease.charge = Charge.CAPS
         bot.lost_leases[reservation_id] = bot.leases.pop(reservation_id)
         assignment.charged_until_ms = state.now_ms + ms(state.settings.licence_hold)
@@ -263,7 +322,21 @@ def release(state: PoolState, lease: Lease) -> None:
         state.scheduler.tell(MemberEnded(reservation.job.id, lease.host), state.now_ms)
     else:
         finished = assignment.outcome is not None and assignment.outcome.status.code == code_pb2.OK
-        if finished:
-            state.run_times.add(reservation.job.shape, state.now_ms - assignment.started_ms)
-        state.scheduler.tell(JobEnded(reservation.job.id, finished), state.now_ms)
+        if finished and not lease.is_waiting:
+            shape, ran_ms = reservation.job.shape, state.now_ms - assignment.has_room_since_ms
+            state.run_times.add(shape, ran_ms)
+            if bot.takes_leases_ahead:
+                state.lines.paces.add(shape, ran_ms, state.now_ms)
+        _vacate(state, lease, finished=finished)
         state.reservations.forget(reservation)
+
+
+def _vacate(state: PoolState, lease: Lease, *, finished: bool) -> None:
+    """Ends the lease's job in the scheduler. The next in its line takes over any room it had."""
+    heir = lines.leave(state, lease) if lease.line else None
+    heir_id = heir.reservation.job.id if heir else ""
+    state.scheduler.tell(JobEnded(lease.reservation.job.id, finished, heir_id), state.now_ms)
+    if heir:
+        lines.note_start(state, heir)
+        if state.settings.metrics_listen:
+            _observe_wait(state, heir.reservation)

@@ -236,6 +236,9 @@ def cancel(
         return reservations_pb2.TASK_ALREADY_FINISHED
     if only_if_pending:
         return reservations_pb2.TASK_ALREADY_ASSIGNED
+    if assignment.decided and assignment.behind and not assignment.leases[0].acknowledged:
+        # An evicted lease ahead that is given back would otherwise wait again.
+        assignment.outcome = assignments.cancelled()
     assignments.decide(
         state, assignment, assignments.cancelled(), Revocation(cause=Revocation.CANCELLED)
     )
@@ -261,7 +264,7 @@ def progress(
     if reservation is None:
         return None
     assignment = reservation.assignment
-    if assignment is None:
+    if assignment is None or (assignment.leases[0].is_waiting and not assignment.ended):
         reason = pending_reason(state, reservation_id) if with_reason else None
         return assignments.ReservationOutcome(
             state=reservations_pb2.RESERVATION_PENDING, pending_reason=reason

@@ -5,9 +5,10 @@ from dataclasses import replace
 import structlog
 
 from slotwise.backend.model.records import Bot
-from slotwise.backend.reservations import assignments
+from slotwise.backend.reservations import ahead, assignments
 from slotwise.backend.state.load import refresh_load
 from slotwise.backend.state.pool import PoolState
+from slotwise.scheduler.cycle import CycleResult
 from slotwise.scheduler.events import Host, HostRemoved, HostSet
 from slotwise.scheduler.model.decisions import Evict
 from slotwise.v1.scheduling_pb2 import Eviction
@@ -23,9 +24,16 @@ def schedule(state: PoolState, max_starts: int | None = MAX_STARTS) -> None:
     _report_hosts(state)
     if not state.regrouping.is_over(state.awake_ms):
         return
-    result = state.scheduler.cycle_if_due(state.now_ms, max_starts)
-    if result is None:
-        return
+    if result := state.scheduler.cycle_if_due(state.now_ms, max_starts):
+        _carry_out(state, result)
+    if state.scheduler.lines_in_doubt:
+        state.scheduler.lines_in_doubt = False
+        ahead.review(state)
+    if state.lines.to_fill:
+        ahead.fill(state)
+
+
+def _carry_out(state: PoolState, result: CycleResult) -> None:
     for job_id, error in result.errors.items():
         task = state.reservations[job_id].job.task or job_id
         log.error("scheduling a task raised an error", task=task, exc_info=error)
@@ -43,6 +51,7 @@ def _report_hosts(state: PoolState) -> None:
             host = replace(host, labels={**bot.load_labels, **host.labels})
         if host != bot.in_core:
             bot.in_core = host
+            ahead.close_lines_of(state, bot)
             state.scheduler.tell(HostSet(host) if host else HostRemoved(bot.name), state.now_ms)
 
 

@@ -12,7 +12,7 @@ def describe_gpus(bot: Bot, farm: Farm) -> list[pools_pb2.Gpu]:
     if not count or not farm.is_device(GPU):
         return []
     parts: dict[int, list[int]] = {}
-    for lease in bot.leases.values():
+    for lease in bot.running:
         for number, part in gpus_held(lease.assignment.allocation.hosts[lease.rank]):
             parts.setdefault(number, []).append(part)
     gpus = [

@@ -25,7 +25,7 @@ _CACHES = label_of(CACHE_PROPERTY)
 def _used(bots: Sequence[Bot]) -> dict[str, float]:
     used: Counter[str] = Counter()
     for bot in bots:
-        for lease in bot.leases.values():
+        for lease in bot.running:
             for resource, amount in lease.assignment.allocation.hosts[lease.rank].records:
                 used[resource] += to_count(resource, amount)
     return {resource: from_count(resource, count) for resource, count in used.items()}
@@ -43,7 +43,7 @@ def describe_bot(state: PoolState, bot: Bot) -> pools_pb2.Bot:
         dimensions=[f"{key}={value}" for key, values in labels for value in values],
         capacity=bot.host.resources,
         gpus=describe_gpus(bot, state.core.farm),
-        running=len(bot.leases),
+        running=len(bot.running),
         version=bot.description.version,
         drained=bot.draining,
         devices={r: n for r, n in bot.host.resources.items() if n and state.core.farm.is_device(r)},
@@ -62,7 +62,7 @@ def describe_drained(state: PoolState, bots: Sequence[Bot]) -> pools_pb2.BatchDr
         return pools_pb2.BatchDrainBotsResponse(bots=[describe_bot(state, bot) for bot in bots])
     return pools_pb2.BatchDrainBotsResponse(
         bots=[
-            pools_pb2.Bot(name=bot.name, state=bot_state(bot), running=len(bot.leases))
+            pools_pb2.Bot(name=bot.name, state=bot_state(bot), running=len(bot.running))
             for bot in bots
         ]
     )

@@ -6,6 +6,7 @@ from slotwise.backend.settings import BackendSettings
 from slotwise.backend.state.bots import BotTable, DueAnswers, Regrouping
 from slotwise.backend.state.configuration import PoolConfiguration
 from slotwise.backend.state.journal import Journal
+from slotwise.backend.state.lines import LineTable
 from slotwise.backend.state.matches import BotMatcher
 from slotwise.backend.state.reservations import EndWatchers, ReservationTable
 from slotwise.backend.state.scheduler import SchedulerFeed
@@ -32,6 +33,7 @@ class PoolState:
     bots: BotTable
     matcher: BotMatcher
     suspects: Suspects
+    lines: LineTable
     recorded_bytes: int
     """The position in the stored recording at which the next commit appends."""
     now_ms: int

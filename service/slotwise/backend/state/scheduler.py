@@ -6,7 +6,7 @@ from slotwise.backend.store.changes import ValueKind
 from slotwise.recording.recorder import Recorder
 from slotwise.scheduler.core import Core
 from slotwise.scheduler.cycle import CycleResult
-from slotwise.scheduler.events import Event
+from slotwise.scheduler.events import Event, JobEnded, JobsLinedUp
 
 
 class SchedulerFeed:
@@ -15,12 +15,16 @@ class SchedulerFeed:
     def __init__(self, core: Core, recorder: Recorder | None, journal: Journal) -> None:
         self.recorder = recorder
         self.cycle_due = True
+        self.lines_in_doubt = False
+        """Whether anything has happened that could change who should have a room next."""
         self._core = core
         self._journal = journal
 
     def tell(self, event: Event, now_ms: int) -> None:
         (self.recorder or self._core).apply(event, now_ms)
-        self.cycle_due = True
+        if type(event) is not JobsLinedUp:
+            self.cycle_due = True
+            self.lines_in_doubt |= not (type(event) is JobEnded and event.heir)
 
     def cycle_if_due(self, now_ms: int, max_starts: int | None) -> CycleResult | None:
         if not self.cycle_due:
@@ -30,6 +34,7 @@ class SchedulerFeed:
         with metrics.CYCLE_SECONDS.time():
             result = (self.recorder or self._core).cycle(now_ms, max_starts=max_starts)
         self.cycle_due = result.more
+        self.lines_in_doubt |= bool(result.starts or result.evictions or result.reasons)
         for key, value in result.memory.items():
             self._journal.changes.values[ValueKind.MEMORY, key] = value
         return result

@@ -195,6 +195,8 @@ def _changeable_part(reservation: Reservation) -> dict[str, object]:
             or assignment.awaited < len(assignment.leases)
         ):
             row["progress"] = _progress(assignment)
+        elif assignment.behind:
+            row["progress"] = f'{{"behind":{json.dumps(assignment.behind)}}}'
     return row
 
 
@@ -212,6 +214,7 @@ def _progress(assignment: Assignment) -> str:
     ]
     return json.dumps(
         {
+            "behind": assignment.behind,
             "leases": leases,
             "ready": assignment.ready,
             "outcome": assignment.outcome.SerializeToString().hex() if assignment.outcome else None,

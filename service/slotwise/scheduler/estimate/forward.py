@@ -51,7 +51,8 @@ class _Future:
     """A core whose jobs each end after their likely run time, or else at their time limit."""
 
     def __init__(self, snapshot: Snapshot, run_times: RunTimes, now_ms: int) -> None:
-        self._core, self._run_times, self.now_ms = Core.restore(snapshot), run_times, now_ms
+        self._core = Core.restore(replace(snapshot, lined_up=()))
+        self._run_times, self.now_ms = run_times, now_ms
         self._ends: list[tuple[int, str]] = []
         self._victims: dict[str, Job] = {}
         self._endless: set[str] = set()

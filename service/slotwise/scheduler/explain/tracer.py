@@ -22,7 +22,7 @@ _MAX_PLANS = 20
 _MAX_SPARED = 20
 _NOT_SEARCHED = frozenset({
     Reason.BEHIND, Reason.BACKOFF, Reason.NAMESPACE, Reason.QUEUE_STOPPED, Reason.ARRAY_THROTTLE,
-    Reason.AWAITING_EVICTION, Reason.BEGIN_TIME,
+    Reason.AWAITING_EVICTION, Reason.BEGIN_TIME, Reason.LINED_UP,
 })  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from slotwise.scheduler.actions.allocate import Allocator, behind
 from slotwise.scheduler.actions.backfill import UNKNOWN
 from slotwise.scheduler.events import Job
 from slotwise.scheduler.explain.tracer import trace_members
-from slotwise.scheduler.model.decisions import Reason, Why
+from slotwise.scheduler.model.decisions import LINED_UP, Reason, Why
 from slotwise.scheduler.model.trace import Check, MemberTrace
 from slotwise.scheduler.model.views import Explanation, Holder
 from slotwise.scheduler.placement.diagnosis import Obstacle, Prospect
@@ -54,6 +54,8 @@ def explain(
 def why_now(allocator: Allocator, backlog: Backlog, group: Group) -> Why | None:
     """A group's reason to wait, given the bookings of those ahead of it. None if it fits."""
     job, queue = group.head(), group.queue
+    if backlog.is_lined_up(job.id):
+        return LINED_UP
     if job.is_early(allocator.now_ms) or job.id in allocator.pool.earmarks:
         return allocator.why_alone(group)
     if why := backlog.why_stopped(queue):

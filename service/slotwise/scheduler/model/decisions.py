@@ -25,6 +25,7 @@ class Reason(StrEnum):
     QUEUE_STOPPED = "QUEUE_STOPPED"
     ARRAY_THROTTLE = "ARRAY_THROTTLE"
     AWAITING_EVICTION = "AWAITING_EVICTION"
+    LINED_UP = "LINED_UP"
     PLUGIN = "PLUGIN"
     INTERNAL = "INTERNAL"
 
@@ -34,6 +35,11 @@ class Why(NamedTuple):
 
     reason: Reason
     message: str
+
+
+LINED_UP = Why(
+    Reason.LINED_UP, "a busy bot has it, and starts it when the short tasks before it there end"
+)
 
 
 class Allowance(NamedTuple):
@@ -54,7 +60,7 @@ class GroupKey(NamedTuple):
     throttle: int = 0
     job_id: str = ""
     """Set for a job that waits alone: in backoff, or for its victims to exit. Like jobs that wait
-    for one begin time share a group, which has that time here."""
+    for one begin time share a group, which has that time here. So do those that are lined up."""
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
 """All pending jobs, by id and by group."""
 
 import heapq
+from collections.abc import Iterable
 
 from slotwise.scheduler.events import Job, Shape
-from slotwise.scheduler.model.decisions import GroupKey, Reason, Why
+from slotwise.scheduler.model.decisions import LINED_UP, GroupKey, Reason, Why
 from slotwise.scheduler.plugins.plugin_set import PluginSet
 from slotwise.scheduler.pool.pool import Pool
 from slotwise.scheduler.queues.queue import ClusterQueue, Group
@@ -12,10 +13,11 @@ from slotwise.scheduler.queues.waiting import Waiting
 from slotwise.scheduler.request.model import Need
 
 _MAX_NEEDS_CACHED = 4096
+_IN_LINE = "lined up"
 
 
 class Backlog:
-    """All pending jobs. Each is in a group, or alone while it is early or has an earmark."""
+    """All pending jobs. Each is in a group, or alone while early, earmarked or lined up."""
 
     def __init__(self, pool: Pool, plugins: PluginSet) -> None:
         self.jobs: dict[str, Job] = {}
@@ -119,6 +121,20 @@ class Backlog:
         self._leave(self.group_of(job), job)
         self._join(job, job.id)
 
+    def line_up(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            left = self.group_of(job)
+            self._join(job, _IN_LINE)
+            self.alone[job.id].why = LINED_UP
+            self._leave(left, job)
+
+    def is_lined_up(self, job_id: str) -> bool:
+        return job_id in self.alone and self.alone[job_id].key.job_id == _IN_LINE
+
+    def groups_like(self, job: Job) -> tuple[Group | None, Group | None]:
+        """The groups of the jobs like this one that are queued, and that are lined up."""
+        return self.groups.get(_key(job, "")), self.groups.get(_key(job, _IN_LINE))
+
     def bring_back(self, job: Job) -> None:
         self._leave(self.alone.pop(job.id), job)
         self._join(job, "")
@@ -129,7 +145,7 @@ class Backlog:
         if group is None:
             group = self.groups[key] = Group(GroupKey(*key), self.need)
             self._enqueue(group)
-            if alone_as:
+            if alone_as and alone_as != _IN_LINE:
                 self.newly_alone.append(group)
         elif group.is_parked or group.queue.active.groups.get(group):
             self.waiting.touch(group)
@@ -154,6 +170,7 @@ class Backlog:
         while self._backoff_ends:
             end_ms, job_id = self._backoff_ends[0]
             backing_off = job_id in self.alone and job_id not in self._pool.earmarks
+            backing_off = backing_off and not self.is_lined_up(job_id)
             if backing_off and self.jobs[job_id].not_before_ms == end_ms:
                 return end_ms
             heapq.heappop(self._backoff_ends)

@@ -1,6 +1,7 @@
 """A list of pending jobs, oldest first."""
 
 import bisect
+import itertools
 import operator
 
 from slotwise.scheduler.events import Job
@@ -61,6 +62,12 @@ class JobList:
             del jobs[:stop]
             self._first = 0
         return taken
+
+    def oldest(self, count: int) -> list[Job]:
+        self.head()
+        jobs, gone = self._jobs, self._gone
+        present = (jobs[at] for at in range(self._first, len(jobs)) if id(jobs[at]) not in gone)
+        return list(itertools.islice(present, count))
 
     def in_order(self) -> list[Job]:
         """The group's own list, which the caller must not change."""
