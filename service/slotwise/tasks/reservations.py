@@ -1,6 +1,7 @@
 """The reservation that asks a backend to place one try of a task."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from slotwise.common.dimensions import BOT_KEY, LABEL_PREFIX, parse_dimension
 from slotwise.common.ids import INDEX_MASK, reservation_name
@@ -66,25 +67,60 @@ def left_out_part(task: Task, part: Slice) -> Reservation:
     return reservation
 
 
-def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reservation:
+def encode_reservation(row: ToRun, spec: Spec, task_id: str) -> bytes:
+    """The reservation for the row's current try. Two messages, end to end, decode as one."""
     assert row.reservation_id and row.secret and row.queued_at is not None
-    task = spec.task
+    is_element = bool(row.key & INDEX_MASK)
+    common, common_payload = _common_parts(
+        spec.prototype or spec,
+        row.slice_index,
+        row.priority,
+        row.given_queue,
+        row.time_limit_ms,
+        is_element,
+    )
     payload = TaskPayload(
         reservation_id=row.reservation_id,
         task_id=task_id,
-        slice_index=row.slice_index,
-        task_to_run_shard=spec.shard(row.slice_index),
         task_to_run_id=row.to_run_id,
         claim_secret=row.secret,
     )
+    reservation = Reservation(name=reservation_name(row.pool, row.reservation_id))
+    reservation.payload.value = payload.SerializeToString() + common_payload
+    demand, task = reservation.demand, spec.task
+    demand.task_id = task_id
+    set_time(demand.queue_time, row.queued_at)
+    if task.HasField("begin_time"):
+        demand.begin_time.CopyFrom(task.begin_time)
+    if row.backoffs:
+        demand.backoffs = row.backoffs
+    if row.avoid_bots:
+        demand.avoid_bots.extend(row.avoid_bots)
+    if is_element and spec.array:
+        demand.array_id = task.id
+        demand.array_throttle = spec.array.throttle
+    return common + reservation.SerializeToString()
+
+
+@lru_cache(8)
+def _common_parts(
+    spec: Spec,
+    slice_index: int,
+    priority: int,
+    queue: str,
+    moved_limit_ms: int | None,
+    is_element: bool,
+) -> tuple[bytes, bytes]:
+    """The parts of a reservation and of its payload that like tasks, or elements, share."""
+    task = spec.task
+    part = task.slices[slice_index]
+    payload = TaskPayload(slice_index=slice_index, task_to_run_shard=spec.shard(slice_index))
     payload.debug_info.service_version = VERSION
-    name = reservation_name(row.pool, row.reservation_id)
-    reservation = Reservation(name=name, priority=row.priority)
+    reservation = Reservation(priority=priority)
     reservation.payload.type_url = _PAYLOAD_TYPE
-    reservation.payload.value = payload.SerializeToString()
     if part.wait_for_capacity:
         reservation.match_timeout.SetInParent()
-    if limit_ms := allowed_ms(task, row.time_limit_ms):
+    if limit_ms := allowed_ms(task, moved_limit_ms):
         reservation.demand.time_limit.FromMilliseconds(limit_ms)
         longest = limit_ms * 10**6 + task.grace.ToNanoseconds()
         longest += _REPORTING_MARGIN_SECONDS * 10**9
@@ -92,20 +128,10 @@ def new_reservation(row: ToRun, spec: Spec, part: Slice, task_id: str) -> Reserv
 
     demand = reservation.demand
     fill_demand(demand, task, part)
-    if row.key & INDEX_MASK and part.ByteSize() > _LONG_SLICE_BYTES:
+    demand.queue = queue
+    if is_element and part.ByteSize() > _LONG_SLICE_BYTES:
         demand.ClearField("request")
-        demand.left_out_slice = row.slice_index
+        demand.left_out_slice = slice_index
     else:
         _fill_dimensions(reservation, task, part)
-    demand.queue = row.given_queue
-    demand.task_id = task_id
-    demand.backoffs = row.backoffs
-    set_time(demand.queue_time, row.queued_at)
-    if task.HasField("begin_time"):
-        demand.begin_time.CopyFrom(task.begin_time)
-    if row.avoid_bots:
-        demand.avoid_bots.extend(row.avoid_bots)
-    if row.key & INDEX_MASK and spec.array:
-        demand.array_id = task.id
-        demand.array_throttle = spec.array.throttle
-    return reservation
+    return reservation.SerializeToString(), payload.SerializeToString()

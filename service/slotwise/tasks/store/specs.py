@@ -70,6 +70,8 @@ class Spec:
         self.size_bytes = size_bytes
         self.detail = detail
         self._shards = shards
+        self.prototype: Spec | None = None
+        """The options that it has in common with other tasks, if that was noticed at admission."""
 
     @cached_property
     def array(self) -> ArraySpec | None:

@@ -2,12 +2,12 @@
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Hashable, Sequence
+from typing import Final, NamedTuple
 
 from slotwise.common.arrays import ArraySpec, is_slow_to_parse, parse_array
 from slotwise.common.defaults import DEFAULT_GRACE_SECONDS
-from slotwise.common.errors import quoted
+from slotwise.common.errors import InputError, quoted
 from slotwise.common.ids import DEFAULT, format_task_id, parse_task_id
 from slotwise.farmfile.channels import recipient
 from slotwise.server.errors import denied, invalid, not_found, reading
@@ -18,26 +18,69 @@ from slotwise.tasks.files.inputs import check_inputs
 from slotwise.tasks.queries.finder import FEW_KEYS
 from slotwise.tasks.queries.views import View, read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
+from slotwise.tasks.store.specs import Spec
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
 from slotwise.tasks.submit.scratch_rules import check_source
-from slotwise.tasks.submit.validation import MAX_DEPENDENCIES, MAX_TASK_BYTES, check_task
+from slotwise.tasks.submit.validation import (
+    MAX_DEPENDENCIES,
+    MAX_TASK_BYTES,
+    check_command,
+    check_task,
+)
 from slotwise.v1.task_pb2 import Dependency, Task
 
 _QUICK_BYTES = 2**15
 _NOT_ASKED_FOR: Final = ("submit_dir_stamp", "submit_env", "umask")
+_PROTOTYPES_KEPT = 64
+
+
+class _Prototype(NamedTuple):
+    """A task that was admitted, without its command. It holds for as long as its rules do."""
+
+    spec: Spec
+    rules: PoolRules
+    queue: str
+    array: ArraySpec | None
 
 
 class Admission:
     def __init__(self, store: TaskStore, rules: RulesCache) -> None:
         self._store = store
         self._rules = rules
+        self._prototypes: dict[Hashable, _Prototype] = {}
 
     async def admit(self, sent: Task, request_id: str, caller: Caller, user: str = "") -> NewTask:
         """Checks a task and fills it in. `user` is given for a retry, which keeps its owner."""
         encoded = sent.SerializeToString(deterministic=True)
         if len(encoded) > MAX_TASK_BYTES:
             raise invalid("task", f"it is over the limit of {MAX_TASK_BYTES >> 20} MiB")
+        if len(encoded) > _QUICK_BYTES:
+            new, _ = await self._fill_in(encoded, caller, user)
+        else:
+            new = await self._fill_in_from_prototype(encoded, caller, user)
+        task, array = new.task, new.array
+        new.token_id = caller.token_id
+        if task.after:
+            async with turn(caller.name, heavy=len(task.after) > FEW_KEYS):
+                await self._check_dependencies(task, array, caller)
+        if task.inputs:
+            async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
+                await check_inputs(self._store, task.inputs, task.user)
+        if not request_id:
+            return new
+        try:
+            check_text(request_id)
+        except InputError as error:
+            raise invalid("request_id", str(error)) from None
+        new.request_key = digest(f"{caller.name}\0{request_id}".encode())
+        new.fingerprint = _fingerprint(sent, encoded)
+        return new
+
+    async def _fill_in(
+        self, encoded: bytes, caller: Caller, user: str
+    ) -> tuple[NewTask, PoolRules]:
+        """Does all that depends only on the task, the caller and the pool's rules."""
         # A copy, because a part of a message keeps the whole batch in memory.
         task = Task.FromString(encoded)
         if len(encoded) > _QUICK_BYTES or is_slow_to_parse(task.array):
@@ -48,20 +91,31 @@ class Admission:
         task.pool = task.pool or DEFAULT
         rules = await self._rules.of_pool(task.pool)
         await _apply_rules(rules, task, caller, is_retry=bool(user))
-        queue = rules.queue_name(task.namespace, task.queue)
-        if task.after:
-            async with turn(caller.name, heavy=len(task.after) > FEW_KEYS):
-                await self._check_dependencies(task, array, caller)
-        if task.inputs:
-            async with turn(caller.name, heavy=len(task.inputs) > FEW_KEYS):
-                await check_inputs(self._store, task.inputs, task.user)
-        new = NewTask(task, queue=queue, array=array, token_id=caller.token_id)
-        if not request_id:
-            return new
-        with reading("request_id"):
-            check_text(request_id)
-        new.request_key = digest(f"{caller.name}\0{request_id}".encode())
-        new.fingerprint = _fingerprint(sent, encoded)
+        return NewTask(task, queue=rules.queue_name(task.namespace, task.queue), array=array), rules
+
+    async def _fill_in_from_prototype(self, encoded: bytes, caller: Caller, user: str) -> NewTask:
+        """Most tasks differ from a recent one only in their command, and can take its result."""
+        options = Task.FromString(encoded)
+        command = options.command[:]
+        options.ClearField("command")
+        asked = options.SerializeToString(deterministic=True)
+        key = (asked, user, caller.name, caller.role, caller.namespaces)
+        prototype = self._prototypes.get(key)
+        if prototype and prototype.rules is await self._rules.of_pool(options.pool or DEFAULT):
+            check_command(command, bool(options.script))
+            task = Task()
+            task.CopyFrom(prototype.spec.task)
+            task.command.extend(command)
+            return NewTask(
+                task, queue=prototype.queue, array=prototype.array, prototype=prototype.spec
+            )
+
+        new, rules = await self._fill_in(encoded, caller, user)
+        options.CopyFrom(new.task)
+        options.ClearField("command")
+        self._prototypes[key] = _Prototype(Spec(options, len(asked)), rules, new.queue, new.array)
+        if len(self._prototypes) > _PROTOTYPES_KEPT:
+            del self._prototypes[next(iter(self._prototypes))]
         return new
 
     async def _check_dependencies(

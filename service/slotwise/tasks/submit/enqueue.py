@@ -45,6 +45,8 @@ class NewTask:
     """The queue of the farm file that `task.queue` stands for."""
     array: ArraySpec | None = None
     """`task.array`, parsed."""
+    prototype: Spec | None = None
+    """See `Spec.prototype`."""
     token_id: int | None = None
     """The token that submitted it."""
     number: int = 0
@@ -173,6 +175,7 @@ def _add_task(change: Change, new: NewTask, blocked: set[int]) -> dict[str, obje
         set_time(task.begin_time, change.now + seconds_of(task.begin_after))
     stored = task.SerializeToString()
     spec = change.specs[new.number] = Spec(task, len(stored))
+    spec.prototype = new.prototype
 
     row_type = ArrayRow if new.array else ToRun
     row = row_type(

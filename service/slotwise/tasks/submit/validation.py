@@ -55,10 +55,21 @@ _MAX_EXIT_CODE = 255
 MAX_HOOK_LENGTH = 30_000
 
 
+def check_command(command: Sequence[str], has_script: bool) -> None:
+    """Every check that reads the command. The others are skipped if only the command is new."""
+    if not command or not command[0]:
+        raise invalid("task.command", "it must name a program")
+    try:
+        check_text("".join(command), MAX_TASK_BYTES)
+    except InputError as error:
+        raise invalid("task.command", str(error)) from None
+    if has_script and SCRIPT_WORD not in command:
+        raise invalid("task.script", f"the command must have the word {SCRIPT_WORD}, for its path")
+
+
 def check_task(task: Task) -> None:
     """Refuses a task that is not valid, and clears the fields that only the service may set."""
-    if not task.command or not task.command[0]:
-        raise invalid("task.command", "it must name a program")
+    check_command(task.command, bool(task.script))
     # To drop an option of another version would run the task in a way that nobody asked for.
     if unknown := UnknownFieldSet(task):
         raise invalid(
@@ -70,7 +81,7 @@ def check_task(task: Task) -> None:
     for field, value in task.ListFields():
         if field.number in OUTPUT_FIELDS:
             task.ClearField(field.name)  # type: ignore[arg-type]
-        else:
+        elif field.name != "command":
             try:
                 _CHECKS.get(field.name, _any_option)(value)
             except InputError as error:
@@ -86,8 +97,6 @@ def check_task(task: Task) -> None:
         raise invalid("task.notify_on", "it needs a channel to notify")
     if task.singleton and not task.name:
         raise invalid("task.singleton", "it needs a name, by which to find the tasks to wait for")
-    if task.script and SCRIPT_WORD not in task.command:
-        raise invalid("task.script", f"the command must have the word {SCRIPT_WORD}, for its path")
     if task.stdin_file and (task.interactive or task.tty):
         raise invalid("task.stdin_file", "an interactive task reads its client's stdin")
     check_scratch_options(task)
@@ -247,7 +256,6 @@ def _stream_file(file: StreamFile) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
-    "command": lambda command: check_text("".join(command), MAX_TASK_BYTES),
     "env": _environment,
     "env_templates": _templates,
     "cwd": _path,

@@ -4,7 +4,7 @@ import os
 
 from slotwise.common.ids import INDEX_MASK, format_task_id
 from slotwise.pushqueue.items import Kind, cancel_item, dependency_item, enqueue_item
-from slotwise.tasks.reservations import new_reservation
+from slotwise.tasks.reservations import encode_reservation
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import ArraySetting, TaskState, ToRun, seconds_of
 
@@ -63,7 +63,6 @@ def _begins_at(change: Change, row: ToRun) -> float:
 
 def start_try(change: Change, row: ToRun) -> None:
     """Gives the current slice a new TaskToRun and reservation. Its deadline stays."""
-    spec = change.spec(row)
     task_id = format_task_id(row.key)
     random = os.urandom(20).hex()
     _clear_try(row)
@@ -72,9 +71,8 @@ def start_try(change: Change, row: ToRun) -> None:
     plain_id = task_id.replace("[", "_").rstrip("]")
     row.reservation_id = f"{plain_id}-{row.to_run_id}-{random[:8]}"
     row.secret = random[8:]
-    part = spec.task.slices[row.slice_index]
     change.set_state(row, TaskState.PENDING)
-    body = new_reservation(row, spec, part, task_id).SerializeToString()
+    body = encode_reservation(row, change.spec(row), task_id)
     in_array = bool(row.key & INDEX_MASK)
     change.items.append(
         enqueue_item(row.pool, row.key, row.reservation_id, row.priority, in_array, body)
