@@ -5,13 +5,16 @@ import json
 import pytest
 
 from slotwise.backend.invariants import check
+from slotwise.backend.leader import loop
 from slotwise.backend.state.deadlines import Deadlines
 from slotwise.backend.state.ended import MAX_LISTED, EndedIds
 from slotwise.backend.store import archive, changes, reads, retention
 from slotwise.db.bulk import row_parameters
+from slotwise.remoteworkers.bots_pb2 import COMPLETED, Lease
 from tests.backend.harness import Running, reservation
 from tests.support.queueing import rows_read
 from tests.support.sql import AdHocDatabase
+from tests.support.waiting import eventually
 
 FARM = """
 resources: {license: {shared: 1}}
@@ -98,6 +101,41 @@ async def test_statements_planned_on_empty_tables_stay_cheap_on_a_big_backlog(da
     )
     for statement in statements:
         assert 0 < await rows_read(database, *statement) < 20, statement[0]
+
+
+@pytest.mark.parametrize("then", ["time", "create", "question", "failover"])
+async def test_a_settled_end_that_nobody_hears_of_shares_the_next_commit(launch, monkeypatch, then):
+    monkeypatch.setattr(loop, "_PUT_OFF_MS", 1 if then == "time" else 10**9)
+    slow = ("poll_timeout", "session_timeout", "ack_timeout", "sample_interval")
+    backend = await launch(**dict.fromkeys(slow, 1200))
+    bot = await backend.join()
+    await backend.create("r")
+    await bot.take("r")
+    in_memory = await backend.look(lambda state: state.reservations)
+    bot.held.clear()
+    poll = bot.update(Lease(id="r", state=COMPLETED, settled=True), hold=True, timeout=600)
+
+    async def is_stored():
+        return bool(await backend.database.rows("SELECT FROM reservation WHERE id = 'r'"))
+
+    async def is_gone():
+        return not await is_stored()
+
+    await eventually(lambda: not in_memory)
+    if then == "time":
+        await eventually(is_gone)
+    else:
+        assert await is_stored()
+    if then == "create":
+        await backend.create_many([reservation("next")])
+    elif then == "question":
+        await backend.bot_states()
+    elif then == "failover":
+        await backend.restart()
+        assert await is_stored()
+        await bot.complete("r", settled=True)
+    assert await is_gone()
+    poll.cancel()
 
 
 def test_only_ids_that_may_have_ended_are_looked_up():

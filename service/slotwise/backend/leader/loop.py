@@ -32,6 +32,8 @@ _TICK_WEIGHT = 2000
 _LONG_SECONDS = 0.05
 """The most time that a tick spends on questions. The rest wait for the next tick."""
 _PAUSE_SECONDS = 0.003
+_PUT_OFF_MS = 100
+"""How long the ends of settled reservations may wait to share the next commit."""
 MAX_BACKLOG = 100_000
 _SLOW_SNAPSHOT_RESERVATIONS = 200_000
 _LONGEST_SLEEP_MS = 3_600_000
@@ -61,6 +63,7 @@ class Leader:
         self._closed = False
         self._woken = asyncio.Event()
         self._alarm: tuple[int, asyncio.TimerHandle] | None = None
+        self._commit_by_ms: int | None = None
         self._from_bots: list[_Work] = []
         self._from_others: deque[_Work] = deque()
         self._backlog = 0
@@ -140,12 +143,14 @@ class Leader:
         queueing.let_in_parsed(state, _TICK_WEIGHT)
         _review_deadlines(state)
         schedule(state)
-        ended = await self._commit(state)
+        says_nothing = not from_others and all(result is None for result in results)
+        ended = () if says_nothing and self._put_off_commit(state) else await self._commit(state)
 
+        # Bots are answered first, as tasks wait for them.
+        answer_polls(state)
         for work, result in zip(from_bots + from_others, results, strict=True):
             _resolve(work.answer, result)
         self._under_way = []
-        answer_polls(state)
         for watcher in state.end_watchers.take(ended):
             _resolve(watcher, None)
         until = time.monotonic() + _LONG_SECONDS
@@ -168,8 +173,23 @@ class Leader:
         ids = [one for work in taken for one in self.ended_ids.maybe_stored(work.ids)]
         state.reservations.start_tick(await self.reader.ended(ids) if ids else {})
 
+    def _put_off_commit(self, state: PoolState) -> bool:
+        """Leaves settled ends for the next commit, if nobody is to hear of anything just now.
+
+        A bot repeats its completions until a poll is answered, so a failover loses none of them.
+        """
+        changes, answers = state.journal.changes, state.answers
+        if changes.ended or not changes.dropped:
+            return False
+        if answers.bots or answers.replaced or self._questions or any(state.end_watchers):
+            return False
+        if self._commit_by_ms is None:
+            self._commit_by_ms = state.awake_ms + _PUT_OFF_MS
+        return state.awake_ms < self._commit_by_ms
+
     async def _commit(self, state: PoolState) -> Sequence[str]:
-        """Stores the tick's changes, and returns the ids of the reservations that ended."""
+        """Stores the changes so far, and returns the ids of the reservations that ended."""
+        self._commit_by_ms = None
         chunks = await _take_recording(state)
         if not (state.journal.changes or chunks):
             return ()
@@ -195,6 +215,7 @@ class Leader:
             (state.reservations.deadlines.next_ms(), now_ms),
             (state.bots.drain_deadlines.next_ms(), now_ms),
             (state.suspects.deadlines.next_ms(), now_ms),
+            (self._commit_by_ms, awake_ms),
             (state.bots.deadlines.next_ms(), awake_ms),
             (state.reservations.gang_deadlines.next_ms(), awake_ms),
         )

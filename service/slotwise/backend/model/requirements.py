@@ -29,7 +29,9 @@ def label_of(key: str) -> str:
 
 
 def constraints_of(message: Reservation) -> Constraints:
-    return tuple([(label_of(c.key), tuple(c.allowed_values)) for c in message.constraints])
+    if not (constraints := message.constraints):
+        return ()
+    return tuple([(label_of(c.key), tuple(c.allowed_values)) for c in constraints])
 
 
 @functools.lru_cache(maxsize=64)

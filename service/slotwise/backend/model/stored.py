@@ -14,7 +14,9 @@ class _StoredField:
 
     def __set__(self, record: Any, value: object) -> None:
         values = record.__dict__
-        old = values.get(self._name, value)
+        old = values.setdefault(self._name, value)
+        if old is value:
+            return
         values[self._name] = value
         if old != value:
             record.note_change()

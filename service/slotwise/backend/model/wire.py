@@ -29,19 +29,21 @@ def shape_of(
     demand: scheduling_pb2.Demand, constraints: Constraints, host: str, request: str = ""
 ) -> Shape:
     """Returns the scheduler's shape for a demand. Pass `request` if it was split off the demand."""
+    avoid, preferences = demand.avoid_bots, demand.preferences
+    # In the order of `Shape`'s fields, since keywords would double the cost of the cache's key.
     return _shared_shape(
-        request=request or demand.request,
-        min_slots=demand.min_slots,
-        max_slots=demand.max_slots,
-        constraints=constraints,
-        host=host,
-        avoid=tuple(demand.avoid_bots),
-        queue=demand.queue or DEFAULT,
-        namespace=demand.namespace or DEFAULT,
-        user=demand.user,
-        time_limit_ms=milliseconds(demand.time_limit) if demand.HasField("time_limit") else 0,
-        exclusive=demand.exclusive,
-        preferences=tuple(map(_preference, demand.preferences)),
+        request or demand.request,
+        demand.min_slots,
+        demand.max_slots,
+        constraints,
+        host,
+        tuple(avoid) if avoid else (),
+        demand.queue or DEFAULT,
+        demand.namespace or DEFAULT,
+        demand.user,
+        milliseconds(demand.time_limit) if demand.HasField("time_limit") else 0,
+        demand.exclusive,
+        tuple(map(_preference, preferences)) if preferences else (),
     )
 
 
