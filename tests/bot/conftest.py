@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slotwise.bot.running import runner
+from slotwise.bot.running import plans
 from tests.bot.support import open_host
 
 
@@ -17,7 +17,7 @@ async def host(tmp_path):
 @pytest.fixture
 def impatient(monkeypatch):
     """What a command leaves running is ended sooner than usual."""
-    monkeypatch.setattr(runner, "_STRAGGLER_SECONDS", 0.25)
+    monkeypatch.setattr(plans, "_STRAGGLER_SECONDS", 0.25)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from slotwise.bot.attempt import StopRequest
 from slotwise.bot.keeper_control import supply
-from slotwise.bot.running import runner
+from slotwise.bot.running import plans
 from slotwise.v1.task_pb2 import Attempt
 from tests.bot.support import (
     is_running,
@@ -164,7 +164,7 @@ async def test_what_is_ended_after_the_command_is_named(host, impatient, tmp_pat
 
 
 async def test_a_stop_does_not_wait_for_what_the_command_left(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "_STRAGGLER_SECONDS", 600)
+    monkeypatch.setattr(plans, "_STRAGGLER_SECONDS", 600)
     attempt, done = host.start(sh(LEAVES_SLEEP), cwd=str(tmp_path))
     (pid,) = await eventually(lambda: numbers_in(tmp_path / "pids"))
     await eventually(lambda: not is_running(pid))

@@ -23,7 +23,7 @@ from tests.support.waiting import eventually
 SHOW_CORES = "import os; print(*sorted(os.sched_getaffinity(0)))"
 
 
-async def said(host, script, **options):
+async def said(host, script, /, **options):
     return (await host.run(sh(script), **options)).stdout.decode().strip()
 
 
@@ -82,6 +82,44 @@ async def test_the_temporary_folder_is_private_and_goes_with_the_attempt(host, t
     assert (tmp_path / "kept").exists()
     assert await said(host, "echo $TMPDIR") != folder
     assert await said(host, "echo $TMPDIR", env={"TMPDIR": "/mine"}) == "/mine"
+
+
+async def test_no_command_finds_a_trace_of_the_last_in_its_temporary_folder(tmp_path):
+    look = 'echo "$TMPDIR" $(stat -c %a "$TMPDIR") $(ls -A "$TMPDIR")'
+    folders = []
+    async with open_host(tmp_path / "work") as host:
+        for use, options in (
+            ("true", {}),
+            ("true", {"user": "another"}),
+            ("true", {"user": "another", "script": "echo"}),
+            ('chmod 777 "$TMPDIR"', {}),
+            ('rmdir "$TMPDIR"; ln -s . "$TMPDIR"', {}),
+            ('cd "$TMPDIR"; touch -r . ../$$; touch a; touch -r ../$$ .; rm ../$$', {}),
+            ("true", {}),
+        ):
+            folder, mode, *names = (await said(host, f"{look}; {use}", **options)).split()
+            assert (mode, names) == ("700", [".slotwise-script"] if "script" in options else [])
+            assert not any(map(os.path.exists, folders))
+            folders.append(folder)
+        # The last was not touched, so its keeper still has it.
+        Path(folder, "planted").touch()
+        folder, *rest = (await said(host, look)).split()
+        assert rest == ["700"]
+    assert not os.path.exists(folder)
+
+
+async def test_attempts_of_one_task_each_get_their_own_variables(host):
+    script = "echo $SLOTWISE_TASK_ID $SLOTWISE_ARRAY_INDEX $SLOTWISE_SLOTS $NAMED"
+    named = {"env_templates": {"NAMED": {"text": "n%I"}}}
+    for task_id, slots, options, expected in (
+        ("7[1]", 1, {}, "7[1] 1 1"),
+        ("7[2]", 1, {}, "7[2] 2 1"),
+        ("7[3]", 2, {}, "7[3] 3 2"),
+        ("8[1]", 2, named, "8[1] 1 2 n1"),
+        ("8[2]", 2, named, "8[2] 2 2 n2"),
+    ):
+        seen = await said(host, script, task_id=task_id, placement=placed(slots), **options)
+        assert seen == expected
 
 
 async def test_the_temporary_folder_goes_even_if_the_keeper_is_killed(host, tmp_path):

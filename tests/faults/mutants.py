@@ -54,7 +54,7 @@ MUTANTS = {
     # A result that the bot has not delivered dies with it.
     "outbox": Mutant(
         "workers/slotwise/bot/keeper/files/custody.py",
-        {'not self._path or "ended" not in self._record:': "True:"},
+        {"self._request is None or self._ended is None:": "True:"},
         "--tasks 500 --faults 8 --gap 3 --only kill-bot-with-results",
         "promise 5",
     ),

@@ -55,8 +55,9 @@ class Custodian:
         if self._timer:
             self._timer.cancel()
         self._attempt.output.on_position = None
-        self._keeper.tell(wire.ForgetRecord())
+        self._keeper.tell_later(wire.ForgetRecord())
         if self._may_have_files or self._attempt.output.has_file:
+            self._keeper.flush()
             custody.remove_entry(self._path)
         if not self._is_retired:
             self._keepers.release(self._keeper)

@@ -123,7 +123,7 @@ class WorkDir:
     def close(self) -> None:
         os.close(self._lock)
 
-    def scratch_path(self, task_id: str, attempt: int, folder: Path | None) -> str:
+    def scratch_path(self, task_id: str, attempt: int, folder: str) -> str:
         name = task_id.replace("[", "_").rstrip("]").replace("/", "")
         return f"{folder or self._scratch}/{name}-{attempt}-{os.urandom(4).hex()}"
 

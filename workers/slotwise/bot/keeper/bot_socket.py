@@ -4,7 +4,6 @@ import _socket
 import os
 import select
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 
 from slotwise.bot.keeper import wire
@@ -52,11 +51,13 @@ class BotSocket:
             raise BotGoneError
         self._received += data
 
-    def messages(self) -> Iterator[wire.Message]:
-        """Yields the messages that have arrived, each after the custody has seen it."""
-        for message in wire.unframe(self._received):
+    def next_message(self) -> wire.Message | None:
+        """Returns a message that has arrived, if there is one, after the custody has seen it."""
+        if not self._received:
+            return None
+        if (message := wire.unframe(self._received)) is not None:
             self._custody.note(message)
-            yield message
+        return message
 
     def take_tether(self) -> Tether | None:
         """Returns what came with the last message. A keeper with no descriptor free loses it."""
@@ -67,7 +68,7 @@ class BotSocket:
         with suppress(BotGoneError, BlockingIOError):
             while True:
                 self.receive_some()
-        for _ in self.messages():
+        while self.next_message() is not None:
             pass
 
     def wait_for_message(self) -> wire.Message:
@@ -75,7 +76,7 @@ class BotSocket:
             self.send_some()
             if self.unsent:
                 select.select([], [SOCKET_FD], [])
-        while (message := next(self.messages(), None)) is None:
+        while (message := self.next_message()) is None:
             select.select([SOCKET_FD], [], [])
             self.receive_some()
         return message

@@ -3,9 +3,8 @@
 import os
 import pwd
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from slotwise.bot.keeper import wire
@@ -13,6 +12,7 @@ from slotwise.bot.keeper.errors import StartError
 from slotwise.common.errors import quoted
 
 _CACHE_SECONDS = 60
+_AS_ITSELF = nullcontext()
 
 
 class Identity(NamedTuple):
@@ -47,19 +47,32 @@ def _look_up(name: str, _period: float) -> Identity:
     return Identity(name, entry.pw_uid, entry.pw_gid, os.getgrouplist(name, entry.pw_gid), env)
 
 
-@contextmanager
-def acting_as(identity: Identity | None) -> Iterator[None]:
+def acting_as(identity: Identity | None) -> AbstractContextManager[None]:
     """Takes on a user's ids. Root stays as the saved id, which `exec` overwrites in a child."""
-    if identity is None:
-        yield
-        return
-    gids, groups = os.getresgid(), os.getgroups()
-    try:
-        os.setgroups(identity.groups)
-        os.setresgid(identity.gid, identity.gid, identity.gid)
-        os.setresuid(identity.uid, identity.uid, 0)
-        yield
-    finally:
+    return _Acting(identity) if identity else _AS_ITSELF
+
+
+class _Acting:
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._own_gids, self._own_groups = _own_groups()
+
+    def __enter__(self) -> None:
+        _, uid, gid, groups, _ = self._identity
+        try:
+            os.setgroups(groups)
+            os.setresgid(gid, gid, gid)
+            os.setresuid(uid, uid, 0)
+        except OSError:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
         os.setresuid(0, 0, 0)
-        os.setresgid(*gids)
-        os.setgroups(groups)
+        os.setresgid(*self._own_gids)
+        os.setgroups(self._own_groups)
+
+
+@cache
+def _own_groups() -> tuple[tuple[int, int, int], list[int]]:
+    return os.getresgid(), os.getgroups()

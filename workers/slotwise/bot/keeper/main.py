@@ -1,12 +1,13 @@
 """A keeper's main loop: it serves one request after another, until the bot is gone."""
 
+import marshal
 import os
 import resource
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.bot_socket import BotGoneError, BotSocket
@@ -17,6 +18,7 @@ from slotwise.bot.keeper.errors import StartError
 from slotwise.bot.keeper.files.custody import Custody
 from slotwise.bot.keeper.files.directory import CommandDirectory
 from slotwise.bot.keeper.files.streams import OutputStreams
+from slotwise.bot.keeper.files.temporary import TemporaryFolder
 from slotwise.bot.keeper.hooks import epilogue_limits, epilogue_process, first_command
 from slotwise.bot.keeper.identity import Identity, acting_as, find_identity
 from slotwise.bot.keeper.marks import set_mark
@@ -26,6 +28,9 @@ from slotwise.bot.keeper.relays.tethered import Tethered
 from slotwise.bot.keeper.task_view import view_task
 from slotwise.bot.keeper.tree import PR_SET_CHILD_SUBREAPER, ProcessTree, prctl
 from slotwise.bot.keeper.world import CommandWorld
+
+if TYPE_CHECKING:
+    from slotwise.v1.task_pb2 import Task
 
 
 class Keeper:
@@ -38,6 +43,9 @@ class Keeper:
         set_mark(settings.mark)
         _limit_open_files(settings.max_open_files)
         self._child_exits = _notice_child_exits()
+        self._temporary = TemporaryFolder(settings.tls_ca)
+        self._in_memory = [path for path, access in settings.sandbox if access == wire.TEMPORARY]
+        self._viewed: tuple[bytes, Task] | None = None
         self._user: wire.User = None
         self._identity: Identity | None = None
         """The user of the last command, or of the last file that was read."""
@@ -51,15 +59,19 @@ class Keeper:
             self._socket.queue(wire.Ready(str(error)))
             self._socket.send_some()
             return
+        self._trusted_settings = self._settings._replace(command_env=self._settings.trusted_env)
         self._socket.queue(wire.Ready())
         try:
             while True:
                 match request := self._socket.wait_for_message():
                     case wire.RunCommand():
-                        if "command" in request.task:
+                        task = self._view(request.task)
+                        if task.command:
                             self._custody.begin(request)
-                        ended = self._run(request)
-                        self._socket.queue(ended._replace(left_in_memory=self._holds_data()))
+                        ended = self._run(request, task)
+                        if self._in_memory and self._holds_data():
+                            ended = ended._replace(left_in_memory=True)
+                        self._socket.queue(ended)
                         self._let_client_go()
                     case wire.StartProcess(command=[]) if tether := self._socket.take_tether():
                         self._client = tether, request
@@ -71,8 +83,15 @@ class Keeper:
                     case wire.ReadFile():
                         self._socket.queue(self._read(request))
         except BotGoneError:
+            self._temporary.remove()
             self._socket.read_last_messages()
             self._custody.write_before_exit()
+
+    def _view(self, fields: bytes) -> "Task":
+        """The last view is kept, as an array's elements all have the same fields."""
+        if not self._viewed or self._viewed[0] != fields:
+            self._viewed = fields, view_task(marshal.loads(fields), self._settings.task_defaults)
+        return self._viewed[1]
 
     def _let_client_go(self) -> None:
         if self._client:
@@ -90,36 +109,31 @@ class Keeper:
 
     def _holds_data(self) -> bool:
         """Whether there is any in its sandbox's temporary folders."""
-        for path, access in self._settings.sandbox:
-            if access == wire.TEMPORARY:
-                with suppress(OSError):
-                    if (space := os.statvfs(path)).f_bfree < space.f_blocks:
-                        return True
+        for path in self._in_memory:
+            try:
+                space = os.statvfs(path)
+            except OSError:
+                continue
+            if space.f_bfree < space.f_blocks:
+                return True
         return False
 
-    def _run(self, request: wire.RunCommand) -> wire.CommandEnded:
+    def _run(self, request: wire.RunCommand, task: "Task") -> wire.CommandEnded:
         """Prepares the files, has a driver start the command, follows it, and collects."""
-        task = view_task(request.task, self._settings.task_defaults)
-        directory, streams = (
-            CommandDirectory(request, task),
-            OutputStreams(request.stream_paths, task),
-        )
-        settings = self._settings
-        if request.is_trusted:
-            settings = settings._replace(command_env=settings.trusted_env)
-        world = CommandWorld(request, task, settings)
+        directory = CommandDirectory(request, task)
+        streams = OutputStreams(request.stream_paths, task)
+        settings = self._trusted_settings if request.is_trusted else self._settings
         driver = choose_driver(task, settings)
-
-        def spawn(process: ProcessSpec) -> int:
-            with world.spawning():
-                return driver.spawn(process)
-
+        world = CommandWorld(request, task, settings, driver)
+        spawn = world.spawn
         try:
             identity = find_identity(request.user, may_be_root=request.may_be_root)
             self._user, self._identity = request.user, identity
-            world.enter(identity)
+            tmp_dir = self._temporary.open(request, task.user, identity)
+            world.enter()
             cwd = directory.enter(identity)
-            env = world.environment(identity, in_scratch=directory.is_scratch) | {"PWD": cwd}
+            env = world.environment(identity, tmp_dir, in_scratch=directory.is_scratch)
+            env["PWD"] = cwd
             process = ProcessSpec(first_command(task, env), env, identity, streams.open(identity))
             tethered = Tethered(spawn, process)
             if self._client:
@@ -130,6 +144,7 @@ class Keeper:
             driver.close()
             streams.close()
             world.leave()
+            self._temporary.remove()
             if isinstance(error, OSError):
                 error = StartError(f"cannot set the command up: {error}", wire.SETUP_FAILED)
             return wire.CommandEnded(
@@ -178,6 +193,7 @@ class Keeper:
         ):
             ended = ended._replace(ending=wire.OUT_OF_MEMORY)
         world.leave()
+        self._temporary.close()
         if task.collect:
             # Few tasks need this module, and it would add megabytes to every keeper.
             from slotwise.bot.keeper.files.collect import add_collected

@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from slotwise.bot.keeper import wire
@@ -102,6 +101,8 @@ class CommandMonitor:
         for descriptor in readable:
             if descriptor in self._pipes:
                 self._forward(descriptor)
+        if self._child_exits in readable:
+            os.read(self._child_exits, _MAX_SIGNALS_READ)
         # Without a subreaper, the rest of the group ends unannounced.
         if self._child_exits in readable or self._tree.exit_code is not None:
             self._reap()
@@ -115,8 +116,6 @@ class CommandMonitor:
             socket.send_some()
 
     def _reap(self) -> None:
-        with suppress(BlockingIOError):
-            os.read(self._child_exits, _MAX_SIGNALS_READ)
         was_running = self._tree.exit_code is None
         self._tree.reap()
         if was_running and self._tree.exit_code is not None and not self._terminated:
@@ -129,7 +128,7 @@ class CommandMonitor:
             self._terminate_at = min(self._terminate_at, self.clock.now() + delay_seconds)
 
     def _obey(self) -> None:
-        for message in self._socket.messages():
+        while (message := self._socket.next_message()) is not None:
             match message:
                 case wire.StopCommand():
                     self._end(wire.STOPPED, message.max_grace_seconds, evicts=message.is_eviction)

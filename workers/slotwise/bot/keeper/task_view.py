@@ -21,6 +21,11 @@ class _MessageView:
         return name in self._fields
 
     def __getattr__(self, name: str) -> Any:
+        """Reads a field the first time. From then on it is an ordinary attribute."""
+        setattr(self, name, value := self._read(name))
+        return value
+
+    def _read(self, name: str) -> Any:
         default = self._defaults[name]
         # Only a field that holds messages has a default that is not empty.
         if not default:

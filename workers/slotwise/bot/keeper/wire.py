@@ -1,7 +1,6 @@
-"""The messages between the bot and a keeper. Each travels as its class's name and named fields."""
+"""The messages between the bot and a keeper. Each travels as its class's name and its fields."""
 
 import marshal
-from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args
 
 SOCKET_FD = 3
@@ -64,8 +63,8 @@ class Ready(NamedTuple):
 class RunCommand(NamedTuple):
     """The bot asks for an attempt's command to be run. `CommandEnded` answers it."""
 
-    task: dict[str, Any]
-    """The task's options, for `view_task`. The other fields are what only the bot can work out.
+    task: bytes
+    """The task's marshalled options. The other fields are what only the bot can work out.
 
     It has no command on a host that only stands by, where the keeper serves relays until stopped.
     """
@@ -227,13 +226,15 @@ _CLASSES = {one.__name__: one for one in get_args(Message)}
 
 
 def frame(message: Message) -> bytes:
-    data = marshal.dumps({type(message).__name__: message._asdict()})
+    data = marshal.dumps((type(message).__name__, tuple(message)))
     return len(data).to_bytes(4, "little") + data
 
 
-def unframe(buffer: bytearray) -> Iterator[Message]:
-    """Removes each whole message from the front of the buffer."""
-    while len(buffer) >= 4 and len(buffer) >= (end := 4 + int.from_bytes(buffer[:4], "little")):
-        name, fields = marshal.loads(buffer[4:end]).popitem()
-        del buffer[:end]
-        yield _CLASSES[name](**fields)
+def unframe(buffer: bytearray) -> Message | None:
+    """Removes the first message from the buffer, if the whole of it is there."""
+    if len(buffer) < 4 or len(buffer) < (end := 4 + int.from_bytes(buffer[:4], "little")):
+        return None
+    name, fields = marshal.loads(buffer[4:end])
+    del buffer[:end]
+    message: Message = tuple.__new__(_CLASSES[name], fields)
+    return message

@@ -27,11 +27,14 @@ class KeeperHandle(asyncio.Protocol):
         self.sandbox = sandbox
         self.alive = True
         self.is_reusable = True
+        self.tmp_dir = ""
+        """Its last command's temporary folder, which it may be keeping for the next."""
         self._fate = "was killed"
         self._suspensions = 0
         self._may_pause = True
         self._transport: asyncio.Transport
         self._received = bytearray()
+        self._held = b""
         self._reply: asyncio.Future[Any] | None = None
         self._use: asyncio.Future[wire.CommandUse] | None = None
         self._running: tuple[OutputQueue, str] | None = None
@@ -69,11 +72,21 @@ class KeeperHandle(asyncio.Protocol):
         return self._reply
 
     def tell(self, message: wire.FromBot) -> None:
-        if self.alive:
-            self._transport.write(wire.frame(message))
+        self.tell_later(message)
+        self.flush()
+
+    def tell_later(self, message: wire.FromBot) -> None:
+        """Holds the message until the next, or until `flush`, so that the keeper wakes once."""
+        self._held += wire.frame(message)
+
+    def flush(self) -> None:
+        if self._held and self.alive:
+            self._transport.write(self._held)
+        self._held = b""
 
     def offer(self, tether: socket.socket, request: wire.WithTether) -> bool:
         """Sends the request with the tether, and closes that. Returns False if it must wait."""
+        self.flush()
         # A descriptor can't go through the transport, nor ahead of what that still holds.
         if not self.alive or self.has_unsent:
             return False
@@ -94,6 +107,7 @@ class KeeperHandle(asyncio.Protocol):
         return self._use
 
     def close(self) -> None:
+        self.flush()
         self.alive = False
         self._transport.abort()
 
@@ -132,7 +146,7 @@ class KeeperHandle(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        for message in wire.unframe(self._received):
+        while (message := wire.unframe(self._received)) is not None:
             if isinstance(message, wire.CommandUse):
                 if self._use and not self._use.done():
                     self._use.set_result(message)

@@ -11,6 +11,7 @@ import structlog
 
 import slotwise
 from slotwise.bot.keeper import wire
+from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper.marks import signal_marked
 from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.retries import Backoff
@@ -19,6 +20,8 @@ log = structlog.get_logger()
 
 _KILL_AGAIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.5
+# The time that an idle keeper is left asleep, in case a command for it comes.
+_FLUSH_SECONDS = 0.01
 _MAX_IDLE_IN_OTHER_SANDBOXES = 32
 
 # With no `site`, a keeper starts in half the time, and nothing in the environment can steer it.
@@ -35,6 +38,7 @@ class KeeperSupply:
         self._started = 0
         self._all: set[KeeperHandle] = set()
         self._idle: list[KeeperHandle] = []
+        self._flusher: asyncio.TimerHandle | None = None
         self._checker = asyncio.create_task(self._check_keepers_forever())
 
     async def acquire(self, sandbox: wire.Sandbox = ()) -> KeeperHandle:
@@ -63,8 +67,15 @@ class KeeperSupply:
     def release(self, keeper: KeeperHandle) -> None:
         if keeper.is_reusable:
             self._idle.append(keeper)
+            if not self._flusher:
+                self._flusher = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
         else:
             self._end(keeper)
+
+    def _flush(self) -> None:
+        self._flusher = None
+        for keeper in self._idle:
+            keeper.flush()
 
     async def try_starting(self, sandbox: wire.Sandbox) -> None:
         """Raises `OSError` if no keeper can start in such a sandbox."""
@@ -92,13 +103,15 @@ class KeeperSupply:
         return keeper
 
     async def retire(self, keeper: KeeperHandle) -> None:
-        """Returns once the keeper and all that it started are gone."""
+        """Returns once the keeper, all that it started and its temporary folder are gone."""
         self._all.discard(keeper)
         keeper.close()
         os.kill(keeper.pid, signal.SIGKILL)
         await kill_all(range(keeper.mark, keeper.mark + 1))
         while not os.waitpid(keeper.pid, os.WNOHANG)[0]:
             await asyncio.sleep(_KILL_AGAIN_SECONDS)
+        if keeper.tmp_dir:
+            await asyncio.to_thread(remove_tree, keeper.tmp_dir)
 
     def close(self) -> None:
         """Ends all keepers. Busy ones first write their results to the outbox."""
@@ -119,6 +132,8 @@ class KeeperSupply:
             os.kill(keeper.pid, signal.SIGKILL)
         for keeper in idle:
             os.waitpid(keeper.pid, 0)
+            if keeper.tmp_dir:
+                remove_tree(keeper.tmp_dir)
 
     async def _check_keepers_forever(self) -> None:
         while True:

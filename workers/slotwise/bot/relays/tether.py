@@ -21,7 +21,7 @@ class Tether:
 
     async def receive(self) -> wire.Message | None:
         """Returns the keeper's next message, or None once it has let go."""
-        while (message := next(wire.unframe(self._received), None)) is None:
+        while (message := wire.unframe(self._received)) is None:
             try:
                 data, numbers, _, _ = socket.recv_fds(self._socket, 2**16, _MAX_DESCRIPTORS)
             except BlockingIOError:

@@ -5,7 +5,6 @@ import pwd
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import structlog
 
@@ -30,16 +29,16 @@ class HostAccount:
     user: wire.User = None
     env: dict[str, str] = field(default_factory=dict)
     sandbox: wire.Sandbox = ()
-    scratch: Path | None = None
+    scratch: str = ""
     """The folder for their scratch directories, if the sandbox hides the usual one."""
 
     def tmp_dir(self, usual: str) -> str:
         """Returns where a `TMPDIR` goes. A sandbox's /tmp won't do, as it is in memory."""
-        return f"{SHORT_SCRATCH}/{os.path.basename(usual)}" if self.scratch else usual
+        return f"{SHORT_SCRATCH}/{usual.rpartition('/')[2]}" if self.scratch else usual
 
     def on_host(self, tmp_dir: str) -> str:
         """Returns the bot's own path to such a folder."""
-        return f"{self.scratch}/{os.path.basename(tmp_dir)}" if self.scratch else tmp_dir
+        return f"{self.scratch}/{tmp_dir.rpartition('/')[2]}" if self.scratch else tmp_dir
 
 
 class HostAccounts:
@@ -127,7 +126,7 @@ class HostAccounts:
         env = {"HOME": str(home)}
         if not self._plan:
             return HostAccount(user, env)
-        return HostAccount(user, env, self._plan.with_folders(home, scratch), scratch)
+        return HostAccount(user, env, self._plan.with_folders(home, scratch), str(scratch))
 
     def _reserve_ids(self) -> None:
         ids = usable_range(self._settings.account_ids)

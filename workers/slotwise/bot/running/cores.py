@@ -2,17 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
 
 from slotwise.bot.attempt import ClaimedAttempt
-
-
-class Binding(NamedTuple):
-    cores: tuple[int, ...] = ()
-    """Empty for a task that may run on any."""
-    notices: tuple[str, ...] = ()
 
 
 class CoreBook:
@@ -22,21 +13,23 @@ class CoreBook:
         own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         self._bound = Counter(dict.fromkeys(sorted(own), 0))
 
-    @contextmanager
-    def binding(self, attempt: ClaimedAttempt) -> Iterator[Binding]:
-        """Lends the least used cores. The scheduler counts only slots, so too few may be free."""
-        wanted = _cores_wanted(attempt)
-        cores = tuple(sorted(self._bound, key=self._bound.__getitem__)[:wanted]) if wanted else ()
+    def lend(self, wanted: int) -> tuple[tuple[int, ...], list[str]]:
+        """Returns the least used cores, and a notice if too few were free.
+
+        That can happen because the scheduler counts only slots.
+        """
+        cores = tuple(sorted(self._bound, key=self._bound.__getitem__)[:wanted])
         own = sum(not self._bound[core] for core in cores)
         notice = f"it asked for {wanted:,} cores of its own, and its bot had {own:,} free"
         self._bound.update(cores)
-        try:
-            yield Binding(cores, (notice,) if own < wanted else ())
-        finally:
-            self._bound.subtract(cores)
+        return cores, [notice] if own < wanted else []
+
+    def take_back(self, cores: tuple[int, ...]) -> None:
+        for core in cores:
+            self._bound[core] -= 1
 
 
-def _cores_wanted(attempt: ClaimedAttempt) -> int:
+def cores_wanted(attempt: ClaimedAttempt) -> int:
     slices = attempt.task.slices
     request = slices[attempt.slice_index].request if attempt.slice_index < len(slices) else ""
     if "affinity" not in request.lower():

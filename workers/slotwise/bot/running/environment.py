@@ -14,6 +14,7 @@ from slotwise.common.command_tokens import command_token
 from slotwise.common.ids import parse_task_id
 from slotwise.common.scripts import SCRIPT_VARIABLE
 from slotwise.common.variables import CHOOSING
+from slotwise.v1.task_pb2 import Task
 
 _CREDENTIALS = frozenset({"PGPASSWORD", "PGPASSFILE", "CREDENTIALS_DIRECTORY"})
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -59,36 +60,48 @@ def _is_passed(name: str, globs: tuple[str, ...]) -> bool:
     return False
 
 
-def task_environment(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[str, str]:
-    """What goes on top of the inherited environment. Later entries win."""
-    placement, templates = attempt.placement, attempt.task.env_templates
-    slots = facts.slots
-    return {
-        "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
-        "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
-        **launcher_variables(attempt),
-        **{name: value for name, value in attempt.task.env.items() if name not in templates},
-        **{name: facts.variable(one) for name, one in templates.items() if not one.as_file},
-        **placement.annotations,
-        "SLOTWISE_TASK_ID": attempt.task_id,
-        "SLOTWISE_ATTEMPT": str(attempt.number),
-        "SLOTWISE_ARRAY_INDEX": facts.index,
-        "SLOTWISE_SLOTS": str(sum(slots.values())),
-        "SLOTWISE_RANK": str(placement.rank),
-        "SLOTWISE_HOSTS": ",".join(slots),
-        "SLOTWISE_HOST_SLOTS": ",".join(map(str, slots.values())),
-        **gpu_variables(placement),
-    }
+class CommandVariables:
+    """What goes on top of the inherited environment, for one task with one placement."""
+
+    def __init__(self, attempt: ClaimedAttempt, bot_name: str) -> None:
+        placement, templates = attempt.placement, attempt.task.env_templates
+        slots = AttemptFacts(attempt, bot_name).slots
+        self._of_task = {
+            "OMP_NUM_THREADS": str(attempt.reserved("slots") or 1),
+            **launcher_variables(attempt),
+            **{name: value for name, value in attempt.task.env.items() if name not in templates},
+        }
+        self._of_placement = {
+            **placement.annotations,
+            "SLOTWISE_SLOTS": str(sum(slots.values())),
+            "SLOTWISE_RANK": str(placement.rank),
+            "SLOTWISE_HOSTS": ",".join(slots),
+            "SLOTWISE_HOST_SLOTS": ",".join(map(str, slots.values())),
+            **gpu_variables(placement),
+        }
+
+    def of(self, attempt: ClaimedAttempt, templated: dict[str, str]) -> dict[str, str]:
+        """Returns one attempt's variables. Later entries win."""
+        return {
+            "SLOTWISE_TOKEN": command_token(parse_task_id(attempt.task_id), attempt.token),
+            **self._of_task,
+            **templated,
+            **self._of_placement,
+            "SLOTWISE_TASK_ID": attempt.task_id,
+            "SLOTWISE_ATTEMPT": str(attempt.number),
+            "SLOTWISE_ARRAY_INDEX": attempt.task_id.partition("[")[2].removesuffix("]"),
+        }
 
 
-def task_files(attempt: ClaimedAttempt, facts: AttemptFacts) -> tuple[TemporaryFile, ...]:
-    """The task's script, and its variables that are files. A dot keeps each from `rm $TMPDIR/*`."""
-    task = attempt.task
-    files: list[TemporaryFile] = [
+def script_files(task: Task) -> tuple[TemporaryFile, ...]:
+    """The task's script, if it has one. The dot keeps it from `rm $TMPDIR/*`."""
+    return ((".slotwise-script", task.script, 0o700, (SCRIPT_VARIABLE,)),) if task.script else ()
+
+
+def variable_files(task: Task, facts: AttemptFacts) -> tuple[TemporaryFile, ...]:
+    """The task's variables that are files."""
+    return tuple(
         (f".slotwise-variable-{number}", facts.variable(template) + "\n", 0o600, (name,))
         for number, (name, template) in enumerate(task.env_templates.items())
         if template.as_file
-    ]
-    if task.script:
-        files.append((".slotwise-script", task.script, 0o700, (SCRIPT_VARIABLE,)))
-    return tuple(files)
+    )

@@ -3,6 +3,8 @@
 import os
 import signal
 
+from google.protobuf.duration_pb2 import Duration
+
 from slotwise.bot.attempt import ClaimedAttempt
 from slotwise.bot.keeper import wire
 from slotwise.common.errors import quoted
@@ -45,20 +47,25 @@ def result_of(
         )
     if ended.errors:
         result.message = "; ".join(filter(None, (result.message, *ended.errors)))
-    result.notices.extend(ended.notices)
-    if keeps_files(result):
+    if ended.notices:
+        result.notices.extend(ended.notices)
+    if ended.collect_notices and keeps_files(result):
         result.notices.extend(ended.collect_notices)
     if ended.run_seconds is not None:
-        result.run_time.FromNanoseconds(round(ended.run_seconds * 1e9))
+        _set_seconds(result.run_time, ended.run_seconds)
     if ended.exit_code is not None:
         result.exit_code = ended.exit_code
         result.peak_memory_bytes = ended.peak_memory_bytes
-        result.cpu_time.FromNanoseconds(round(ended.cpu_seconds * 1e9))
+        _set_seconds(result.cpu_time, ended.cpu_seconds)
     if ended.used_scratch:
         result.scratch_dir = request.scratch_dir
     if ended.left_scratch:
         result.notices.extend(_left_in_scratch(attempt, request))
     return result
+
+
+def _set_seconds(duration: Duration, seconds: float) -> None:
+    duration.seconds, duration.nanos = divmod(round(seconds * 1e9), 10**9)
 
 
 def keeps_files(result: Attempt) -> bool:

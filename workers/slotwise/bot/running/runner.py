@@ -1,7 +1,7 @@
 """The runner of real commands: it fetches inputs, hands over to a keeper, and stores results."""
 
 import asyncio
-import os
+import socket
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,34 +9,25 @@ from typing import Any
 from slotwise.bot.attempt import ClaimedAttempt, StopRequest
 from slotwise.bot.files.custodian import Custodian
 from slotwise.bot.files.layout import LayoutError
-from slotwise.bot.files.outbox import ticket_of
 from slotwise.bot.files.task_caches import CacheLoan, loan_for
 from slotwise.bot.files.transfers import FileTransfers, TransferError
 from slotwise.bot.files.workdir import WorkDir
 from slotwise.bot.keeper import wire
-from slotwise.bot.keeper.errors import MAX_PATH_SHOWN
 from slotwise.bot.keeper.files.custody import remove_entry
 from slotwise.bot.keeper.files.removal import remove_tree
 from slotwise.bot.keeper_control.handle import KeeperDiedError, KeeperHandle
 from slotwise.bot.keeper_control.supply import KeeperSupply
-from slotwise.bot.keeper_control.task_fields import task_fields
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.running.accounts import HostAccounts
 from slotwise.bot.running.cores import CoreBook
 from slotwise.bot.running.descriptors import DescriptorBudget
-from slotwise.bot.running.environment import task_environment, task_files
-from slotwise.bot.running.launchers import launcher_files
+from slotwise.bot.running.plans import CommandPlan, Planner
 from slotwise.bot.running.results import keeps_checkpoint, keeps_files, result_of
 from slotwise.bot.running.shortage import ShortageGuard
-from slotwise.bot.running.templates import AttemptFacts
 from slotwise.bot.running.temporary import TemporaryFolders
-from slotwise.bot.settings import SUBMITTER, BotSettings
-from slotwise.common.errors import quoted
-from slotwise.common.scratch import has_own_files
-from slotwise.v1.task_pb2 import Attempt, Task
+from slotwise.bot.settings import BotSettings
+from slotwise.v1.task_pb2 import Attempt
 
-# What a command leaves behind may be about to finish, like the `tee` of `cmd > >(tee log)`.
-_STRAGGLER_SECONDS = 10.0
 _CLIENT_SECONDS = 60.0
 
 
@@ -55,11 +46,10 @@ class CommandRunner:
         self.work_dir = work_dir
         self._bot_name = settings.name
         self.accounts = accounts
-        self._may_be_root = settings.user != SUBMITTER
+        self._planner = Planner(settings, accounts, work_dir, temporary, guard)
         self._keepers = keepers
         self._transfers = transfers
         self._descriptors = descriptors
-        self._temporary = temporary
         self._guard = guard
         self._cores = CoreBook()
 
@@ -85,39 +75,41 @@ class CommandRunner:
             self.accounts.admit(attempt.task.user)
         except OSError as error:
             return _setup_failure(error)
-        request = self._request(attempt)
-        has_files, loan = has_own_files(attempt.task), loan_for(attempt.task, request.user)
+        plan, request = self._planner.prepare(attempt)
+        loan = loan_for(attempt.task, request.user) if plan.has_files else None
         is_lent = False
         try:
-            if has_files:
+            if loan:
                 with self.work_dir.staging(request.scratch_dir) as folder:
                     await self._transfers.fetch_inputs(attempt, folder)
                     if is_lent := not attempt.stop:
                         self.work_dir.caches.lend(loan, folder)
-            keeper = await self._keepers.acquire(self.accounts.of(attempt.task.user).sandbox)
-            await self._pass_client_on(keeper, attempt)
+            keeper = await self._keepers.acquire(plan.account.sandbox)
+            if attempt.client_input and not attempt.stop:
+                await self._pass_client_on(keeper, *attempt.client_input)
         except (OSError, TransferError) as error:
             result = _setup_failure(error)
         except LayoutError as error:
             result = Attempt(state=Attempt.FAILED, message=str(error))
         else:
             if not attempt.stop:
-                return await self._run_with(keeper, attempt, request, loan)
+                return await self._run_with(keeper, attempt, plan, request, loan)
             self._keepers.release(keeper)
-        if is_lent:
+        if loan and is_lent:
             await self.work_dir.caches.take_back(loan, request.scratch_dir)
-        if has_files:
+        if plan.has_files:
             await asyncio.to_thread(remove_tree, request.scratch_dir)
         return attempt.stop.result() if attempt.stop else result
 
-    async def _pass_client_on(self, keeper: KeeperHandle, attempt: ClaimedAttempt) -> None:
+    async def _pass_client_on(
+        self, keeper: KeeperHandle, tether: socket.socket, request: wire.StartProcess
+    ) -> None:
         """Gives the keeper an interactive command's relay, just ahead of the command itself."""
-        if attempt.client_input and not attempt.stop:
-            with suppress(OSError):
-                if keeper.offer(*attempt.client_input):
-                    return
-            await self._keepers.retire(keeper)
-            raise OSError("the process that was to watch the command does not answer")
+        with suppress(OSError):
+            if keeper.offer(tether, request):
+                return
+        await self._keepers.retire(keeper)
+        raise OSError("the process that was to watch the command does not answer")
 
     async def trouble(self) -> str | None:
         self._keepers.end_idle()
@@ -133,37 +125,46 @@ class CommandRunner:
         self,
         keeper: KeeperHandle,
         attempt: ClaimedAttempt,
+        plan: CommandPlan,
         request: wire.RunCommand,
-        loan: CacheLoan,
+        loan: CacheLoan | None,
     ) -> Attempt:
         custodian = Custodian(attempt, request.outbox_path, keeper, self._keepers)
+        keeper.tmp_dir = plan.account.on_host(request.tmp_dir)
+        notices: list[str] = []
+        if plan.cores_wanted:
+            cores, notices = self._cores.lend(plan.cores_wanted)
+            request = request._replace(cores=cores)
         attempt.on_stop, attempt.processes = custodian.stop_command, keeper
+        self._guard.watch(attempt, keeper)
         try:
-            with self._cores.binding(attempt) as binding, self._guard.watching(attempt, keeper):
-                bound = request._replace(cores=binding.cores)
-                ended = await keeper.run(bound, attempt.output, attempt.early_messages)
+            ended = await keeper.run(request, attempt.output, attempt.early_messages)
         except KeeperDiedError as error:
             await custodian.retire_keeper()
-            tmp_dir = self.accounts.of(attempt.task.user).on_host(request.tmp_dir)
-            await asyncio.to_thread(remove_tree, tmp_dir)
-            await self.work_dir.caches.take_back(loan, request.scratch_dir)
+            if loan:
+                await self.work_dir.caches.take_back(loan, request.scratch_dir)
             self.work_dir.keep(request.scratch_dir)
             return (attempt.stop or StopRequest(Attempt.BOT_DIED, str(error))).result()
         finally:
             attempt.on_stop = attempt.processes = None
+            self._guard.forget(attempt)
+            self._cores.take_back(request.cores)
         attempt.command_ended = True
         custodian.write_down_soon()
         result = result_of(attempt, request, ended)
-        result.notices.extend([*self._hidden_paths(attempt.task, request), *binding.notices])
+        if plan.account.sandbox:
+            notices = self._planner.hidden_paths(attempt, plan, request) + notices
+        if notices:
+            result.notices.extend(notices)
         await self._store_files(attempt, keeper, request.user, ended, result)
-        await self._leave_scratch(request, ended, loan)
-        result.notices.extend(loan.notices)
+        await self._leave_scratch(request, ended, loan, result)
         if ended.ending == wire.SETUP_FAILED:
             await custodian.retire_keeper()
         return result
 
     async def _finish_recovered(self, attempt: ClaimedAttempt, record: dict[str, Any]) -> Attempt:
-        request = self._request(attempt)._replace(scratch_dir=record["scratch_dir"])
+        plan, request = self._planner.prepare(attempt)
+        request = request._replace(scratch_dir=record["scratch_dir"])
         attempt.on_close.append(partial(remove_entry, request.outbox_path))
         ended = wire.CommandEnded(**record["ended"])
         attempt.stop = StopRequest(Attempt.BOT_DIED, f"bot {self._bot_name} died, and restarted")
@@ -173,11 +174,10 @@ class CommandRunner:
             attempt.stop = StopRequest(reason.state, reason.message, eviction)
         result = result_of(attempt, request, ended)
         if ended.collected or ended.checkpoint or ended.checkpoint_error:
-            sandbox = self.accounts.of(attempt.task.user).sandbox
-            keeper = await self._keepers.acquire_patiently(sandbox)
+            keeper = await self._keepers.acquire_patiently(plan.account.sandbox)
             await self._store_files(attempt, keeper, request.user, ended, result)
             self._keepers.release(keeper)
-        await self._leave_scratch(request, ended, loan_for(attempt.task, request.user))
+        await self._leave_scratch(request, ended, loan_for(attempt.task, request.user), result)
         return result
 
     async def _store_files(
@@ -200,73 +200,19 @@ class CommandRunner:
             await self._transfers.store_collected(attempt, keeper, user, ended, result)
 
     async def _leave_scratch(
-        self, request: wire.RunCommand, ended: wire.CommandEnded, loan: CacheLoan
+        self,
+        request: wire.RunCommand,
+        ended: wire.CommandEnded,
+        loan: CacheLoan | None,
+        result: Attempt,
     ) -> None:
         """Comes after the files are stored, since a task may collect from a cache."""
-        await self.work_dir.caches.take_back(loan, request.scratch_dir)
+        if loan:
+            await self.work_dir.caches.take_back(loan, request.scratch_dir)
+            result.notices.extend(loan.notices)
         if ended.left_scratch:
             self.work_dir.keep(request.scratch_dir)
-
-    def _hidden_paths(self, task: Task, request: wire.RunCommand) -> list[str]:
-        """Returns a notice for each path that is not, in the sandbox, what the submitter meant."""
-        named = [task.cwd, *request.stream_paths.values()]
-        notices = [
-            f"the task's sandbox hides the host's {quoted(path, MAX_PATH_SHOWN)}"
-            for path in dict.fromkeys(named)
-            if self.accounts.hides(path, task.user)
-        ]
-        if not (task.cwd or has_own_files(task)) and self.accounts.hides(
-            task.submit_dir, task.user
-        ):
-            folder = quoted(task.submit_dir, MAX_PATH_SHOWN)
-            notices.append(f"it ran in a scratch directory, as its sandbox hides {folder}")
-        return notices
-
-    def _request(self, attempt: ClaimedAttempt) -> wire.RunCommand:
-        task = attempt.task
-        account = self.accounts.of(task.user)
-        scratch_dir = self.work_dir.scratch_path(attempt.task_id, attempt.number, account.scratch)
-        needs_scratch = has_own_files(task) or self.accounts.hides(task.submit_dir, task.user)
-        facts = AttemptFacts(attempt, self._bot_name)
-        cwd = facts.fill(task.cwd) if task.make_cwd else task.cwd
-        fields = task_fields(task)
-        if attempt.stands_by:
-            fields = {
-                name: fields[name] for name in fields.keys() - {"command", "collect", "checkpoint"}
-            }
-        return wire.RunCommand(
-            task=fields,
-            env=account.env | task_environment(attempt, facts),
-            user=account.user,
-            may_be_root=self._may_be_root,
-            is_trusted=self.accounts.trusts(task.user),
-            cwd=cwd or ("" if needs_scratch else task.submit_dir),
-            makes_cwd=task.make_cwd and bool(task.cwd),
-            scratch_dir=scratch_dir,
-            stream_paths=_stream_paths(attempt, facts),
-            straggler_seconds=_STRAGGLER_SECONDS,
-            claimed_at=attempt.claimed_at,
-            outbox_path=self.work_dir.outbox.entry_path(attempt),
-            ticket=ticket_of(attempt),
-            tmp_dir=account.tmp_dir(self._temporary.new_path()),
-            tmp_files=launcher_files(attempt) + task_files(attempt, facts),
-            oom_score=self._guard.oom_score(attempt),
-        )
 
 
 def _setup_failure(error: Exception) -> Attempt:
     return Attempt(state=Attempt.SETUP_FAILED, message=f"the bot cannot set up: {error}")
-
-
-def _stream_paths(attempt: ClaimedAttempt, facts: AttemptFacts) -> dict[int, str]:
-    task, rank = attempt.task, attempt.placement.rank
-    has_stdin = task.stdin_file and not attempt.stands_by
-    paths = {wire.STDIN: facts.fill(task.stdin_file)} if has_stdin else {}
-    for stream, file in ((wire.STDOUT, task.stdout_file), (wire.STDERR, task.stderr_file)):
-        if file.path and not attempt.stands_by:
-            path = facts.fill(file.path)
-            # On a shared disk, a rank that starts late would erase what the others wrote.
-            if rank and not file.append and os.path.dirname(path) != "/dev":
-                path = f"{path}.{rank}"
-            paths[stream] = path
-    return paths

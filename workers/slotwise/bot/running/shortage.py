@@ -5,8 +5,7 @@ Kubernetes it kills the whole container. So the bot acts shortly before the kern
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -65,14 +64,12 @@ class ShortageGuard:
         share = _reserved_bytes(attempt) / self._total_bytes
         return max(1, round(_MAX_OOM_SCORE * (1 - share)))
 
-    @contextmanager
-    def watching(self, attempt: ClaimedAttempt, keeper: KeeperHandle) -> Iterator[None]:
+    def watch(self, attempt: ClaimedAttempt, keeper: KeeperHandle) -> None:
         self._running[attempt] = keeper
         self._has_work.set()
-        try:
-            yield
-        finally:
-            del self._running[attempt]
+
+    def forget(self, attempt: ClaimedAttempt) -> None:
+        del self._running[attempt]
 
     async def watch_forever(self) -> None:
         while True:

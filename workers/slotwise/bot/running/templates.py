@@ -16,14 +16,14 @@ class AttemptFacts:
 
     def __init__(self, attempt: ClaimedAttempt, bot_name: str) -> None:
         task, hosts = attempt.task, attempt.placement.allocation.hosts
-        number, _, self.index = attempt.task_id.removesuffix("]").partition("[")
+        number, _, index = attempt.task_id.removesuffix("]").partition("[")
         self.slots = {host.host: host.resources.get("slots", 0) for host in hosts} or {bot_name: 1}
         """The slots on each host, in rank order."""
         self._hosts = list(self.slots)
         self._rank = attempt.placement.rank if hosts else 0
         self._facts: dict[str, object] = {
             "number": number,
-            "index": self.index or 0,
+            "index": index or 0,
             "attempt": attempt.number,
             "restarts": attempt.number - 1,
             "name": task.name,

@@ -14,7 +14,7 @@ class TemporaryFolders:
     """They are in the host's temporary folder, whose path is short enough to hold sockets."""
 
     def __init__(self, marks: range) -> None:
-        self._parent = _parent()
+        self._parent = str(_parent())
         # The marks are this bot's alone, and the same after a restart.
         self._prefix = f"slotwise-{marks.start // len(marks):x}-"
 
@@ -23,7 +23,7 @@ class TemporaryFolders:
 
     async def remove_leftovers(self) -> None:
         """Removes those of an earlier bot that was killed along with its keepers."""
-        for path in self._parent.glob(f"{self._prefix}*"):
+        for path in Path(self._parent).glob(f"{self._prefix}*"):
             await asyncio.to_thread(remove_tree, str(path))
 
 

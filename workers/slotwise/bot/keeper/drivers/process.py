@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import nullcontext
 
 from slotwise.bot.keeper.drivers.cgroup import MemoryCgroup
 from slotwise.bot.keeper.drivers.diagnosis import why_not_run
@@ -23,12 +22,11 @@ class ProcessDriver:
         self._cgroup: MemoryCgroup | None = None
 
     def spawn(self, process: ProcessSpec) -> int:
-        if self._mem_limit_bytes and self._parent_cgroup and not self._cgroup:
-            self._cgroup = MemoryCgroup(self._parent_cgroup, self._mem_limit_bytes)
-        with (
-            self._cgroup.inherited() if self._cgroup else nullcontext(),
-            acting_as(process.identity),
-        ):
+        if not (self._mem_limit_bytes and self._parent_cgroup):
+            with acting_as(process.identity):
+                return _spawn(process)
+        self._cgroup = self._cgroup or MemoryCgroup(self._parent_cgroup, self._mem_limit_bytes)
+        with self._cgroup.inherited(), acting_as(process.identity):
             return _spawn(process)
 
     def start_failure(self) -> str:

@@ -27,24 +27,32 @@ class Custody:
         self.outbox: int | None = None
         """A descriptor of the outbox, to which no path leads in a sandbox."""
         self._has_lock = False
-        self._record: dict[str, Any] = {}
+        self._request: wire.RunCommand | None
+        self._ended: wire.CommandEnded | None
+        self._writes: deque[wire.OutputWritten] = deque()
+        """The command's output, from the first write that the bot holds only in memory."""
         self._forget()
 
     def begin(self, request: wire.RunCommand) -> None:
         self._forget()
-        folder, self._path = os.path.split(request.outbox_path)
-        self._record = {"ticket": request.ticket, "scratch_dir": request.scratch_dir}
+        self._request = request
         if not self._has_lock:
             # The next bot waits for this lock, so it reads the outbox only after this keeper exits.
             with suppress(OSError):
                 if self.outbox is None:
-                    self.outbox = os.open(folder, os.O_RDONLY)
+                    self.outbox = os.open(os.path.dirname(request.outbox_path), os.O_RDONLY)
                 fcntl.flock(self.outbox, fcntl.LOCK_SH)
                 self._has_lock = True
 
     def note(self, message: wire.Message) -> None:
         """Updates the copy from a message between the bot and the keeper, in either direction."""
         match message:
+            case wire.CommandEnded():
+                self._ended = message
+            case wire.ForgetRecord():
+                if self._written_name:
+                    remove_entry(self._written_name, self.outbox)
+                self._forget()
             case wire.OutputWritten():
                 self._writes.append(message)
             case wire.OutputMoved(position=position):
@@ -54,15 +62,9 @@ class Custody:
                     self._dropped_writes += 1
             case wire.StopCommand():
                 self._record["stop"] = message.result
-            case wire.CommandEnded():
-                self._record["ended"] = message._asdict()
             case wire.WriteRecord():
                 with suppress(OSError):
                     self._write()
-            case wire.ForgetRecord():
-                if self._has_written:
-                    remove_entry(self._path, self.outbox)
-                self._forget()
 
     def write_before_exit(self) -> None:
         """Writes the record. It is the last copy, so this waits for room if the disk is full."""
@@ -75,30 +77,34 @@ class Custody:
             time.sleep(_RETRY_SECONDS)
 
     def _forget(self) -> None:
-        self._path = ""
-        self._record = {}
-        self._writes: deque[wire.OutputWritten] = deque()
-        """The command's output, from the first write that the bot holds only in memory."""
+        self._request = self._ended = None
+        self._record: dict[str, Any] = {}
+        self._writes.clear()
         self._dropped_writes = 0
-        self._has_written = False
+        self._written_name = ""
 
     def _write(self) -> None:
-        if self.outbox is None or not self._path or "ended" not in self._record:
+        if self.outbox is None or self._request is None or self._ended is None:
             return
         # Few keepers need this module, and loading it would slow the start of all.
         import json
 
-        self._has_written = True
-        writes = [one._asdict() for one in self._writes]
-        record = self._record | {"format": RECORD_FORMAT, "writes": writes}
+        name = self._written_name = os.path.basename(self._request.outbox_path)
+        record = self._record | {
+            "format": RECORD_FORMAT,
+            "ticket": self._request.ticket,
+            "scratch_dir": self._request.scratch_dir,
+            "ended": self._ended._asdict(),
+            "writes": [one._asdict() for one in self._writes],
+        }
         with suppress(FileNotFoundError):
-            _flush(self._path + OUTPUT, self.outbox)
-        unfinished = self._path + UNFINISHED_RECORD
+            _flush(name + OUTPUT, self.outbox)
+        unfinished = name + UNFINISHED_RECORD
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         with open(os.open(unfinished, flags, 0o600, dir_fd=self.outbox), "w") as file:
             file.write(json.dumps(record, default=bytes.hex))
         _flush(unfinished, self.outbox)
-        os.replace(unfinished, self._path + RECORD, src_dir_fd=self.outbox, dst_dir_fd=self.outbox)
+        os.replace(unfinished, name + RECORD, src_dir_fd=self.outbox, dst_dir_fd=self.outbox)
         os.fsync(self.outbox)
 
 

@@ -8,6 +8,10 @@ def remove_tree(path: str) -> None:
     with suppress(OSError):
         os.rmdir(path)
         return
+    if os.path.islink(path):
+        with suppress(OSError):
+            os.unlink(path)
+        return
     # Most folders are empty, and this module would add to the size of every keeper.
     import shutil
 

@@ -53,8 +53,10 @@ class OutputStreams:
 
     def close(self) -> None:
         for descriptor in (*self.pipes, *self._commands_ends, *self._files.values()):
-            with suppress(OSError):
+            try:
                 os.close(descriptor)
+            except OSError:
+                continue
 
     def _open_input(self, path: str) -> int:
         try:
