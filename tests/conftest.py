@@ -6,6 +6,7 @@ pytest_plugins = ["tests.support.databases", "tests.support.farm", "tests.suppor
 # These start first, so that no process is left to run one alone at the end.
 _LONGEST = (
     "interop/test_pythons.py",
+    "interop/test_fault_suite.py",
     "interop/test_installing.py",
     "interop/test_lsf_tools.py",
     "interop/test_real_log.py",

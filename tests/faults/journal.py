@@ -1,5 +1,7 @@
 """One file that the commands and the faults append to, so its lines are in the order of events."""
 
+import math
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -16,6 +18,9 @@ class Run:
     first: int
     last: int
     finished: bool = False
+    started_by: float = math.inf
+    """The first time of day that was written after its start."""
+    signs_while_suspended: int = 0
 
     @property
     def host(self):
@@ -28,23 +33,53 @@ class Journal:
         path.touch()
 
     def note(self, text):
+        self._append(f"note {text}")
+
+    def note_suspended(self, task_id, attempt):
+        self._append(f"suspended {task_id} {attempt}")
+
+    def note_resuming(self, task_id, attempt):
+        self._append(f"resuming {task_id} {attempt}")
+
+    def note_time(self):
+        """Commands write no times, since that would cost each a process."""
+        with self.path.open("ab", buffering=0) as file:
+            # Read after the line is begun, the time is later than all that comes before it.
+            file.write(b"clock\n")
+            file.write(b"time %.3f\n" % time.time())
+
+    def _append(self, line):
         with self.path.open("a") as file:
-            file.write(f"note {text}\n")
+            file.write(f"{line}\n")
 
     def read(self):
         """The runs, and the numbers of the lines that each note is on."""
-        runs, latest, notes = [], {}, defaultdict(list)
+        runs, latest, notes, suspended = [], {}, defaultdict(list), set()
+        timed = before_clock = 0
         for number, line in enumerate(self.path.read_text().splitlines()):
             event, *words = line.split()
             key = tuple(words[:4])
-            if event == "note":
-                notes[" ".join(words)].append(number)
-            elif event == "start":
-                task_id, attempt, rank, _, hosts, slots = words
-                share = int(slots.split(",")[int(rank)])
-                run = Run(task_id, int(attempt), int(rank), hosts.split(","), share, number, number)
-                runs.append(run)
-                latest[key] = run
-            else:
-                latest[key].last, latest[key].finished = number, event == "end"
+            match event:
+                case "start":
+                    task_id, attempt, rank, _, hosts, slots = words
+                    share = int(slots.split(",")[int(rank)])
+                    place = (int(rank), hosts.split(","), share)
+                    latest[key] = Run(task_id, int(attempt), *place, number, number)
+                    runs.append(latest[key])
+                case "alive" | "end":
+                    run = latest[key]
+                    run.last, run.finished = number, event == "end"
+                    run.signs_while_suspended += key[:2] in suspended
+                case "clock":
+                    before_clock = len(runs)
+                case "time":
+                    for run in runs[timed:before_clock]:
+                        run.started_by = float(words[0])
+                    timed = before_clock
+                case "suspended":
+                    suspended.add(key)
+                case "resuming":
+                    suspended.remove(key)
+                case _:
+                    notes[" ".join(words)].append(number)
         return runs, notes

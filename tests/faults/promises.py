@@ -1,14 +1,15 @@
-"""The five promises, checked against what the commands themselves wrote down."""
+"""The promises, checked against what the commands themselves wrote down."""
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from slotwise.v1.task_pb2 import Attempt, Task
 from tests.faults import workload
-from tests.faults.faults import SESSION_SECONDS
 
 _EXITED = (Attempt.SUCCEEDED, Attempt.FAILED)
-_SLOWEST_START_SECONDS = 8
+_SPEND_NO_RETRY = (Attempt.EVICTED, Attempt.SETUP_FAILED)
 
 
 @dataclass
@@ -21,9 +22,21 @@ class Evidence:
     cancel_replies: dict
     first_seen_ended: dict
     bot_outages: dict
+    """For each bot, the times from a fault that may lose it until its next session."""
     outputs: dict
     """By id and attempt."""
     slots: int
+    wrong_files: dict = field(default_factory=dict)
+    """By id and attempt, the names of the files that are missing or differ. Most have none."""
+    relays: list = field(default_factory=list)
+
+    @cached_property
+    def _started_by(self):
+        times = {}
+        for run in self.runs:
+            key = (run.task_id, run.attempt)
+            times[key] = max(run.started_by, times.get(key, 0))
+        return times
 
     def attempt(self, run):
         attempts = self.tasks[run.task_id].attempts if run.task_id in self.tasks else ()
@@ -32,18 +45,26 @@ class Evidence:
     def was_cancelled(self, task_id):
         return task_id.partition("[")[0] in self.cancel_replies
 
-    def lost_a_bot(self, attempt):
-        """Whether a fault took away one of its bots while it ran, or just before."""
-        start, end = (one.ToNanoseconds() / 1e9 for one in (attempt.start_time, attempt.end_time))
+    def lost_a_bot(self, task_id, attempt):
+        """Whether a fault took away one of its bots, after it was leased and before it ended."""
+        started_by = self._started_by.get((task_id, attempt.number))
+        end = _seconds(attempt.end_time)
         if attempt.HasField("run_time"):
-            # Its end is then given as its claim plus that length, and a command starts later
-            # than its claim.
-            end += _SLOWEST_START_SECONDS
+            # The farm then gives its claim plus that length, though the bot may have heard of the
+            # claim any time later. The bot had heard by the time that the command started.
+            end = (started_by or math.inf) + _seconds(attempt.run_time)
+        # A claim can commit long after its bot died, and so can the last claim of a gang.
+        is_plain = started_by and len(attempt.allocation.hosts) == 1
+        start = _seconds(attempt.start_time if is_plain else attempt.queue_time)
         return any(
-            began <= end and start <= ended + SESSION_SECONDS
+            began <= end and start <= ended
             for share in attempt.allocation.hosts
             for began, ended in self.bot_outages.get(share.host, ())
         )
+
+
+def _seconds(time):
+    return time.ToNanoseconds() / 1e9
 
 
 def _story(task):
@@ -72,7 +93,7 @@ def nothing_is_lost(evidence):
 
 
 def _ended_rightly(evidence, task, order):
-    spent = [attempt for attempt in task.attempts if attempt.state != Attempt.EVICTED]
+    spent = [attempt for attempt in task.attempts if attempt.state not in _SPEND_NO_RETRY]
     if len(spent) > order.retries + 1 or any(one.state == Attempt.SUCCEEDED for one in spent[:-1]):
         return False
     if task.state == Task.CANCELLED:
@@ -138,7 +159,9 @@ def nothing_is_over_committed(evidence):
 def servers_cost_no_command(evidence):
     for task in evidence.tasks.values():
         for attempt in task.attempts:
-            if attempt.state in _EXITED or evidence.lost_a_bot(attempt):
+            if attempt.state in _EXITED or evidence.lost_a_bot(task.id, attempt):
+                continue
+            if attempt.state == Attempt.SETUP_FAILED and "No space left" in attempt.message:
                 continue
             if attempt.state != Attempt.CANCELLED or not evidence.was_cancelled(task.id):
                 yield (
@@ -162,7 +185,7 @@ def _wrong_output(evidence, task_id, number):
 
 
 def no_result_is_lost(evidence):
-    """Whatever became of its bot, a command that reached its end has its exit code and output."""
+    """Whatever became of its bot, a command that reached its end has its whole result."""
     for run in evidence.runs:
         order, attempt = evidence.orders.get(run.task_id), evidence.attempt(run)
         # The ranks of one attempt have a single exit code between them.
@@ -173,6 +196,28 @@ def no_result_is_lost(evidence):
             yield f"attempt {run.attempt} ran to its end, and has no exit code: {story}"
         elif (run.task_id, run.attempt) in evidence.outputs:
             yield from _wrong_output(evidence, run.task_id, run.attempt)
+        # A command that is stopped between its last line and its exit collects nothing.
+        has_exited = attempt.state in _EXITED or "came later" in attempt.message
+        if has_exited and (names := evidence.wrong_files.get((run.task_id, run.attempt))):
+            yield f"attempt {run.attempt} of {run.task_id} has wrong or missing files: {names}"
+
+
+def suspended_commands_stand_still(evidence):
+    for run in evidence.runs:
+        # A write that was under way when the signal came still ends.
+        if run.signs_while_suspended > 1:
+            signs = f"{run.signs_while_suspended} signs of life"
+            yield f"attempt {run.attempt} of {run.task_id} gave {signs} while it was suspended"
+
+
+def relays_tell_the_truth(evidence):
+    for relay in evidence.relays:
+        sizes = f"{len(relay.arrived)} B of {len(relay.wanted)}"
+        has_failed = relay.error or relay.exit_code
+        if not relay.wanted.startswith(relay.arrived):
+            yield f"a relay to {relay.task_id} brought wrong bytes, {sizes}"
+        elif not has_failed and not relay.is_whole:
+            yield f"a relay to {relay.task_id} ended with {relay.exit_code} after {sizes}"
 
 
 PROMISES = {
@@ -181,4 +226,6 @@ PROMISES = {
     "promise 3": nothing_is_over_committed,
     "promise 4": servers_cost_no_command,
     "promise 5": no_result_is_lost,
+    "suspension": suspended_commands_stand_still,
+    "relays": relays_tell_the_truth,
 }

@@ -1,136 +1,252 @@
 """One run of the fault suite: load and faults, then healing, draining and the checks."""
 
-import json
+import pickle
 import shutil
 import signal
+import subprocess
+import tempfile
 import threading
 import time
-from collections import Counter
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
 from random import Random
-from subprocess import TimeoutExpired
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.client import Client, task_filter
+from slotwise.client import Client
+from slotwise.local.postgres_programs import find_programs
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, GetPoolUsageRequest
-from slotwise.v1.task_pb2 import Attempt, Task
-from tests.faults import faults, promises
+from tests.faults import faults, injector, promises
+from tests.faults.gathering import gather, logged_errors
 from tests.faults.journal import Journal
-from tests.faults.rig import running_rig
+from tests.faults.report import Report, figures_of
+from tests.faults.rig import PATIENCE_SECONDS, running_rig
+from tests.faults.visits import Visitor
 from tests.faults.workload import FARM_FILE, Workload, plan_rounds
 
 _SLOTS = 12
-_STUCK_SECONDS = 90
+_STUCK_SECONDS = 120
 """A healed farm whose backlog stands still for this long has failed to drain."""
 _SLOW_COMMAND_SECONDS = 1800
-_MAX_AUDIT_REST_SECONDS = 10
-_EXAMPLES = 5
+_MAX_AUDIT_REST_SECONDS = 45
+_CANCELLERS = 4
+_CLOCK_SECONDS = 0.25
+_PROGRESS_SECONDS = 20
+_LONG_RUN_FAULTS = 100
+_MUST_HAPPEN = (
+    "cancelled while pending",
+    "outputs compared",
+    "attempts whose files were compared",
+    "suspensions confirmed",
+    "relays that were whole",
+)
+"""A long run in which one of these figures is zero has proved nothing about it."""
 
 
-@dataclass
-class Report:
-    figures: dict = field(default_factory=dict)
-    violations: dict = field(default_factory=dict)
-    """What breaks each check. Empty for one that holds."""
+@dataclass(frozen=True)
+class Options:
+    tasks: int
+    fault_count: int
+    seed: int
+    gap_seconds: float
+    kinds: list
+    session_seconds: int = 12
+    recording: bool = True
+    minio: str | None = None
+    """The program for an object store."""
+    keep: Path | None = None
+    """A folder for the logs, journal and recording. A broken run keeps them in any case."""
 
-    @property
-    def failures(self):
-        return {name: found for name, found in self.violations.items() if found}
-
-    def __str__(self):
-        lines = [f"{name}: {_spelled(value)}" for name, value in self.figures.items()]
-        for name, found in self.violations.items():
-            lines.append(f"{name}: BROKEN, {len(found):,} times" if found else f"{name}: holds")
-            lines += [f"    {one}" for one in found[:_EXAMPLES]]
-        return "\n".join(lines)
-
-
-def _spelled(value):
-    if isinstance(value, dict):
-        return ", ".join(f"{name} {_spelled(one)}" for name, one in sorted(value.items()))
-    return f"{value:,}" if isinstance(value, int) else value
+    def settings(self):
+        return {
+            "SLOTWISE_SESSION_TIMEOUT": f"{self.session_seconds}s",
+            "SLOTWISE_ACK_TIMEOUT": f"{self.session_seconds}s",
+            "SLOTWISE_LEADER_TIMEOUT": f"{faults.LEADER_SECONDS}s",
+            "SLOTWISE_QUEUE_LEASE": "3s",
+            "SLOTWISE_SWEEP_INTERVAL": "2s",
+            "SLOTWISE_RECORDING": str(self.recording),
+        }
 
 
-def run_suite(
-    *,
-    tasks,
-    fault_count,
-    seed,
-    gap_seconds,
-    kinds=faults.KINDS,
-    say=print,
-    keep=None,
-    recording=True,
-):
-    """`keep` is a folder for the logs, the journal and the recording."""
-    plan = faults.plan_faults(Random(seed), fault_count, gap_seconds, kinds)
-    seconds = max(fault.end_seconds for fault in plan)
-    rounds = plan_rounds(Random(seed), tasks, seconds)
-    sizes = {"apis": faults.APIS, "backends": faults.BACKENDS, "workers": faults.WORKERS}
-    settings = faults.SETTINGS | {"SLOTWISE_RECORDING": str(recording)}
+def run_suite(options, say=print):
+    needs = {kind.needs for kind in options.kinds}
     with (
-        running_rig(**sizes, bots=faults.BOTS, slots=_SLOTS, settings=settings) as rig,
+        running_rig(
+            apis=injector.APIS,
+            backends=injector.BACKENDS,
+            workers=injector.WORKERS,
+            bots=injector.BOTS,
+            slots=_SLOTS,
+            settings=options.settings(),
+            minio=options.minio,
+            replica="replica" in needs,
+            fillable="disks" in needs,
+        ) as rig,
         Client(rig.server, rig.farm.admin_token, retry_seconds=_SLOW_COMMAND_SECONDS) as client,
     ):
+        return _Suite(rig, client, options, say).run()
+
+
+class _Suite:
+    def __init__(self, rig, client, options, say):
+        self._rig, self._farm, self._client, self._options = rig, rig.farm, client, options
+        timing = (options.gap_seconds, options.session_seconds)
+        plan = injector.plan_faults(
+            Random(options.seed), options.fault_count, *timing, options.kinds
+        )
+        self._planned_seconds = seconds = max(fault.end_seconds for fault in plan)
+        rounds = plan_rounds(Random(options.seed), options.tasks, seconds, options.session_seconds)
+        self._began = time.monotonic()
+        self._say = lambda text: say(f"{time.monotonic() - self._began:6.1f} s  {text}")
+        self._journal = Journal(rig.farm.folder / "journal.txt")
+        self._workload = Workload(client, self._journal, rounds)
+        self._visitor = Visitor(rig, self._journal, self._workload.to_visit)
+        self._injector = injector.Injector(rig, self._journal, plan, self._say)
+        self._has_healed, self._has_drained = threading.Event(), threading.Event()
+        self._report, self._evidence = Report(), None
+
+    def run(self):
+        is_whole = False
         try:
-            return _run(rig, client, plan, rounds, say, recording)
+            self._report.check("the run itself", self._run)
+            is_whole = not self._report.failures
         finally:
-            if keep:
-                for path in (*rig.farm.folder.glob("*.*"), rig.postgres.log):
-                    shutil.copy(path, keep)
+            self._has_healed.set()
+            self._has_drained.set()
+            if self._options.keep or not is_whole:
+                self._keep(everything=not is_whole)
+        return self._report
 
+    def _run(self):
+        report, farm, workload = self._report, self._farm, self._workload
+        self._client.pools.ApplyFarm(ApplyFarmRequest(text=FARM_FILE))
+        self._say(f"the faults are planned to take {self._planned_seconds:.0f} s")
+        _in_background(self._keep_time)
+        auditing = _in_background(self._audit)
+        submitting = _in_background(workload.submit)
+        jobs = (workload.follow, self._visitor.run, *[workload.cancel] * _CANCELLERS)
+        clients = list(map(_in_background, jobs))
+        wait(list(map(_in_background, self._injector.jobs())))
+        self._has_healed.set()
+        self._journal.note("healed")
+        healed = time.monotonic()
+        self._say("healed; draining")
+        self._injector.revive(farm.roles)
+        report.violations["faults"] = self._injector.violations
+        report.check("clients", submitting.result, _SLOW_COMMAND_SECONDS)
+        report.check("drain", _drain, self._client)
+        self._has_drained.set()
+        report.figures |= {
+            "faults": self._injector.injected.total(),
+            "faults by kind": dict(self._injector.injected),
+            "seconds of faults": round(healed - self._began),
+            "seconds to drain": round(time.monotonic() - healed),
+        }
+        for job in [] if report.violations["drain"] else clients:
+            report.check("clients", job.result, PATIENCE_SECONDS)
+        report.violations["clients"] += self._visitor.violations
+        report.check("check under faults", auditing.result, PATIENCE_SECONDS)
+        self._examine()
+        self._say("done")
 
-def _run(rig, client, plan, rounds, say, recording):
-    farm, report = rig.farm, Report()
-    farm.client().pools.ApplyFarm(ApplyFarmRequest(text=FARM_FILE))
-    journal = Journal(farm.folder / "journal.txt")
-    workload = Workload(client, journal, rounds)
-    injector = faults.Injector(rig, journal, plan, say)
+    def _examine(self):
+        report, farm = self._report, self._farm
+        # A bot that is told to leave first delivers the results that nothing waits for any more.
+        report.check("SIGTERM", _stop_all, farm, "bot")
+        self._say("checking the tables, and exporting the recording")
+        report.check("slotwise check", _complaints, farm, "check")
+        replaying = self._options.recording and _in_background(self._replay)
+        report.check("the run itself", self._check_promises)
+        if replaying:
+            self._say("waiting for the replay")
+            report.check("replay --verify", replaying.result)
+        ((report.figures["leaders' terms"],),) = farm.sql("SELECT epoch FROM leader")
+        report.check("SIGTERM", _stop_all, farm, "worker", "backend", "api")
+        report.check("logs", logged_errors, farm)
+        if self._options.fault_count >= _LONG_RUN_FAULTS:
+            missed = (name for name in _MUST_HAPPEN if not report.figures.get(name))
+            report.violations["coverage"] = [f"{name}: 0" for name in missed]
 
-    began = time.monotonic()
-    following = _in_background(workload.follow)
-    submitting = [_in_background(workload.submit), _in_background(workload.cancel)]
-    has_healed = threading.Event()
-    auditing = _in_background(lambda: _audit(client, has_healed))
-    _finish(list(map(_in_background, injector.jobs())))
-    has_healed.set()
-    journal.note("healed")
-    healed = time.monotonic()
-    say("healed; draining")
-    farm.wait_ready()
-    _finish(submitting)
-    report.violations["drain"] = _drain(farm.client())
-    drained = time.monotonic()
-    if not report.failures:
-        following.result(_STUCK_SECONDS)
+    def _replay(self):
+        exporting = _complaints(self._farm, "record", "--output", "run.rec")
+        return exporting or _complaints(self._farm, "replay", "run.rec", "--verify")
 
-    # A bot that is told to leave first delivers the results that nothing waits for any more.
-    unclean_exits = list(_stop_all(farm, "bot"))
-    runs, notes = journal.read()
-    evidence = _gather(farm.client(), workload, runs, injector.bot_outages)
-    for name, promise in promises.PROMISES.items():
-        report.violations[name] = sorted(promise(evidence))
-    audits, report.violations["check under faults"] = auditing.result()
-    report.violations["slotwise check"] = _complaints(farm, "check")
-    if recording:
-        exporting = _complaints(farm, "record", "--output", "run.rec")
-        replaying = exporting or _complaints(farm, "replay", "run.rec", "--verify")
-        report.violations["replay --verify"] = replaying
-    ((terms,),) = farm.sql("SELECT epoch FROM leader")
-    report.violations["SIGTERM"] = [*unclean_exits, *_stop_all(farm, "worker", "backend", "api")]
-    report.violations["logs"] = list(_logged_errors(farm))
+    def _check_promises(self):
+        self._say("reading the journal, the tasks, their output and their files")
+        runs, notes = self._journal.read()
+        evidence = self._evidence = gather(
+            self._farm.client(),
+            self._workload,
+            runs,
+            bot_outages=dict(self._injector.bot_outages),
+            relays=self._visitor.relays,
+            slots=_SLOTS,
+        )
+        self._say("checking the promises")
+        for name, promise in promises.PROMISES.items():
+            self._report.check(name, promise, evidence)
+        self._report.figures |= figures_of(evidence, notes["healed"][0], self._rig.left_on_disk)
+        self._report.figures["suspensions confirmed"] = self._visitor.suspensions
+        if self._options.minio:
+            query = (
+                "SELECT count(object) FROM output UNION ALL SELECT count(object) FROM file_chunk"
+            )
+            counts = (count for (count,) in self._farm.sql(query))
+            self._report.figures["objects"] = dict(
+                zip(("of output", "of files"), counts, strict=True)
+            )
 
-    report.figures = _figures(evidence, notes["healed"][0]) | {
-        "faults": injector.injected.total(),
-        "faults by kind": dict(injector.injected),
-        "checks under faults": audits,
-        "leaders' terms": terms,
-        "seconds of faults": round(healed - began),
-        "seconds to drain": round(drained - healed),
-    }
-    return report
+    def _keep_time(self):
+        """Writes the time in the journal, and now and then says how far the run has come."""
+        said = time.monotonic()
+        while not self._has_drained.wait(_CLOCK_SECONDS):
+            self._journal.note_time()
+            if time.monotonic() - said > _PROGRESS_SECONDS:
+                said = time.monotonic()
+                unfinished = _in_background(
+                    lambda: self._rig.sql("SELECT count(*) FROM task_to_run")
+                )
+                unfinished.add_done_callback(self._say_progress)
+        self._journal.note_time()
+
+    def _say_progress(self, unfinished):
+        counts = unfinished.result()
+        self._say(
+            f"PROGRESS: {self._injector.injected.total()} faults, "
+            f"{self._workload.task_count:,} tasks submitted, "
+            f"{f'{counts[0][0]:,}' if counts else 'an unknown number'} unfinished, "
+            f"{sum(1 for _ in logged_errors(self._farm))} errors logged"
+        )
+
+    def _audit(self):
+        """The invariants hold at every moment, and a farm can repair some damage before the end."""
+        count, found, rest_seconds = 0, [], 0
+        while not self._has_healed.wait(rest_seconds):
+            began = time.monotonic()
+            for invariant in self._client.admin.CheckState(Empty()).invariants:
+                for text in (f"{invariant.name}: {one}" for one in invariant.violations):
+                    # The store may be down just now.
+                    if text not in found and "it can't be checked" not in text:
+                        found.append(text)
+                        self._say(f"BROKEN: {text}")
+            count += 1
+            # A check reads every task, and should leave the machine to the farm most of the time.
+            rest_seconds = min(1 + 5 * (time.monotonic() - began), _MAX_AUDIT_REST_SECONDS)
+        self._report.figures["checks under faults"] = count
+        return found
+
+    def _keep(self, everything):
+        folder = self._options.keep or Path(tempfile.mkdtemp(prefix="slotwise-faults-kept-"))
+        self._report.figures["kept in"] = str(folder)
+        for path in (*self._farm.folder.glob("*.*"), *self._rig.postgres.log.parent.glob("*.log")):
+            shutil.copy(path, folder)
+        (folder / "report.txt").write_text(self._report.text(examples=None))
+        if everything:
+            (folder / "evidence.pickle").write_bytes(pickle.dumps(self._evidence))
+            dump = [find_programs(None, {}) / "pg_dump", "--format=custom", "--compress=1"]
+            dump += ["--file", folder / "database.dump", self._rig.postgres.url]
+            subprocess.run(dump, timeout=PATIENCE_SECONDS)
 
 
 def _in_background(job):
@@ -147,23 +263,6 @@ def _in_background(job):
     return future
 
 
-def _finish(futures):
-    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-        future.result()
-
-
-def _audit(client, has_healed):
-    """The invariants hold at every moment, and a farm can repair some damage before the end."""
-    count, found, rest_seconds = 0, {}, 0
-    while not has_healed.wait(rest_seconds):
-        began = time.monotonic()
-        for invariant in client.admin.CheckState(Empty()).invariants:
-            found |= {f"{invariant.name}: {one}": None for one in invariant.violations}
-        count += 1
-        rest_seconds = min(1 + 3 * (time.monotonic() - began), _MAX_AUDIT_REST_SECONDS)
-    return count, list(found)
-
-
 def _drain(client):
     """Waits until nothing is unfinished and all usage is zero. Returns what is left instead."""
     before, since = None, time.monotonic()
@@ -172,7 +271,8 @@ def _drain(client):
             before, since = left, time.monotonic()
         if time.monotonic() - since > _STUCK_SECONDS:
             break
-        time.sleep(0.5)
+        # Asking costs the farm more, the more is left.
+        time.sleep(0.5 if sum(left.values()) < 2000 else 3)
     return [f"{name}: {amount}" for name, amount in left.items()]
 
 
@@ -187,33 +287,6 @@ def _leftovers(client):
         amounts[f"reservations in {queue.name}"] = queue.pending + queue.running
         amounts[f"quota in use in {queue.name}"] = sum(queue.used.values())
     return {name: amount for name, amount in amounts.items() if amount}
-
-
-def _gather(client, workload, runs, bot_outages):
-    orders = dict(workload.acknowledged)
-    tasks = {task.id: task for task in client.list_tasks()}
-    for array_id, order in workload.acknowledged.items():
-        if order.elements and array_id in tasks:
-            element = replace(order, elements=0)
-            orders |= {f"{array_id}[{index + 1}]": element for index in range(order.elements)}
-            tasks |= {task.id: task for task in client.list_tasks(task_filter(array=array_id))}
-    finished = {(run.task_id, run.attempt) for run in runs if run.finished}
-    outputs = {
-        (task_id, attempt.number): client.read_output(task_id, attempt=attempt.number)
-        for task_id, task in tasks.items()
-        for attempt in task.attempts
-        if task_id in orders and orders[task_id].lines and (task_id, attempt.number) in finished
-    }
-    return promises.Evidence(
-        orders=orders,
-        tasks=tasks,
-        runs=runs,
-        cancel_replies=workload.cancel_replies,
-        first_seen_ended=workload.first_seen_ended,
-        bot_outages=bot_outages,
-        outputs=outputs,
-        slots=_SLOTS,
-    )
 
 
 def _complaints(farm, *arguments):
@@ -231,41 +304,5 @@ def _stop_all(farm, *kinds):
             try:
                 if code := role.process.wait(_STUCK_SECONDS):
                     yield f"{role.name} exited with {code}"
-            except TimeoutExpired:
+            except subprocess.TimeoutExpired:
                 yield f"{role.name} did not exit"
-
-
-def _logged_errors(farm):
-    """An outage is worth a warning. An error is a dead letter, or a fault in the code."""
-    for role in farm.roles:
-        for line in role.output().splitlines():
-            if line.startswith("Traceback"):
-                yield f"{role.name} printed a traceback"
-            elif line.startswith("{") and (entry := json.loads(line))["level"] == "error":
-                cause = entry.get("exception", "").strip().rpartition("\n")[2]
-                yield f"{role.name}: {entry['event']} {cause}"
-
-
-def _figures(evidence, healed_line):
-    tasks = [task for task in evidence.tasks.values() if not task.array_counts]
-    attempts = [attempt for task in tasks for attempt in task.attempts]
-    peaks = promises.peaks(evidence)
-    return {
-        "tasks": len(tasks),
-        "tasks by state": dict(Counter(Task.State.Name(task.state) for task in tasks)),
-        "attempts by state": dict(Counter(Attempt.State.Name(one.state) for one in attempts)),
-        "commands started": len(evidence.runs),
-        "commands started before the last fault healed": sum(
-            run.first < healed_line for run in evidence.runs
-        ),
-        "cancelled while pending": sum(
-            not (reply.attempts or reply.array_counts) for reply in evidence.cancel_replies.values()
-        ),
-        "results that came late": sum("came later" in one.message for one in attempts),
-        "outputs compared": len(evidence.outputs),
-        "most in use at once": {
-            name: f"{peak} of {cap}"
-            for name, (peak, cap) in peaks.items()
-            if "throttle" not in name
-        },
-    }

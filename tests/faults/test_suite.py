@@ -6,11 +6,13 @@ from random import Random
 import pytest
 
 from slotwise.v1.task_pb2 import Attempt, Task
-from tests.faults.faults import KINDS, plan_faults
-from tests.faults.journal import Run
+from tests.faults.faults import KINDS
+from tests.faults.injector import plan_faults
+from tests.faults.journal import Journal, Run
 from tests.faults.mutants import MUTANTS, ROOT
 from tests.faults.promises import PROMISES, Evidence
-from tests.faults.suite import run_suite
+from tests.faults.suite import Options, run_suite
+from tests.faults.visits import RelayOutcome
 from tests.faults.workload import LICENCES, Order, plan_rounds
 
 SHORT_RUN = (
@@ -22,8 +24,8 @@ SHORT_RUN = (
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_a_fault_of_each_role():
-    kinds = [kind for kind in KINDS if kind.name.startswith(SHORT_RUN)]
-    report = run_suite(tasks=1000, fault_count=len(kinds), seed=1, gap_seconds=1.2, kinds=kinds)
+    kinds = [kind for kind in KINDS if kind.name.startswith(SHORT_RUN) and not kind.needs]
+    report = run_suite(Options(1000, len(kinds), seed=1, gap_seconds=1.2, kinds=kinds))
     assert not report.failures, str(report)
     assert report.figures["faults by kind"].keys() == {kind.name for kind in kinds}
     assert report.figures["tasks"] >= 1000
@@ -33,7 +35,7 @@ def test_the_promises_hold_through_a_fault_of_each_role():
 
 def test_a_seed_fixes_the_faults_and_the_tasks():
     def plans(seed):
-        return plan_faults(Random(seed), 100, 2), plan_rounds(Random(seed), 1000, 10)
+        return plan_faults(Random(seed), 100, 2, 12), plan_rounds(Random(seed), 1000, 10, 12)
 
     assert plans(1) == plans(1)
     assert all(one != other for one, other in zip(plans(1), plans(2), strict=True))
@@ -73,6 +75,19 @@ LOST = DIED | {"bot_outages": {"bot1": [(0, 1)]}}
 GANG = [replace(RUN, rank=rank, hosts=list("abcdefgh")) for rank in range(LICENCES + 1)]
 
 
+def relayed(arrived, **ending):
+    return {"relays": [RelayOutcome("1", b"ab", arrived, **ending)]}
+
+
+def ran_for_a_second(started_by, outage):
+    """Its claim committed at 10, and then its bot was lost."""
+    tasks = ended(Task.BOT_DIED, Attempt.BOT_DIED)
+    (attempt,) = tasks["1"].attempts
+    attempt.start_time.seconds, attempt.run_time.seconds, attempt.end_time.seconds = 10, 1, 11
+    runs = [replace(RUN, started_by=started_by)]
+    return DIED | {"tasks": tasks, "runs": runs, "bot_outages": {"bot1": [outage]}}
+
+
 @pytest.mark.parametrize(
     ("change", "broken"),
     [
@@ -95,8 +110,34 @@ GANG = [replace(RUN, rank=rank, hosts=list("abcdefgh")) for rank in range(LICENC
         ({"outputs": {("1", 1): (b"", b"1\n")}}, "45"),
         (LOST | {"outputs": {("1", 1): (b"", b"1\n")}}, "5"),
         (LOST | {"tasks": ended(Task.BOT_DIED, Attempt.BOT_DIED, exit_code=None)}, "5"),
+        ({"wrong_files": {("1", 1): []}}, ""),
+        ({"wrong_files": {("1", 1): ["large.out"]}}, "5"),
+        ({"runs": [replace(RUN, signs_while_suspended=1)]}, ""),
+        ({"runs": [replace(RUN, signs_while_suspended=2)]}, "suspension"),
+        (relayed(b"ab", exit_code=0), ""),
+        (relayed(b"a", error="it broke"), ""),
+        (relayed(b"a", exit_code=129), ""),
+        (relayed(b"b", error="it broke"), "relays"),
+        (relayed(b"a", exit_code=0), "relays"),
+        (relayed(b"ab"), "relays"),
+        (ran_for_a_second(started_by=100, outage=(100.5, 102)), ""),
+        (ran_for_a_second(started_by=100, outage=(101.5, 102)), "4"),
+        (ran_for_a_second(started_by=100, outage=(5, 9)), "4"),
     ],
 )
 def test_doctored_evidence_breaks_the_promise_that_it_is_about(change, broken):
     evidence = replace(GOOD, **change)
-    assert "".join(name[-1] for name, check in PROMISES.items() if any(check(evidence))) == broken
+    names = [name for name, check in PROMISES.items() if any(check(evidence))]
+    assert "".join(name.removeprefix("promise ") for name in names) == broken
+
+
+def test_the_journal_times_starts_and_counts_signs_of_life_in_a_suspension(tmp_path):
+    journal = Journal(tmp_path / "journal")
+    lines = (
+        *("start 1 1 0 7 bot1 1", "clock", "start 2 1 0 8 bot1 1", "time 5", "alive 1 1 0 7"),
+        *("suspended 1 1", "alive 1 1 0 7", "alive 2 1 0 8", "resuming 1 1", "end 1 1 0 7"),
+        *("clock", "time 6"),
+    )
+    journal.path.write_text("\n".join(lines))
+    runs, _ = journal.read()
+    assert [(run.started_by, run.signs_while_suspended) for run in runs] == [(5, 1), (6, 0)]

@@ -4,6 +4,7 @@ import queue
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from random import Random
 
 from slotwise.client.specs import TaskSpec
 
@@ -15,12 +16,14 @@ FARM_FILE = f"""
 resources: {{vcs: {{shared: {LICENCES}}}}}
 limits: {{few: {{queues: [limited], max: {{tasks: {LIMITED_TASKS}}}}}}}
 queues: {{limited: {{}}, rationed: {{quota: {{slots: {QUOTA_SLOTS}}}}}}}
-scheduler: {{placement: spread, ready_timeout: 20s, backoff_base: 200ms, max_backoffs: 20}}
+scheduler: {{placement: spread, ready_timeout: 5m, backoff_base: 200ms, max_backoffs: 20}}
 """
 
 _COMMAND = Path(__file__).with_name("command.sh")
 _ROUND_SECONDS = 0.25
 _TICK_SECONDS = 0.25
+_MOST_AT_ONCE = 2000
+_INPUT = Random(0).randbytes(300_000)
 
 
 @dataclass(frozen=True)
@@ -36,20 +39,31 @@ class Order:
     licensed: bool = False
     cancel_after_rounds: int | None = None
     follows_another: bool = False
+    has_files: bool = False
+    visit: str = ""
+    """`suspension` or `relay`. The command runs until that is over: see visits.py."""
     options: dict = field(default_factory=dict)
 
     def spec(self, journal, earlier_id):
         command = ["sh", _COMMAND, journal.path, self.ticks, self.lines, self.failing]
+        folder, options = journal.path.parent, dict(self.options)
+        if self.has_files:
+            command.append("files")
+            options |= {"inputs": folder / "input", "collect": "*.out"}
+        else:
+            command += ["gate"] if self.visit else []
+            options["cwd"] = folder
+        if self.licensed:
+            options["request"] = "rusage[vcs=1]"
         array = f"1-{self.elements}" + (f"%{THROTTLE}" if self.throttled else "")
         return TaskSpec(
             list(map(str, command)),
-            cwd=journal.path.parent,
             retries=self.retries,
             # Tasks that last go ahead of any backlog, to be running when the faults come.
             priority=50 if self.ticks else None,
             array=array if self.elements else "",
             after_any=[earlier_id] if self.follows_another and earlier_id else [],
-            **self.options | ({"request": "rusage[vcs=1]"} if self.licensed else {}),
+            **options,
         )
 
     def output(self, task_id, attempt):
@@ -58,19 +72,24 @@ class Order:
         stdout = "".join(f"{task_id} {attempt} {tick} {line}\n" for tick in ticks for line in lines)
         return stdout.encode(), "".join(f"{tick}\n" for tick in ticks).encode()
 
+    def files(self, task_id, attempt):
+        small = f"{task_id} {attempt}\n".encode()
+        return {"small.out": small, "large.out": _INPUT + small}
+
 
 _GANG = {"slots": 4, "request": "span[ptile=2]"}
 
 # Tasks that last, so that every fault meets some: how often in a second, and how many at once.
 _LASTING = (
     (0.3, 6, Order(ticks=2, licensed=True)),
-    # These outlive the session of a bot that is cut off, which is when its licences must be held.
-    (0.08, 1, Order(ticks=88, licensed=True)),
     (0.2, 4, Order(ticks=2, options={"queue": "limited"})),
     (0.2, 4, Order(ticks=2, options={"queue": "rationed", "slots": 2})),
     (0.2, 1, Order(ticks=2, elements=6, throttled=True)),
     (2.0, 1, Order(ticks=16, lines=3)),
     (0.3, 1, Order(ticks=4, lines=3000)),
+    (0.6, 1, Order(ticks=4, lines=600, has_files=True)),
+    (0.25, 1, Order(ticks=2, lines=3, visit="suspension")),
+    (0.3, 1, Order(ticks=2, lines=3, visit="relay")),
     (0.5, 1, Order(ticks=3, options=_GANG | {"launch": "all"})),
     (0.3, 1, Order(ticks=3, lines=3, options=_GANG)),
     (0.5, 1, Order(ticks=12, cancel_after_rounds=4)),
@@ -88,14 +107,18 @@ _BRIEF = (
 )
 
 
-def plan_rounds(random, tasks, seconds):
+def plan_rounds(random, tasks, seconds, session_seconds):
     """What to submit in each quarter of a second: at least `tasks` tasks in all."""
     rounds, planned = [], 0
     count = round(seconds / _ROUND_SECONDS)
     weights, brief = zip(*_BRIEF, strict=True)
+    # These outlive the session of a bot that is cut off, which is when its licences must be held.
+    long_seconds = session_seconds + 10
+    long = Order(ticks=round(long_seconds / _TICK_SECONDS), licensed=True)
+    lasting = (*_LASTING, (1.75 / long_seconds, 1, long))
     for number in range(count):
         orders = []
-        for rate, together, order in _LASTING:
+        for rate, together, order in lasting:
             ends_in_time = order.ticks * _TICK_SECONDS <= (count - number) * _ROUND_SECONDS
             if random.random() < rate * _ROUND_SECONDS and ends_in_time:
                 orders += [order] * together
@@ -108,39 +131,64 @@ def plan_rounds(random, tasks, seconds):
 
 
 class Workload:
-    """`client` goes through the proxy and never gives up. Each of the three jobs has a thread."""
+    """`client` goes through the proxy and never gives up. Each job has a thread, or several."""
 
     def __init__(self, client, journal, rounds):
         self._client, self._journal, self._rounds = client, journal, rounds
+        (journal.path.parent / "input").write_bytes(_INPUT)
         self._to_cancel, self._to_follow = queue.Queue(), queue.Queue()
+        self.to_visit = queue.Queue()
+        """Pairs of an id and the kind of its visit, and then None."""
         self.acknowledged = {}
         """The order behind each id that a submit returned."""
+        self.task_count = 0
         self.cancel_replies = {}
         self.first_seen_ended = {}
 
     def submit(self):
-        began, earlier_id, cancels = time.monotonic(), "", {}
+        earlier_id, cancels = "", {}
         try:
-            for number, orders in enumerate(self._rounds):
-                time.sleep(max(0, began + number * _ROUND_SECONDS - time.monotonic()))
+            for numbers, orders in self._when_due():
                 specs = [order.spec(self._journal, earlier_id) for order in orders]
-                ids = self._client.submit_many(specs)
-                for task_id, order in zip(ids, orders, strict=True):
-                    assert task_id not in self.acknowledged, f"two tasks have the id {task_id}"
-                    self.acknowledged[task_id] = order
-                    self._to_follow.put(task_id)
+                for task_id, order in zip(self._client.submit_many(specs), orders, strict=True):
+                    self._acknowledge(task_id, order)
                     if order.cancel_after_rounds is not None:
-                        cancels.setdefault(number + order.cancel_after_rounds, []).append(task_id)
+                        due = numbers[-1] + order.cancel_after_rounds
+                        cancels.setdefault(due, []).append(task_id)
                     earlier_id = task_id
-                for task_id in cancels.pop(number, ()):
-                    self._to_cancel.put(task_id)
+                for number in numbers:
+                    for task_id in cancels.pop(number, ()):
+                        self._to_cancel.put(task_id)
         finally:
-            self._to_cancel.put(None)
-            self._to_follow.put(None)
+            for waiting in (self._to_cancel, self._to_follow, self.to_visit):
+                waiting.put(None)
+
+    def _when_due(self):
+        """Yields rounds' numbers and their orders. Those that are overdue go together."""
+        began, numbers, orders = time.monotonic(), [], []
+        for number, more in enumerate(self._rounds):
+            seconds_left = began + number * _ROUND_SECONDS - time.monotonic()
+            if numbers and (seconds_left > 0 or len(orders) > _MOST_AT_ONCE):
+                yield numbers, orders
+                numbers, orders = [], []
+                time.sleep(max(0, began + number * _ROUND_SECONDS - time.monotonic()))
+            numbers.append(number)
+            orders += more
+        if numbers:
+            yield numbers, orders
+
+    def _acknowledge(self, task_id, order):
+        assert task_id not in self.acknowledged, f"two tasks have the id {task_id}"
+        self.acknowledged[task_id] = order
+        self.task_count += order.elements or 1
+        self._to_follow.put(task_id)
+        if order.visit:
+            self.to_visit.put((task_id, order.visit))
 
     def cancel(self):
         for task_id in iter(self._to_cancel.get, None):
             self.cancel_replies[task_id] = self._client.cancel(task_id)
+        self._to_cancel.put(None)
 
     def follow(self):
         """Notes how tasks end while the faults go on, to show later that they stayed that way."""

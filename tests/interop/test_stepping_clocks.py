@@ -11,7 +11,7 @@ import pytest
 from slotwise.client import TaskSpec
 from slotwise.v1.task_pb2 import Task
 from tests.bot.support import numbers_in, sh, until_exists
-from tests.faults.rig import running_postgres
+from tests.faults.database import running_servers
 from tests.support.farm import running_farm
 from tests.support.shell import find_tool
 from tests.support.waiting import wait_until
@@ -57,7 +57,7 @@ def test_the_farm_works_on_after_its_clocks_step_back_an_hour(folder):
     library, switch = str(folder / "clock.so"), folder / "stepped"
     build = [find_tool("cc"), "-shared", "-fPIC", f'-DSWITCH="{switch}"', "-xc", "-", "-o", library]
     subprocess.run(build, input=STEPPING_CLOCK, text=True, check=True)
-    with running_postgres() as postgres:
+    with running_servers() as (postgres, _):
         postgres.crash()
         postgres.command[:3] = [sys.executable, "-Pc", PRELOADING_POSTGRES, library]
         postgres.start()

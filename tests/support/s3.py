@@ -6,6 +6,7 @@ outside, passes each connection on to the server, and obeys the commands on its 
 
 import fcntl
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -48,7 +49,7 @@ class S3Server:
         }
 
     def do(self, command):
-        """`start` or `kill` the server; or `fill` or `free` its disk, if that has a size."""
+        """`start`, `kill`, `freeze` or `thaw` it; or `fill` or `free` a disk that has a size."""
         print(command, file=self._process.stdin, flush=True)
         assert self._process.stdout.readline() == "done\n", f"the S3 server did not {command}"
 
@@ -115,9 +116,14 @@ def _start(program, folder):
     return server
 
 
-def _serve(program, folder, descriptor, disk_size):
+def start_loopback():
+    """In a new network namespace it is down."""
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _INTERFACE_UP))
+
+
+def _serve(program, folder, descriptor, disk_size):
+    start_loopback()
     if disk_size:
         subprocess.run(["mount", "-t", "tmpfs", f"-osize={disk_size}", "none", folder], check=True)
     (folder / "data" / BUCKET).mkdir(parents=True)
@@ -130,6 +136,8 @@ def _serve(program, folder, descriptor, disk_size):
             elif command == "kill":
                 server.kill()
                 server.wait()
+            elif command in ("freeze", "thaw"):
+                server.send_signal(signal.SIGSTOP if command == "freeze" else signal.SIGCONT)
             elif command == "fill" and disk_size:
                 with suppress(OSError), (folder / "filler").open("wb", buffering=0) as filler:
                     while filler.write(bytes(2**20)):
