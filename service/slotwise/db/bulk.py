@@ -6,6 +6,7 @@ travel end to end in a second parameter, where the server need not parse them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -14,9 +15,14 @@ from sqlalchemy.dialects import postgresql
 
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
-from slotwise.db.statements import Statement
+from slotwise.db.statements import Query, RowT, Statement
 
 _DIALECT = postgresql.dialect()  # type: ignore[no-untyped-call]
+
+IF_GUARD_HOLDS = "true /* or the guard's verdict */"
+"""A condition that lets `Writes.run_if` stop a statement. Those built on `rows_sql` have it."""
+
+_NOTHING = Query(bool, "SELECT true")
 
 
 def _wire_form(column: Column[Any]) -> tuple[str, str]:
@@ -47,7 +53,8 @@ def rows_sql(columns: Iterable[Column[Any]]) -> str:
     """A SELECT of the rows that are given to `Writes.add_rows`."""
     types, values = (", ".join(parts) for parts in zip(*map(_wire_form, columns), strict=True))
     source = f"json_to_recordset(%(rows)s::json) AS r({types})"
-    return f"SELECT {values} FROM {source}, (SELECT %(blob)b::bytea AS blob) AS bytes"
+    blob = f"(SELECT %(blob)b::bytea AS blob WHERE {IF_GUARD_HOLDS}) AS bytes"
+    return f"SELECT {values} FROM {source}, {blob}"
 
 
 def insert_sql(table: Table, columns: Iterable[str] | None = None) -> str:
@@ -92,9 +99,36 @@ class Writes:
     def notify(self, channel: Channel) -> None:
         self._channels.add(channel)
 
+    def __bool__(self) -> bool:
+        return bool(self._statements or self._channels)
+
     async def run(self, on: SqlConnection | Database) -> None:
-        steps = ", ".join(f"w{n} AS ({sql})" for n, sql in enumerate(self._statements))
-        wakes = ", ".join(f"pg_notify('{channel}', '')" for channel in sorted(self._channels))
-        if steps or wakes:
-            sql = f"{'WITH ' if steps else ''}{steps} SELECT {wakes}"
-            await on.execute_bound(sql, self._parameters)
+        if self:
+            await self.run_with(on, _NOTHING)
+
+    async def run_with(self, on: SqlConnection | Database, query: Query[RowT]) -> RowT:
+        """Runs the statements, and gives the one row of a query that has no parameters."""
+        sql = _joined(query.sql, tuple(self._statements), frozenset(self._channels), False)
+        return (await on.fetch_bound(query, sql, self._parameters))[0]
+
+    async def run_if(self, on: Database, guard: Query[RowT], /, **parameters: object) -> RowT:
+        """Gives the one row of `guard`, and runs the statements only if its `holds` is true."""
+        sql = _joined(guard.sql, tuple(self._statements), frozenset(self._channels), True)
+        return (await on.fetch_bound(guard, sql, guard.bind(parameters) + self._parameters))[0]
+
+
+@lru_cache(500)
+def _joined(query: str, statements: tuple[str, ...], channels: frozenset[str], guards: bool) -> str:
+    steps = [f"first AS MATERIALIZED ({query})"]
+    for number, sql in enumerate(statements):
+        if guards and IF_GUARD_HOLDS not in sql:
+            raise TypeError(f"no guard can stop this statement: {sql}")
+        verdict = "(SELECT holds FROM first)" if guards else "true"
+        steps.append(f"w{number} AS ({sql.replace(IF_GUARD_HOLDS, verdict)})")
+    joined = f"WITH {', '.join(steps)} SELECT * FROM first"
+    if not channels:
+        return joined
+    # The condition is always true. It is there to notify without adding a column.
+    wakes = ", ".join(f"pg_notify('{channel}', '')" for channel in sorted(channels))
+    wanted = "holds" if guards else "true"
+    return f"{joined} WHERE CASE WHEN {wanted} THEN num_nulls({wakes}) >= 0 ELSE true END"

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, cast
+from typing import Any
 
 import psycopg
 import sqlalchemy
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from psycopg.pq.abc import PGresult
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from slotwise.db.connections import Connections, DriverConnection
+from slotwise.db.pipeline import Bound, Pipeline
 from slotwise.db.statements import Query, RowT, Statement
 from slotwise.db.storage import StorageProbe
 
@@ -30,7 +32,11 @@ def is_statement_fault(error: Exception) -> bool:
     return not isinstance(error, OUTAGE_ERRORS)
 
 
-_BEGIN, _COMMIT, _ROLLBACK = map(Statement, ("BEGIN", "COMMIT", "ROLLBACK"))
+_BEGIN: Bound = ("BEGIN", ())
+_COMMIT: Bound = ("COMMIT", ())
+_ROLLBACK: Bound = ("ROLLBACK", ())
+
+_POOL_WAIT_SECONDS = 30
 
 _COMMON_SETTINGS = {
     # Bounds how long a frozen process can keep its row locks.
@@ -49,39 +55,51 @@ _KEYED_SETTINGS = {
 _REPORT_SETTINGS = {"statement_timeout": "120s", "idle_in_transaction_session_timeout": "60s"}
 
 
-def _engine(
-    connections: Connections, settings: dict[str, str], prepare: bool, **options: Any
-) -> AsyncEngine:
-    async def open_connection() -> DriverConnection:
-        connection = await connections.open()
-        wanted = _COMMON_SETTINGS | settings
+async def _open(connections: Connections, settings: dict[str, str]) -> DriverConnection:
+    connection = await connections.open()
+    wanted = _COMMON_SETTINGS | settings
+    try:
         await connection.execute("; ".join(f"SET {name} = '{to}'" for name, to in wanted.items()))
-        connection.prepare_threshold = 0 if prepare else None
-        await connection.set_autocommit(prepare)
-        return connection
-
-    return create_async_engine("postgresql+psycopg://", async_creator=open_connection, **options)
+    except BaseException:
+        await connection.close()
+        raise
+    return connection
 
 
 class SqlConnection:
-    """A connection that runs SQL on the driver itself, as SQLAlchemy is slow for hot paths."""
+    """A connection that runs raw SQL, as SQLAlchemy is slow for hot paths."""
 
-    def __init__(self, connection: DriverConnection) -> None:
-        self._cursor = connection.cursor(binary=True)
+    def __init__(self, pipeline: Pipeline, in_transaction: bool = False) -> None:
+        self._pipeline = pipeline
+        self._in_transaction = in_transaction
+        self._commits_next = False
+
+    async def _run(self, sql: str, values: Sequence[object]) -> PGresult:
+        """BEGIN travels with a transaction's first statement, and COMMIT may with its last."""
+        before = [_BEGIN] if self._in_transaction and self._pipeline.is_idle else []
+        after = [_COMMIT] if self._commits_next else []
+        return (await self._pipeline.round_trip([*before, (sql, values), *after]))[len(before)]
+
+    def commit_with_next(self) -> None:
+        """Saves a round trip, when the next statement is known to be the transaction's last."""
+        self._commits_next = self._in_transaction
 
     async def execute(self, statement: Statement, /, **parameters: object) -> int:
         """Returns how many rows the statement changed or found."""
-        await self._cursor.execute(statement.sql, statement.bind(parameters))
-        return self._cursor.rowcount
-
-    async def execute_bound(self, sql: str, values: Sequence[object]) -> None:
-        """Runs statements that `Writes` has already bound and joined."""
-        await self._cursor.execute(sql, values)
+        return (await self._run(statement.sql, statement.bind(parameters))).command_tuples or 0
 
     async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
-        cursor = await self._cursor.execute(query.sql, query.bind(parameters))
-        decode = query.decode or query.match_columns([c.name for c in cursor.description or ()])
-        return list(decode(await cursor.fetchall()))
+        return await self.fetch_bound(query, query.sql, query.bind(parameters))
+
+    async def fetch_bound(
+        self, query: Query[RowT], sql: str, values: Sequence[object]
+    ) -> list[RowT]:
+        """Runs SQL that `Writes` has joined and bound, and that gives the rows of `query`."""
+        result = await self._run(sql, values)
+        decode = query.decode or query.match_columns(
+            [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+        )
+        return list(decode(self._pipeline.rows_of(result)))
 
 
 class Database:
@@ -95,32 +113,40 @@ class Database:
         self.url = url
         self.connections = Connections(url)
         self.storage = StorageProbe(self.connections)
-        self._keyed = _engine(
-            self.connections,
-            _KEYED_SETTINGS,
-            prepare=True,
-            pool_size=connections,
-            max_overflow=0,
-            pool_use_lifo=True,
-            pool_reset_on_return=None,
-            isolation_level="AUTOCOMMIT",
-        )
-        self._reports = _engine(
-            self.connections,
-            _REPORT_SETTINGS,
-            prepare=False,
+        self._idle: list[Pipeline] = []
+        self._unborrowed = asyncio.Semaphore(connections)
+        self._closings = 0
+        self._reports = create_async_engine(
+            "postgresql+psycopg://",
+            async_creator=self._open_for_reports,
             pool_size=2,
             max_overflow=2,
             pool_pre_ping=True,
         )
 
-    @asynccontextmanager
-    async def _borrow(self) -> AsyncIterator[SqlConnection]:
-        pooled = await self._keyed.raw_connection()
-        connection = cast(DriverConnection, pooled.driver_connection)
-        read_only = False
+    async def _open_for_reports(self) -> DriverConnection:
+        connection = await _open(self.connections, _REPORT_SETTINGS)
+        connection.prepare_threshold = None
+        await connection.set_autocommit(False)
+        return connection
+
+    async def _wait_for_turn(self) -> None:
         try:
-            yield SqlConnection(connection)
+            async with asyncio.timeout(_POOL_WAIT_SECONDS):
+                await self._unborrowed.acquire()
+        except TimeoutError:
+            raise psycopg.OperationalError("every connection has stayed busy") from None
+
+    @asynccontextmanager
+    async def _borrow(self) -> AsyncIterator[Pipeline]:
+        await (self._wait_for_turn() if self._unborrowed.locked() else self._unborrowed.acquire())
+        pipeline, closings, read_only = None, self._closings, False
+        try:
+            if self._idle:
+                pipeline = self._idle.pop()
+            else:
+                pipeline = Pipeline(await _open(self.connections, _KEYED_SETTINGS))
+            yield pipeline
         except psycopg.errors.DiskFull:
             self.storage.note_full_disk()
             raise
@@ -129,44 +155,49 @@ class Database:
             read_only = True
             raise
         finally:
-            if (
-                read_only
-                or connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
-            ):
-                others_too = read_only or connection.broken
-                await connection.close()
-                await sqlalchemy.util.greenlet_spawn(pooled.invalidate)
-                if others_too:
-                    # The idle connections have most likely met the same fate.
-                    await self._keyed.dispose()
-            else:
-                pooled.close()
+            self._unborrowed.release()
+            if pipeline:
+                if read_only or pipeline.connection.broken:
+                    # The other connections have most likely met the same fate.
+                    await self._close_keyed()
+                if closings == self._closings and pipeline.is_idle and not pipeline.is_worn_out:
+                    self._idle.append(pipeline)
+                else:
+                    await pipeline.connection.close()
+
+    async def _close_keyed(self) -> None:
+        """Closes the idle connections now, and the borrowed ones when they come back."""
+        self._closings += 1
+        while self._idle:
+            await self._idle.pop().connection.close()
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[SqlConnection]:
-        async with self._borrow() as connection:
-            await connection.execute(_BEGIN)
+        async with self._borrow() as pipeline:
             try:
-                yield connection
+                yield SqlConnection(pipeline, in_transaction=True)
             except OUTAGE_ERRORS:
                 raise
             except Exception:
-                await connection.execute(_ROLLBACK)
+                if not pipeline.is_idle:
+                    await pipeline.round_trip([_ROLLBACK])
                 raise
-            await connection.execute(_COMMIT)
+            if not pipeline.is_idle:
+                await pipeline.round_trip([_COMMIT])
 
     async def execute(self, statement: Statement, /, **parameters: object) -> int:
         """Runs one statement, which commits by itself, and counts the rows it changed or found."""
-        async with self._borrow() as connection:
-            return await connection.execute(statement, **parameters)
-
-    async def execute_bound(self, sql: str, values: Sequence[object]) -> None:
-        async with self._borrow() as connection:
-            await connection.execute_bound(sql, values)
+        async with self._borrow() as pipeline:
+            return await SqlConnection(pipeline).execute(statement, **parameters)
 
     async def fetch(self, query: Query[RowT], /, **parameters: object) -> list[RowT]:
-        async with self._borrow() as connection:
-            return await connection.fetch(query, **parameters)
+        return await self.fetch_bound(query, query.sql, query.bind(parameters))
+
+    async def fetch_bound(
+        self, query: Query[RowT], sql: str, values: Sequence[object]
+    ) -> list[RowT]:
+        async with self._borrow() as pipeline:
+            return await SqlConnection(pipeline).fetch_bound(query, sql, values)
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[AsyncConnection]:
@@ -180,7 +211,7 @@ class Database:
 
     async def close(self) -> None:
         self.storage.close()
-        await self._keyed.dispose()
+        await self._close_keyed()
         await self._reports.dispose()
 
 
