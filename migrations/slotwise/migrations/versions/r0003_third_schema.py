@@ -28,6 +28,7 @@ def upgrade() -> None:
     _add_kinds_of_dependency()
     _note_bots_of_attempts()
     _add_maintenance_windows()
+    _add_array_tallies()
     _store_last_attempts_with_results()
 
 
@@ -42,6 +43,15 @@ def _add_kinds_of_dependency() -> None:
     op.execute("""ALTER TABLE dependency ADD group_number integer NOT NULL DEFAULT 0,
         DROP CONSTRAINT dependency_pkey,
         ADD PRIMARY KEY (task_key, on_key, condition, group_number)""")
+
+
+def _add_array_tallies() -> None:
+    """An array with no tallies has its whole counts on its own row, as every existing one does."""
+    op.execute("""CREATE TABLE array_tally (
+        key bigint, state text, session integer, difference integer NOT NULL,
+        PRIMARY KEY (key, state, session))
+        WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,
+            autovacuum_vacuum_cost_delay = 1, vacuum_truncate = false)""")
 
 
 def _add_maintenance_windows() -> None:
