@@ -1,23 +1,25 @@
 """Call streams: a carried call gets what a plain one does, whatever becomes of the stream."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import grpc
 import pytest
 from grpc import StatusCode
 
+from slotwise.client import AsyncClient, SlotwiseError, Task
 from slotwise.common.call_streams import streamed
 from slotwise.common.channels import MAX_CARRIED_CALLS, bearer, open_async_channel
 from slotwise.db.notifications import Listener
 from slotwise.remoteworkers import reservations_pb2 as pb
 from slotwise.remoteworkers.reservations_pb2_grpc import ReservationsStub
+from slotwise.server.call_streams import ServedStream
 from slotwise.server.errors import invalid, overloaded
-from slotwise.server.rpc import RpcServer, allow
+from slotwise.server.rpc import RpcServer, allow, as_refusal
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Role, create_token, revoke_token
 from slotwise.v1.admin_pb2 import Token
-from slotwise.v1.call_streams_pb2 import CarriedCall, CarriedCalls
+from slotwise.v1.call_streams_pb2 import CarriedCall, CarriedCalls, CarriedReplies
 from slotwise.v1.call_streams_pb2_grpc import CallStreamsStub
 from slotwise.v1.tasks_pb2 import EnqueueTaskRequest, WaitTaskRequest
 from slotwise.v1.tasks_pb2_grpc import TasksStub
@@ -271,7 +273,10 @@ async def test_a_stopping_server_answers_its_calls_and_waits_for_no_idle_stream(
     assert await idle.code() is StatusCode.OK
 
 
-async def test_a_server_without_streams_gets_plain_calls_and_is_not_asked_at_each():
+@asynccontextmanager
+async def echo_server(carry=None):
+    """Another maker's server, whose call stream is `carry`. Gives a spy and a way to call."""
+
     async def echo(request, context):
         return request
 
@@ -279,13 +284,87 @@ async def test_a_server_without_streams_gets_plain_calls_and_is_not_asked_at_eac
     service, method = GET[1:].split("/")
     handlers = {method: grpc.unary_unary_rpc_method_handler(echo)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+    if carry:
+        handlers = {"CarryCalls": grpc.stream_stream_rpc_method_handler(carry)}
+        streams = grpc.method_handlers_generic_handler("slotwise.v1.CallStreams", handlers)
+        server.add_generic_rpc_handlers([streams])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     async with open_async_channel(f"127.0.0.1:{port}") as channel:
         send = streamed(spy := Spy(channel)).unary_unary(GET, bytes, bytes)
-        assert [await send(b"x", metadata=bearer("any")) for _ in range(30)] == [b"x"] * 30
+        yield spy, lambda: send(b"x", metadata=bearer("any"))
     await server.stop(None)
+
+
+async def test_a_server_without_streams_gets_plain_calls_and_is_not_asked_at_each():
+    async with echo_server() as (spy, send):
+        assert [await send() for _ in range(30)] == [b"x"] * 30
     assert 1 <= spy.streams < 5
+
+
+@pytest.mark.parametrize("code", [StatusCode.CANCELLED, StatusCode.INTERNAL, StatusCode.OK])
+async def test_an_idle_stream_that_is_cut_fails_no_call_and_is_replaced(code):
+    cut = asyncio.Event()
+
+    async def carry(messages, context):
+        await context.write(CarriedReplies().SerializeToString())
+        call = CarriedCalls.FromString(await context.read()).calls[0]
+        await context.write(CarriedReplies(replies=[{"id": call.id}]).SerializeToString())
+        await cut.wait()
+        context.set_code(code)
+
+    async with echo_server(carry) as (spy, send):
+        for _ in range(2):
+            cut.clear()
+            await spy.until_carried(send)
+            cut.set()
+            await eventually(lambda: not running_streams())
+        assert await send() == b"x"
+
+
+def running_streams():
+    return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ == "_Stream._run"]
+
+
+async def test_a_caller_that_reads_no_replies_gets_no_more_calls_started(monkeypatch):
+    monkeypatch.setattr("slotwise.server.call_streams.MAX_CARRIED_CALLS", 10)
+    started, is_reading = [], asyncio.Event()
+
+    async def answer(method, request, seconds):
+        started.append(request)
+        return pb.Reservation()
+
+    async def messages():
+        for number in range(1, 101):
+            yield CarriedCalls(calls=[carried(number, "")])
+            await asyncio.sleep(0)
+
+    stream = ServedStream(answer, as_refusal)
+    serving = asyncio.create_task(stream.serve(messages(), lambda _: is_reading.wait()))
+    for _ in range(300):
+        await asyncio.sleep(0)
+    assert len(started) == 11
+    is_reading.set()
+    await serving
+    assert len(started) == 100
+
+
+async def test_a_clients_submits_go_on_a_stream_after_the_first_few(make_farm, monkeypatch):
+    farm, spies = make_farm(backends=0, workers=0, bots=0), []
+
+    def spied(*arguments):
+        spies.append(Spy(open_async_channel(*arguments)))
+        return spies[0]
+
+    monkeypatch.setattr("slotwise.client.calls.open_async_channel", spied)
+    async with AsyncClient(farm.server, farm.admin_token) as client:
+        await client.enqueue(["true"])
+        assert (spies[0].plain_calls, spies[0].streams) == (1, 0)
+        await spies[0].until_carried(lambda: client.enqueue(["true"]))
+        await spies[0].until_carried(lambda: client.submit(["true"]))
+        with pytest.raises(SlotwiseError) as caught:
+            await client.enqueue(Task(command=["true"], queue="nowhere"))
+    assert caught.value.field == "task.queue"
 
 
 async def test_no_call_hangs_on_a_server_that_is_frozen_or_killed(make_farm):
