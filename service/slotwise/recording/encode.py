@@ -13,6 +13,7 @@ from slotwise.scheduler.events import Allocation, Event, Host, Job, JobAdded, Jo
 from slotwise.v1.recording_pb2 import Recording
 
 _Batch = Recording.Batch
+_KINDS = _Batch.Kind.values()
 _Tables = Recording.Snapshot | Recording.Batch
 _JOB_COLUMNS = {
     "id": "ids",
@@ -67,7 +68,7 @@ class SegmentEncoder:
     def batch(self, number: int, seen: list[Event], ages_ms: list[int]) -> Recording.Batch:
         message = _Batch(number=number, ages_ms=ages_ms)
         kinds, added, ended_ids, heir_ids = [], [], [], []
-        other, add, finish, stop = _Batch.Kind.values()
+        other, add, finish, stop = _KINDS
         for event in seen:
             if isinstance(event, JobAdded):
                 kinds.append(add)

@@ -116,6 +116,10 @@ class Core:
         """The counts from `SharedCountSet` that are still in force."""
         return self._shared_counts
 
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._backlog.jobs)
+
     def apply(self, event: Event, now_ms: int) -> None:
         """Takes in one event. A farm that names an unknown plugin or budget raises `InputError`
         and changes nothing; `plugins.load.check_plugins(farm)` tells beforehand."""

@@ -282,10 +282,9 @@ def _due_times_ms(state: PoolState, bot: Bot) -> Iterator[int]:
         yield bot.heard_ms + ms(settings.bot_retention)
     if bot.lately_online and not bot.online and bot.online_ms is not None:
         yield bot.online_ms + ms(settings.online_window)
-    unreported = [lease.unreported_since_ms for lease in bot.leases.values()]
-    oldest_ms = min((since for since in unreported if since is not None), default=None)
-    if oldest_ms is not None:
-        yield oldest_ms + ms(settings.ack_timeout)
+    leases = bot.leases.values()
+    if unreported := [since for one in leases if (since := one.unreported_since_ms) is not None]:
+        yield min(unreported) + ms(settings.ack_timeout)
 
 
 def arm(state: PoolState, bot: Bot) -> None:

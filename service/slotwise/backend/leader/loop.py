@@ -204,6 +204,8 @@ class Leader:
             await self.term.commit(writes)
         for reservation in changes.reservations.values():
             reservation.mark_stored(len(state.reservations))
+        for reservation in changes.dropped.values():
+            reservation.take_apart()
         self.ended_ids.note_stored(changes.ended, state.now_ms)
         return [*changes.ended, *changes.dropped]
 

@@ -70,6 +70,11 @@ class Reservation:
         if self.assignment is None and reservations * len(self.body or b"") > _KEPT_BODIES_BYTES:
             self.body = None
 
+    def take_apart(self) -> None:
+        """Cuts a forgotten reservation's cycles, so that it is freed without the collector."""
+        if assignment := self.assignment:
+            self.assignment, assignment.leases = None, []
+
 
 class Charge(StrEnum):
     """What a lease still counts against in the scheduler."""

@@ -35,7 +35,7 @@ def close_lines_of(state: PoolState, bot: Bot) -> None:
 def fill(state: PoolState) -> None:
     """Offers leases ahead to the bots that are running out of them."""
     bots, state.lines.to_fill = state.lines.to_fill, {}
-    if not state.lines.paces.any_short(state.now_ms):
+    if not (state.core.has_pending and state.lines.paces.any_short(state.now_ms)):
         return
     for bot in bots:
         rooms: dict[object, list[Lease]] = {}

@@ -27,6 +27,9 @@ from slotwise.v1.scheduling_pb2 import Eviction, Revocation
 
 ReservationOutcome = reservations_pb2.Reservation
 
+_WENT_WELL = ReservationOutcome(state=reservations_pb2.RESERVATION_COMPLETED)
+"""The outcome of a settled reservation, whose result nobody will read."""
+
 
 def outcome(code: int, message: str) -> ReservationOutcome:
     return ReservationOutcome(
@@ -219,8 +222,10 @@ def _reported(lease: Lease, report: bots_pb2.Lease) -> ReservationOutcome:
 def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
     assignment = lease.assignment
     if lease.awaited:
-        ending = _reported(lease, report)
-        if report.HasField("succeeded") and len(assignment.leases) == 1:
+        is_alone, settled = len(assignment.leases) == 1, report.settled
+        went_well = settled and is_alone and not (assignment.decided or report.status.code)
+        ending = _WENT_WELL if went_well else _reported(lease, report)
+        if is_alone and report.HasField("succeeded"):
             note = state.suspects.note_success if report.succeeded else state.suspects.note_failure
             note(lease.host, lease.reservation.job, state.now_ms)
         if assignment.decided:
@@ -229,11 +234,11 @@ def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
                 with_result = ReservationOutcome(result=ending.result)
                 with_result.MergeFrom(decided)
                 assignment.outcome = with_result
-        elif len(assignment.leases) > 1 and (report.ends_gang or ending.status.code):
+        elif not is_alone and (report.ends_gang or ending.status.code):
             decide(state, assignment, ending, Revocation(cause=Revocation.GANG_ENDED))
         elif lease.rank == 0:
             assignment.outcome = ending
-        _stop_awaiting(state, lease, settled=report.settled)
+        _stop_awaiting(state, lease, settled=settled)
     release(state, lease)
 
 
@@ -297,7 +302,7 @@ def _stop_awaiting(state: PoolState, lease: Lease, *, settled: bool = False) -> 
     lease.awaited = False
     assignment.awaited -= 1
     assignment.settled &= settled
-    if not assignment.ended:
+    if assignment.awaited:
         return
     state.reservations.gang_deadlines.disarm(lease.reservation)
     if assignment.settled and not assignment.decided:

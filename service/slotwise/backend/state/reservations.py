@@ -55,7 +55,7 @@ class ReservationTable(dict[str, Reservation]):
         reservation.on_change = None
         changes.reservations.pop(reservation_id, None)
         if reservation.stored:
-            changes.dropped.append(reservation_id)
+            changes.dropped[reservation_id] = reservation
         self.deadlines.disarm(reservation)
 
     def next_arrival(self) -> int:

@@ -84,7 +84,7 @@ class Changes:
     """The rows that a tick has changed and not yet stored."""
 
     reservations: dict[str, Reservation] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
+    dropped: dict[str, Reservation] = field(default_factory=dict)
     ended: dict[str, dict[str, str | bytes]] = field(default_factory=dict)
     requirements: dict[str, Requirement] = field(default_factory=dict)
     to_reconcile: list[str] = field(default_factory=list)
@@ -122,7 +122,7 @@ class Changes:
     def add_to(self, writes: Writes, pool: str, now_ms: int) -> None:
         self._add_reservations(writes, pool, now_ms)
         if self.dropped:
-            writes.add(_DROP_RESERVATIONS, pool=pool, keys=json.dumps(self.dropped))
+            writes.add(_DROP_RESERVATIONS, pool=pool, keys=json.dumps([*self.dropped]))
         writes.add_rows(_PUT_ENDED, [*self.ended.values()], pool=pool, now_ms=now_ms)
         items = [reconcile_item(pool, ended) for ended in self.to_reconcile]
         push(writes, [*items, remap_item(pool)] if self.queues_remapped else items)
