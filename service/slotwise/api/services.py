@@ -43,6 +43,8 @@ from slotwise.v1 import (
     tasks_pb2,
 )
 
+_CACHED_ROWS = 50_000
+
 
 class Services:
     def __init__(self, settings: ApiSettings, database: Database) -> None:
@@ -50,7 +52,7 @@ class Services:
         self.listener = Listener(database.url)
         self.authenticator = Authenticator(database, self.listener)
         self.leaders = Leaders(database, self.listener, settings.tls_ca)
-        self.store = store = TaskStore(database, settings.store_url)
+        self.store = store = TaskStore(database, settings.store_url, _CACHED_ROWS)
         self.instructor = Instructor(database, self.listener)
         self.switchboard = Switchboard(database, self.instructor, settings.tls_ca)
         self.courier = Courier(database, self.listener)

@@ -6,6 +6,7 @@ a connection.
 
 from typing import NamedTuple
 
+from slotwise.db.bulk import IF_GUARD_HOLDS
 from slotwise.db.statements import Query, Statement
 from slotwise.v1.task_pb2 import OutputChunk
 
@@ -59,11 +60,12 @@ _OUTPUT_KEYS = """%(key)s::bigint[], %(attempt)s::int[], %(rank)s::int[], %(sequ
     %(stream)s::smallint[]"""
 PUT_OUTPUT = Statement(f"""
     INSERT INTO output (key, attempt, rank, sequence, stream, data)
-    SELECT * FROM unnest({_OUTPUT_KEYS}, %(data)b::bytea[]) ON CONFLICT DO NOTHING""")
+    SELECT * FROM unnest({_OUTPUT_KEYS}, %(data)b::bytea[])
+    WHERE {IF_GUARD_HOLDS} ON CONFLICT DO NOTHING""")
 PUT_STAGED_OUTPUT = Statement(f"""
     INSERT INTO output (key, attempt, rank, sequence, stream, object, object_start, object_bytes)
     SELECT * FROM unnest({_OUTPUT_KEYS}, %(objects)s::uuid[], %(starts)s::int[], %(sizes)s::int[])
-    ON CONFLICT DO NOTHING""")
+    WHERE {IF_GUARD_HOLDS} ON CONFLICT DO NOTHING""")
 READ_OUTPUT = Query(
     OutputRow,
     f"""

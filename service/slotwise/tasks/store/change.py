@@ -6,7 +6,7 @@ from prometheus_client import Counter
 
 from slotwise.blobs.content import BlobStore, NewOutput, Place
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key
-from slotwise.db.bulk import Writes, insert_sql, integers, upsert_sql
+from slotwise.db.bulk import IF_GUARD_HOLDS, Writes, insert_sql, integers, upsert_sql
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.notifications import Channel
 from slotwise.db.schema import tasks as tables
@@ -18,9 +18,8 @@ from slotwise.tasks.store.metrics import ATTEMPTS_ENDED, TASKS_ENDED
 from slotwise.tasks.store.notices import notice_items
 from slotwise.tasks.store.rates import rates_of
 from slotwise.tasks.store.rows import (
-    UNFINISHED,
-    UNMADE,
     ArrayRow,
+    Contents,
     LiveRow,
     TaskState,
     ToRun,
@@ -32,7 +31,10 @@ from slotwise.v1.instructions_pb2 import Instruction
 from slotwise.v1.task_pb2 import Attempt, OutputChunk
 
 _SAVE_TO_RUN = Statement(upsert_sql(tables.task_to_run))
-_DELETE_TO_RUN = Statement("DELETE FROM task_to_run WHERE key = ANY(%(keys)s::bigint[])")
+_INSERT_TO_RUN = Statement(insert_sql(tables.task_to_run))
+_DELETE_TO_RUN = Statement(
+    f"DELETE FROM task_to_run WHERE key = ANY(%(keys)s::bigint[]) AND {IF_GUARD_HOLDS}"
+)
 _INSERT_RESULTS = Statement(insert_sql(tables.task_result))
 _INSERT_ATTEMPTS = Statement(insert_sql(tables.attempt))
 
@@ -44,7 +46,7 @@ def storable(message: str) -> str:
 
 
 class Change:
-    """The locked rows of one transaction. `write` stores each row that was altered or added."""
+    """The rows of one transaction. Each that is altered or added is stored with it."""
 
     def __init__(
         self,
@@ -52,17 +54,22 @@ class Change:
         now: float,
         rows: dict[int, LiveRow],
         specs: dict[int, Spec],
+        as_read: dict[int, Contents] | None = None,
     ) -> None:
+        """`as_read` is each row's `contents()`, if the caller has them already."""
         self.connection = connection
         self.now = now
         self.rows = rows
         self.specs = specs
         self.items: list[NewItem] = []
         self.writes = Writes()
-        self._as_read = {key: row.contents() for key, row in rows.items()}
+        self._as_read = as_read or {key: row.contents() for key, row in rows.items()}
         """The rows that may still be as they were read. Only these need comparing."""
+        self._only_adds = not rows
+        self.saved: list[LiveRow] = []
+        """The unfinished rows that `gather` has found altered or added."""
+        self.ended_keys: list[int] = []
         self._results: list[dict[str, object]] = []
-        self._ended_keys: list[int] = []
         self._endings: defaultdict[tuple[Counter, str, str], int] = defaultdict(int)
         self._attempts: list[dict[str, object]] = []
         self._output: list[NewOutput] = []
@@ -87,15 +94,15 @@ class Change:
         if row.key & INDEX_MASK:
             head = self.head(row)
             assert isinstance(head, ArrayRow)
-            head.array_counts[row.state] -= 1
-            head.array_counts[state] = head.array_counts.get(state, 0) + 1
+            head.count(row.state, -1)
+            head.count(state, 1)
         row.state = state
         self._as_read.pop(row.key, None)
 
     def finish(self, row: LiveRow, state: TaskState, message: str = "") -> None:
         self.set_state(row, state)
         del self.rows[row.key]
-        self._ended_keys.append(row.key)
+        self.ended_keys.append(row.key)
         result = self._take_last_attempt(row.key)
         result |= {
             "key": row.key,
@@ -185,20 +192,23 @@ class Change:
             NewOutput(key, attempt, rank, chunk.sequence, chunk.stream, chunk.data, place)
         )
 
-    async def write(self, blobs: BlobStore) -> None:
+    def gather(self, blobs: BlobStore) -> None:
+        """Adds all that has changed to `writes`. An array ends here, after its last element."""
         altered = [
             row
             for key, row in self.rows.items()
             if key not in self._as_read or row.contents() != self._as_read[key]
         ]
         for row in altered:
-            if isinstance(row, ArrayRow):
-                self._sum_up(row)
+            if isinstance(row, ArrayRow) and not row.sum_up():
+                self.finish(row, _outcome_of_array(row), row.skip_reason or "")
+        self.saved = [row for row in altered if row.key in self.rows]
         writes = self.writes
-        writes.add_rows(_SAVE_TO_RUN, [row.to_row() for row in altered if row.key in self.rows])
+        save = _INSERT_TO_RUN if self._only_adds else _SAVE_TO_RUN
+        writes.add_rows(save, [row.to_row() for row in self.saved])
         writes.add_rows(_INSERT_ATTEMPTS, self._attempts)
         if self._results:
-            writes.add(_DELETE_TO_RUN, keys=integers(self._ended_keys))
+            writes.add(_DELETE_TO_RUN, keys=integers(self.ended_keys))
             writes.add_rows(_INSERT_RESULTS, self._results)
             writes.notify(Channel.TASKS_ENDED)
         if self._output:
@@ -209,28 +219,15 @@ class Change:
                 item["user_name"] = spec.task.user
         push(writes, self.items)
         tell(writes, self._instructions)
-        await writes.run(self.connection)
 
     def count_endings(self) -> None:
         """Adds to the metrics. Call it after the commit, so that what fails is never counted."""
         for (counter, pool, state), count in self._endings.items():
             counter.labels(pool, state).inc(count)
 
-    def _sum_up(self, head: ArrayRow) -> None:
-        """Sets an array's state from the states of its elements, and ends it after the last."""
-        counts = head.array_counts = {s: n for s, n in head.array_counts.items() if n}
-        if TaskState.RUNNING in counts:
-            head.state = TaskState.RUNNING
-        elif TaskState.PENDING in counts or (UNMADE in counts and not (head.held or head.blocked)):
-            head.state = TaskState.PENDING
-        elif counts.keys() & {UNMADE, *UNFINISHED}:
-            head.state = TaskState.WAITING
-        else:
-            self.finish(head, _outcome_of_array(head, counts), head.skip_reason or "")
 
-
-def _outcome_of_array(head: ArrayRow, counts: dict[str, int]) -> TaskState:
-    others = counts.keys() - {TaskState.SUCCEEDED}
+def _outcome_of_array(head: ArrayRow) -> TaskState:
+    others = head.array_counts.keys() - {TaskState.SUCCEEDED}
     if not others:
         return TaskState.SUCCEEDED
     if head.cancel_requested:

@@ -10,6 +10,7 @@ from slotwise.db.schema.tasks import dependency
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import UNMADE
+from slotwise.tasks.store.tallies import counts_sql
 from slotwise.tasks.store.tasks import PAGE_SIZE, KeyInPool
 from slotwise.v1.task_pb2 import Dependency
 
@@ -52,8 +53,8 @@ _STATE = f"""coalesce(
     (SELECT 'DELETED' WHERE (SELECT true FROM task WHERE id = on_key >> {INDEX_BITS}) IS NULL))"""
 
 _HAS_STARTED = f"""(
-    SELECT CASE WHEN array_counts IS NULL THEN attempts > 0 ELSE NOT array_counts::jsonb ?| ARRAY[
-        '{UNMADE}', 'WAITING', 'PENDING'] END
+    SELECT CASE WHEN array_counts IS NULL THEN attempts > 0
+        ELSE NOT {counts_sql("task_to_run")} ?| ARRAY['{UNMADE}', 'WAITING', 'PENDING'] END
     FROM task_to_run WHERE key = on_key)"""
 
 

@@ -9,6 +9,7 @@ from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id
 from slotwise.db.database import Database
 from slotwise.tasks.store.dependencies import unmet_of
 from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArraySetting, TaskState
+from slotwise.tasks.store.tallies import counts_sql
 from slotwise.v1.task_pb2 import Task
 
 MAX_VIOLATIONS = 20
@@ -19,8 +20,8 @@ _FINAL_STATES = ", ".join(f"'{state}'" for state in TaskState if state not in UN
 # A deleted task's rows go a few at a time, and meanwhile add up to nothing.
 _KEPT = f"NOT EXISTS (SELECT FROM purge WHERE task_id = key >> {INDEX_BITS})"
 
-_ROWS = """(
-    SELECT key, state, array_counts FROM task_to_run
+_ROWS = f"""(
+    SELECT key, state, ({counts_sql("task_to_run")})::json AS array_counts FROM task_to_run
     UNION ALL SELECT key, state, array_counts FROM task_result
 )"""
 
@@ -103,7 +104,12 @@ _QUERIES = {
         WHERE array_counts::jsonb ?| ARRAY['{UNMADE}', {_LIVE_STATES}]
         UNION ALL
         SELECT key, 'its elements have ended, and it has not' FROM task_to_run
-        WHERE NOT array_counts::jsonb ?| ARRAY['{UNMADE}', {_LIVE_STATES}]
+        WHERE NOT {counts_sql("task_to_run")} ?| ARRAY['{UNMADE}', {_LIVE_STATES}]
+        UNION ALL
+        SELECT DISTINCT key, 'it has tallies, but is no unfinished array' FROM array_tally
+        WHERE NOT EXISTS (
+            SELECT FROM task_to_run AS head
+            WHERE head.key = array_tally.key AND array_counts IS NOT NULL)
     """,
     "an array's elements catch up with it": f"""
         SELECT key, 'no item will make the rest of its elements' FROM task_to_run

@@ -26,6 +26,7 @@ from slotwise.db.schema.tasks import ended_attempt, task, task_result, task_to_r
 from slotwise.db.statements import Query
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.rows import UNFINISHED, LiveRow, TaskState, is_suspended
+from slotwise.tasks.store.tallies import counts_sql, state_sql
 from slotwise.tasks.store.tasks import EndedRow, TaskStore
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
@@ -144,11 +145,19 @@ def _in_states(
         table = _recent_results(wanted.ended_after.ToDatetime(UTC))
     key, bits = table.c.key, literal_column(str(INDEX_BITS), Integer)
     in_states: ColumnElement[bool] = table.c.state.in_(sorted(states))
+    counts = cast(table.c.array_counts, JSONB)
+    if not is_ended:
+        counts = cast(literal_column(counts_sql(task_to_run.name)), JSONB)
+        if not states >= UNFINISHED:
+            # The state on an array's own row lags behind its tallies.
+            array_state = cast(literal_column(state_sql(task_to_run.name)), Text)
+            is_array = table.c.array_counts.is_not(None)
+            in_states = (~is_array & in_states) | (is_array & array_state.in_(sorted(states)))
     if SUSPENDED in states and not is_ended:
         in_states |= table.c.suspended > 0
     if wanted.or_any_element and wanted.states:
         # An array that succeeded has no other elements, and saying so lets an index serve.
-        in_states |= (table.c.state != _SUCCEEDED) & cast(table.c.array_counts, JSONB).has_any(
+        in_states |= (table.c.state != _SUCCEEDED) & counts.has_any(
             array(sorted(wanted_states(wanted)))
         )
     query = (

@@ -7,6 +7,7 @@ from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -49,6 +50,10 @@ UNFINISHED = frozenset({TaskState.WAITING, TaskState.PENDING, TaskState.RUNNING}
 
 UNMADE = "UNMADE"
 """In an array's counts, the elements that have no row yet."""
+
+Contents = tuple[tuple[Any, ...], bytes | None, bytes | None]
+"""A copy of a row that nothing can alter: its values, its lists and mappings as JSON, and its
+serialised claims. An array's is all JSON. `row_from` makes a row of it again."""
 
 
 @dataclass(slots=True)
@@ -149,12 +154,12 @@ class ToRun(_Unfinished):
                 row["bots"] = bots_of(self.claims.attempt)
         return row
 
-    def contents(self) -> object:
+    def contents(self) -> Contents:
         """A value that differs after any change to the row, however deep."""
-        claims = self.claims and self.claims.SerializeToString()
+        claims = None if self.claims is None else self.claims.SerializeToString()
         # Most rows have no list or mapping, and their values need no copying.
         containers = _to_run_containers(self)
-        copied = any(containers) and orjson.dumps(containers, option=orjson.OPT_NON_STR_KEYS)
+        copied = _to_json(containers) if any(containers) else None
         return _to_run_values(self), copied, claims
 
 
@@ -163,7 +168,8 @@ class ArrayRow(_Unfinished):
     """The row of a whole array. It counts the elements, and holds the settings they inherit."""
 
     array_counts: dict[str, int] = field(default_factory=dict)
-    """The number of elements in each state, and of those that are `UNMADE`."""
+    """The number of elements in each state, and of those that are `UNMADE`. In an
+    `UnlockedChange` only the latter is exact, and `state` may lag too."""
     begin_told: bool | None = None
     """Whether the notice of its first element's start has been queued."""
 
@@ -181,8 +187,26 @@ class ArrayRow(_Unfinished):
     def to_row(self) -> dict[str, object]:
         return _without_zeros(_ARRAY_FIELDS, _array_values(self))
 
-    def contents(self) -> object:
-        return orjson.dumps(_array_values(self), option=orjson.OPT_NON_STR_KEYS)
+    def contents(self) -> Contents:
+        return (), _to_json(_array_values(self)), None
+
+    def count(self, state: str, difference: int) -> None:
+        self.array_counts[state] = self.array_counts.get(state, 0) + difference
+
+    def sum_up(self) -> bool:
+        """Sets its state from those of its elements. Gives False if they have all ended."""
+        counts = self.array_counts = {s: n for s, n in self.array_counts.items() if n}
+        if TaskState.RUNNING in counts:
+            self.state = TaskState.RUNNING
+        elif TaskState.PENDING in counts:
+            self.state = TaskState.PENDING
+        elif UNMADE in counts:
+            self.state = self.state_of_unmade
+        elif TaskState.WAITING in counts:
+            self.state = TaskState.WAITING
+        else:
+            return False
+        return True
 
 
 LiveRow = ToRun | ArrayRow
@@ -191,14 +215,33 @@ LiveRow = ToRun | ArrayRow
 _TO_RUN_FIELDS = [one.name for one in fields(ToRun) if one.name != "claims"]
 _ARRAY_FIELDS = [one.name for one in fields(ArrayRow)]
 _to_run_values, _array_values = attrgetter(*_TO_RUN_FIELDS), attrgetter(*_ARRAY_FIELDS)
-_to_run_containers = attrgetter(
-    *(name for name in _TO_RUN_FIELDS if isinstance(task_to_run.c[name].type, ARRAY | JSON))
-)
+_CONTAINERS = [
+    name for name in _TO_RUN_FIELDS if isinstance(task_to_run.c[name].type, ARRAY | JSON)
+]
+_to_run_containers = attrgetter(*_CONTAINERS)
+
+
+def _to_json(values: object) -> bytes:
+    # orjson's own result keeps a buffer of some KiB, which is too much to cache.
+    return bytes(memoryview(orjson.dumps(values, option=orjson.OPT_NON_STR_KEYS)))
 
 
 def _without_zeros(names: list[str], values: tuple[object, ...]) -> dict[str, object]:
     """Most fields are zero, and a column that is left out gets its default."""
-    return {name: value for name, value in zip(names, values, strict=True) if value}
+    return dict(zip(compress(names, values), filter(None, values), strict=True))
+
+
+def row_from(contents: Contents) -> LiveRow:
+    values, copied, claims = contents
+    if not values:
+        return ArrayRow(*orjson.loads(copied or b""))
+    row = ToRun(*values)
+    if copied:
+        for name, container in zip(_CONTAINERS, orjson.loads(copied), strict=True):
+            setattr(row, name, container)
+    if claims is not None:
+        row.claims = Claims.FromString(claims)
+    return row
 
 
 def record_with(*extra_columns: str) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Locking and reading the rows of tasks."""
 
+import time
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
 from operator import attrgetter
@@ -8,11 +9,14 @@ from typing import NamedTuple
 from slotwise.blobs.content import BlobStore
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key
 from slotwise.db.bulk import integers
-from slotwise.db.database import Database
+from slotwise.db.clock import DatabaseClock
+from slotwise.db.database import Database, SqlConnection
 from slotwise.db.statements import Query
+from slotwise.tasks.store import tallies
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.new_ids import IdAllocator
-from slotwise.tasks.store.rows import LIVE_COLUMNS, LiveRow, ToRun, live_row, record_with
+from slotwise.tasks.store.row_cache import CLOCK, STAMP, RowCache, Stamp
+from slotwise.tasks.store.rows import LIVE_COLUMNS, ArrayRow, LiveRow, ToRun, live_row, record_with
 from slotwise.tasks.store.specs import Detail, SpecCache
 
 PAGE_SIZE = 2000
@@ -44,20 +48,20 @@ class KeyInPool(NamedTuple):
 _RESULT_COLUMNS = [f"result_{name}" for name in EndedRow._fields]
 _result_values = attrgetter(*_RESULT_COLUMNS)
 
-_CLOCK = "date_part('epoch', clock_timestamp()) AS now"
 _BY_KEYS = "FROM task_to_run WHERE key = ANY(%(keys)s::bigint[])"
 _IN_ARRAY = "FROM task_to_run WHERE key > %(after)s::bigint AND key <= %(last)s::bigint"
 
-_NOW = Query(float, f"SELECT {_CLOCK}")
+_NOW = Query(float, f"SELECT {CLOCK}")
+_STAMP = Query(Stamp, f"SELECT {STAMP}")
 _READ = Query(record_with(), f"SELECT {LIVE_COLUMNS} {_BY_KEYS}")
 # Every transaction locks in key order, an array before its elements, so none can deadlock.
 _LOCK = Query(
-    record_with("now"), f"SELECT {LIVE_COLUMNS}, {_CLOCK} {_BY_KEYS} ORDER BY key FOR UPDATE"
+    record_with("now"), f"SELECT {LIVE_COLUMNS}, {CLOCK} {_BY_KEYS} ORDER BY key FOR UPDATE"
 )
 # It is one statement, so it has one snapshot and never sees a task between its two tables.
 _READ_LIVE_OR_ENDED = Query(
-    record_with(*_RESULT_COLUMNS, "asked_key", "ended_attempts"),
-    f"""SELECT live.*, ended.*, asked_key,
+    record_with(*_RESULT_COLUMNS, "asked_key", "whole_counts", "ended_attempts"),
+    f"""SELECT live.*, ended.*, asked_key, {tallies.counts_sql("live")} AS whole_counts,
         (SELECT array_agg(detail ORDER BY number) FROM ended_attempt WHERE key = asked_key)
             AS ended_attempts
     FROM unnest(%(keys)s::bigint[]) AS asked_key
@@ -85,8 +89,17 @@ _UNFINISHED = Query(
 )
 
 
+def with_heads(keys: Collection[int]) -> set[int]:
+    """The keys, and those of the arrays that they are in."""
+    return {*keys, *[key & ~INDEX_MASK for key in keys]}
+
+
 class TaskStore:
-    def __init__(self, database: Database, store_url: str | None = None) -> None:
+    def __init__(
+        self, database: Database, store_url: str | None = None, cached_rows: int = 0
+    ) -> None:
+        self.cache = RowCache(cached_rows)
+        self.clock = DatabaseClock()
         self.database = database
         self.blobs = BlobStore(database, store_url)
         self.specs = SpecCache()
@@ -98,9 +111,8 @@ class TaskStore:
 
         Transitions get their rows from `change_tasks`, which also updates the elements.
         """
-        with_heads = {*keys, *(key & ~INDEX_MASK for key in keys)}
         async with self.database.transaction() as connection:
-            found = await connection.fetch(_LOCK, keys=integers(with_heads))
+            found = await connection.fetch(_LOCK, keys=integers(with_heads(keys)))
             rows = {record.key: live_row(record) for record in found}
             now = found[0].now if found else (await connection.fetch(_NOW))[0]
             specs = await self.specs.load(connection, (key >> INDEX_BITS for key in rows), detail)
@@ -109,9 +121,33 @@ class TaskStore:
                 changed = (key >> INDEX_BITS for key, row in rows.items() if row.changes)
                 specs |= await self.specs.load(connection, changed)
             change = Change(connection, now, rows, specs)
+            arrays = {key: row for key, row in rows.items() if isinstance(row, ArrayRow)}
+            taken = await tallies.take(connection, arrays)
+            for key, state, difference in taken:
+                arrays[key].count(state, difference)
+            for key in {tally.key for tally in taken}:
+                arrays[key].sum_up()
             yield change
-            await change.write(self.blobs)
+            await self.commit(change)
+
+    async def commit(self, change: Change) -> None:
+        """Stores a change whose rows are all locked or new."""
+        change.gather(self.blobs)
+        if change.writes:
+            if isinstance(change.connection, SqlConnection):
+                change.connection.commit_with_next()
+            asked_at = time.monotonic()
+            version, now = await change.writes.run_with(change.connection, _STAMP)
+            self.clock.set(now, asked_at)
+            self.note_commit(change, version)
+
+    def note_commit(self, change: Change, version: int) -> None:
+        """Brings the metrics and the cache up to date with a change that has been committed."""
         change.count_endings()
+        if self.cache.max_rows:
+            self.cache.forget(change.ended_keys)
+            for row in change.saved:
+                self.cache.add(row, version)
 
     async def read(self, keys: Iterable[int]) -> dict[int, ToRun]:
         """The rows of the unfinished tasks and elements, without a lock."""
@@ -126,6 +162,9 @@ class TaskStore:
         for one in await self.database.fetch(_READ_LIVE_OR_ENDED, keys=integers(keys)):
             if one.key or one.result_state:
                 row = live_row(one) if one.key else EndedRow(*_result_values(one))
+                if isinstance(row, ArrayRow):
+                    row.array_counts = one.whole_counts
+                    row.sum_up()
                 found[one.asked_key] = row, one.ended_attempts or []
         return found
 

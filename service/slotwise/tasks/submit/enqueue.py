@@ -114,8 +114,7 @@ async def _change(store: TaskStore, locked: set[int] | None, now: float) -> Asyn
     else:
         change = Change(store.database, now, {}, {})
         yield change
-        await change.write(store.blobs)
-        change.count_endings()
+        await store.commit(change)
 
 
 def _assign_numbers(

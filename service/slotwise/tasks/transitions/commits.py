@@ -8,7 +8,7 @@ from slotwise.db.database import is_statement_fault
 from slotwise.server.errors import RefusedError
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import PAGE_SIZE, TaskStore
-from slotwise.tasks.transitions.locking import change_tasks
+from slotwise.tasks.transitions.locking import change_in_one_trip
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -25,7 +25,7 @@ async def isolating_failures(
 
 
 class TransitionRunner:
-    """Runs transitions on locked rows, and answers after the commit."""
+    """Runs claims, results and expiries, and answers after the commit."""
 
     def __init__(self, store: TaskStore) -> None:
         self._store = store
@@ -40,7 +40,10 @@ class TransitionRunner:
         transition: Callable[[Change, int, Item], Answer],
         size_bytes: int = 0,
     ) -> list[Answer | RefusedError]:
-        """Runs the transition for each item. It may refuse one, and so may `key_of`."""
+        """Runs the transition for each item. It may refuse one, and so may `key_of`.
+
+        It may run more than once for an item, so it must alter nothing but its change.
+        """
         keys: list[int | RefusedError] = []
         for item in items:
             try:
@@ -63,5 +66,8 @@ class TransitionRunner:
         return answers
 
     async def _commit(self, group: list[_Work]) -> list[Any]:
-        async with change_tasks(self._store, [key for keys, _ in group for key in keys]) as change:
-            return [transition(change) for _, transition in group]
+        return await change_in_one_trip(
+            self._store,
+            [key for keys, _ in group for key in keys],
+            lambda change: [transition(change) for _, transition in group],
+        )

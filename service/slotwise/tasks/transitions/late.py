@@ -43,7 +43,8 @@ async def store_late(
         attempt, unreported, member = await find_unreported(connection, key, token)
         change = Change(connection, 0, {}, {})
         store_chunks(change, key, attempt, member, chunks, staged)
-        await change.write(store.blobs)
+        change.gather(store.blobs)
+        await change.writes.run(connection)
         if result is not None:
             _add_result(attempt, result, member.rank if unreported.size > 1 else None)
             unreported.members.remove(member)

@@ -68,7 +68,9 @@ def store_chunks(
         size_bytes, room_bytes = len(chunk.data), files.MAX_OUTPUT_BYTES - member.output_bytes
         if size_bytes > room_bytes:
             attempt.output_truncated = True
-            chunk.data = chunk.data[:room_bytes]
+            # The request stays as it is, since a transition may run twice.
+            data = chunk.data[:room_bytes]
+            chunk = OutputChunk(sequence=chunk.sequence, stream=chunk.stream, data=data)
         if room_bytes:
             change.record_output(
                 key, attempt.number, member.rank, chunk, staged.get(chunk.sequence)
