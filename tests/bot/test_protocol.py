@@ -65,7 +65,8 @@ class ScriptedFarm(
         self.calls.append(request)
         reply = attempts_pb2.ReportAndClaimResponse(claim={"tasks": [{}]})
         if request.reports:
-            reply.statuses.extend((await self.ReportResults(request, context)).statuses)
+            reports = attempts_pb2.ReportResultsRequest(reports=request.reports)
+            reply.statuses.extend((await self.ReportResults(reports, context)).statuses)
         if request.claim.claims:
             self.claims.append(request.claim)
             if len(self.claims) <= self.claim_replies_to_lose:

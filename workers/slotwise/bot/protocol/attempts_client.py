@@ -1,9 +1,9 @@
 """The Attempts service, called for one task at a time and sent in batches."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 from google.rpc.status_pb2 import Status
@@ -16,20 +16,23 @@ from slotwise.common.channels import bearer
 from slotwise.common.task_versions import TASK_VERSION
 from slotwise.v1.attempts_pb2 import (
     AppendOutputRequest,
-    ClaimTasksRequest,
+    AttemptRef,
     ClaimTasksResponse,
     ReportAndClaimRequest,
     ReportResultsRequest,
 )
 from slotwise.v1.attempts_pb2_grpc import AttemptsStub
-from slotwise.v1.task_pb2 import Task
+from slotwise.v1.payload_pb2 import TaskPayload
+from slotwise.v1.scheduling_pb2 import Placement
+from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 
-Claim = ClaimTasksRequest.Claim
 Grant = tuple[ClaimTasksResponse.Result, Task]
+AwaitGrant = Callable[[], Awaitable[Grant | None]]
 Append = AppendOutputRequest.Output
 Report = ReportResultsRequest.Report
+Write = TypeVar("Write", Append, Report)
 
-_MAX_BATCH_ITEMS = 2000
+_MAX_BATCH_ITEMS = 1000
 _MAX_BATCH_BYTES = 8 * 2**20
 # The API sends more output than this to its object store first, and no claim should wait for that.
 _SMALL_BYTES = 4096
@@ -41,8 +44,39 @@ class AttemptRefusedError(Exception):
     """The attempt is not this bot's to run, or to write for."""
 
 
-class _TryAgainError(Exception):
-    """One item of a batch failed for now."""
+class Claim(NamedTuple):
+    payload: TaskPayload
+    token: str
+    placement: Placement
+    address: str = ""
+    meeting_port: int = 0
+
+
+class _Replies(NamedTuple):
+    statuses: list[Status]
+    results: list[ClaimTasksResponse.Result]
+    tasks: list[Task]
+
+
+class _SharedCall:
+    """A call that takes claims and small reports until it is sent.
+
+    Each is written straight into the request, which costs half as much as a message of its own.
+    """
+
+    def __init__(self, send: Callable[["_SharedCall"], Coroutine[Any, Any, _Replies]]) -> None:
+        self.request = ReportAndClaimRequest()
+        self.reports, self.claims = self.request.reports, self.request.claim.claims
+        self.replies = asyncio.create_task(send(self))
+
+    async def grant(self, position: int) -> Grant | None:
+        """Waits for the answer to one of its claims. None means that it must be repeated."""
+        _, results, tasks = await self.replies
+        result = results[position]
+        if result.attempt:
+            return result, tasks[result.task_index]
+        _check(result.status)
+        return None
 
 
 class AttemptsClient:
@@ -52,47 +86,65 @@ class AttemptsClient:
         self._stub = AttemptsStub(streamed(channel))
         self._bot_id = settings.name
         self._metadata = bearer(settings.token)
-        self._claims_and_reports = Batcher(self._send_claims_and_reports, _MAX_BATCH_ITEMS)
+        self._next_call: _SharedCall | None = None
+        self._one_call_at_a_time = asyncio.Lock()
         self._large_reports = Batcher(self._send_reports, _MAX_BATCH_BYTES)
         self._appends = Batcher(self._send_appends, _MAX_BATCH_BYTES)
 
-    def claim(self, claim: Claim) -> asyncio.Future[Grant | None]:
-        """Puts the claim in the next call. An answer of None means that it must be repeated."""
-        return self._claims_and_reports.submit(claim)
+    def claim(self, claim: Claim) -> AwaitGrant:
+        """Puts the claim in the next call at once."""
+        call = self._next_call
+        if call is None or len(call.claims) >= _MAX_BATCH_ITEMS:
+            call = self._next_call = _SharedCall(self._send_shared)
+        entry = call.claims.add()
+        entry.attempt_token = claim.token
+        entry.payload.CopyFrom(claim.payload)
+        entry.placement.CopyFrom(claim.placement)
+        if claim.address or claim.meeting_port:
+            entry.address, entry.meeting_port = claim.address, claim.meeting_port
+        return partial(call.grant, len(call.claims) - 1)
 
-    def append(self, append: Append) -> Awaitable[None]:
-        return _submit(self._appends, append, max(append.ByteSize(), _SMALL_BYTES))
-
-    def report(self, report: Report, claim_next: Callable[[], None]) -> Awaitable[None]:
+    async def report(
+        self,
+        attempt: AttemptRef,
+        result: Attempt,
+        chunks: list[OutputChunk],
+        claim_next: Callable[[], None],
+    ) -> None:
         """Sends a result. If it is small, a claim that `claim_next` makes goes in the same call."""
-        if (size_bytes := report.ByteSize()) > _SMALL_BYTES:
-            return _submit(self._large_reports, report, size_bytes)
-        answer = _submit(self._claims_and_reports, report, 1)
-        claim_next()
-        return answer
+        size_bytes = result.ByteSize() + sum(map(OutputChunk.ByteSize, chunks))
+        if size_bytes <= _SMALL_BYTES:
+            call = self._next_call
+            if call is None or max(len(call.reports), len(call.claims)) >= _MAX_BATCH_ITEMS:
+                call = self._next_call = _SharedCall(self._send_shared)
+            position, entry = len(call.reports), call.reports.add()
+            entry.attempt.CopyFrom(attempt)
+            entry.result.CopyFrom(result)
+            if chunks:
+                entry.chunks.extend(chunks)
+            claim_next()
+            if _check((await call.replies).statuses[position]):
+                return
+        await _store(self._large_reports, Report(attempt=attempt, result=result, chunks=chunks))
 
-    async def _send_claims_and_reports(
-        self, items: list[Claim | Report]
-    ) -> list[Grant | Exception | None]:
-        request = ReportAndClaimRequest()
-        request.reports.extend([one for one in items if isinstance(one, Report)])
-        request.claim.claims.extend([one for one in items if isinstance(one, Claim)])
-        request.claim.bot_id, request.claim.task_version = self._bot_id, TASK_VERSION
-        reply = await self._call("ReportAndClaim", request)
-        tasks = reply.claim.tasks[:]
-        statuses, results = iter(reply.statuses[:]), iter(reply.claim.results[:])
-        return [
-            _answer(next(results), tasks) if isinstance(one, Claim) else _failure(next(statuses))
-            for one in items
-        ]
+    async def append(self, append: Append) -> None:
+        await _store(self._appends, append)
 
-    async def _send_appends(self, appends: list[Append]) -> Sequence[Exception | None]:
+    async def _send_shared(self, call: _SharedCall) -> _Replies:
+        async with self._one_call_at_a_time:
+            if self._next_call is call:
+                self._next_call = None
+            call.request.claim.bot_id, call.request.claim.task_version = self._bot_id, TASK_VERSION
+            reply = await self._call("ReportAndClaim", call.request)
+        return _Replies(reply.statuses[:], reply.claim.results[:], reply.claim.tasks[:])
+
+    async def _send_appends(self, appends: list[Append]) -> list[Status]:
         reply = await self._call("AppendOutput", AppendOutputRequest(outputs=appends))
-        return [_failure(status) for status in reply.statuses]
+        return list(reply.statuses)
 
-    async def _send_reports(self, reports: list[Report]) -> Sequence[Exception | None]:
+    async def _send_reports(self, reports: list[Report]) -> list[Status]:
         reply = await self._call("ReportResults", ReportResultsRequest(reports=reports))
-        return [_failure(status) for status in reply.statuses]
+        return list(reply.statuses)
 
     async def _call(self, name: str, request: object) -> Any:
         method: Callable[..., Awaitable[Any]] = getattr(self._stub, name)
@@ -103,33 +155,15 @@ class AttemptsClient:
             raise AttemptRefusedError(error.details()) from None
 
 
-def _failure(status: Status) -> Exception | None:
-    if not status.code:
-        return None
-    return (_TryAgainError if status.code in _RETRIED_NUMBERS else AttemptRefusedError)(
-        status.message
-    )
+def _check(status: Status) -> bool:
+    """Returns whether an item succeeded, or False if it failed for now. Raises a refusal."""
+    if (code := status.code) and code not in _RETRIED_NUMBERS:
+        raise AttemptRefusedError(status.message)
+    return not code
 
 
-def _answer(result: ClaimTasksResponse.Result, tasks: list[Task]) -> Grant | Exception | None:
-    if result.attempt:
-        return result, tasks[result.task_index]
-    return None if result.status.code in _RETRIED_NUMBERS else _failure(result.status)
-
-
-def _submit(batcher: Batcher[Any, Any], item: Append | Report, weight: int) -> Awaitable[None]:
-    """Puts the item in the next call at once, and in a later one each time that it fails."""
-    return _until_stored(batcher.submit(item, weight), batcher, item, weight)
-
-
-async def _until_stored(
-    answer: Awaitable[None], batcher: Batcher[Any, Any], item: Append | Report, weight: int
-) -> None:
-    backoff = None
-    while True:
-        try:
-            return await answer
-        except _TryAgainError as error:
-            backoff = backoff or Backoff("one item of a batch")
-            await backoff.wait(str(error))
-            answer = batcher.submit(item, weight)
+async def _store(batcher: Batcher[Write, Status], write: Write) -> None:
+    weight = max(write.ByteSize(), _MAX_BATCH_BYTES // _MAX_BATCH_ITEMS)
+    backoff = Backoff("one item of a batch")
+    while not _check(status := await batcher.submit(write, weight)):
+        await backoff.wait(status.message)

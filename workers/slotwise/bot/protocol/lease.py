@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -17,9 +17,9 @@ from slotwise.bot.protocol.attempts_client import (
     Append,
     AttemptRefusedError,
     AttemptsClient,
+    AwaitGrant,
     Claim,
     Grant,
-    Report,
 )
 from slotwise.bot.protocol.health import SetupHealth
 from slotwise.remoteworkers import bots_pb2
@@ -57,9 +57,21 @@ def stop_for(revocation: Revocation) -> StopRequest:
     return replace(stop, max_grace_seconds=0) if revocation.force else stop
 
 
-@lru_cache(maxsize=16)
-def _completion(settled: bool, error: str, code: int) -> bots_pb2.Lease:
-    completion = bots_pb2.Lease(state=bots_pb2.COMPLETED, settled=settled)
+_PENDING = bots_pb2.Lease(state=bots_pb2.PENDING)
+_ACTIVE = bots_pb2.Lease(state=bots_pb2.ACTIVE)
+
+
+@lru_cache(maxsize=32)
+def _completion(
+    settled: bool, succeeded: bool | None, gang_ready: bool, ends_gang: bool, error: str, code: int
+) -> bots_pb2.Lease:
+    completion = bots_pb2.Lease(
+        state=bots_pb2.COMPLETED,
+        settled=settled,
+        succeeded=succeeded,
+        gang_ready=gang_ready,
+        ends_gang=ends_gang,
+    )
     completion.status.code = code
     completion.result.Pack(TaskResult(bot_internal_error=error))
     return completion
@@ -105,8 +117,9 @@ class LeaseHandler:
         self._linger: asyncio.TimerHandle | None = None
         self._announced_scratch_dir = ""
         self._in_runner = False
-        self.entry = bots_pb2.Lease(id=self.id, state=bots_pb2.PENDING)
-        """The lease as the bot's next update will describe it."""
+        self._gang_ready = False
+        self.entry = _PENDING
+        """How the bot's updates list it, but for its id. Leases share these, so none is altered."""
 
     @property
     def attempt(self) -> ClaimedAttempt | None:
@@ -128,7 +141,7 @@ class LeaseHandler:
     def revoke(self, stop: StopRequest) -> None:
         self.is_withdrawn = True
         if self.entry.state in (bots_pb2.PENDING, bots_pb2.ACTIVE):
-            self.entry.state = bots_pb2.CANCELLED
+            self.entry = bots_pb2.Lease(state=bots_pb2.CANCELLED, gang_ready=self._gang_ready)
             self.stop(stop)
         elif self.command_running and not stop.max_grace_seconds:
             # A forced cancel cuts short the grace that an earlier revocation began.
@@ -140,40 +153,41 @@ class LeaseHandler:
 
     def give_back(self) -> None:
         """Completes a lease that has not begun."""
-        self.entry.state, self.entry.given_back = bots_pb2.COMPLETED, True
-        self.entry.offer = self.offer.offer
+        self.entry = bots_pb2.Lease(
+            state=bots_pb2.COMPLETED, given_back=True, offer=self.offer.offer
+        )
         self.is_withdrawn = True
 
     def begin(self) -> asyncio.Task[None]:
         """Makes the claim, which goes in the next call, and starts a task that does the rest."""
-        if self.entry.state == bots_pb2.PENDING:
-            self.entry.state = bots_pb2.ACTIVE
-        claim = answer = None
+        if self.entry is _PENDING:
+            self.entry = _ACTIVE
+        claim = await_grant = None
         if not (self._attempt or self._stop):
             try:
                 claim = self._make_claim()
-                answer = self._services.attempts.claim(claim)
+                await_grant = self._services.attempts.claim(claim)
             except DecodeError:
                 self.fail("the lease does not hold a Slotwise task")
             except OSError as error:
                 self.fail(f"the bot failed: {error!r}")
-        return asyncio.create_task(self._work(claim, answer))
+        return asyncio.create_task(self._work(claim, await_grant))
 
     def _make_claim(self) -> Claim:
-        claim, packed = Claim(attempt_token=os.urandom(16).hex()), self.offer.payload
+        packed, placement = self.offer.payload, self._placement
         if not packed.type_url.endswith(_PAYLOAD_TYPE):
             raise DecodeError
-        claim.payload.MergeFromString(packed.value)
-        claim.placement.MergeFrom(self._placement)
-        if self._in_gang:
-            claim.address = self._services.address
-            claim.meeting_port = 0 if self._placement.rank else free_port()
-        return claim
+        payload, token = TaskPayload.FromString(packed.value), os.urandom(16).hex()
+        if not self._in_gang:
+            return Claim(payload, token, placement)
+        meeting_port = 0 if placement.rank else free_port()
+        return Claim(payload, token, placement, self._services.address, meeting_port)
 
-    async def _work(self, claim: Claim | None, answer: Awaitable[Grant | None] | None) -> None:
+    async def _work(self, claim: Claim | None, await_grant: AwaitGrant | None) -> None:
         try:
-            if claim and answer and (grant := await answer or await self._claim_again(claim)):
-                self._attempt = self._attempt_of(claim, grant)
+            if claim and await_grant:
+                grant = await await_grant() or await self._claim_again(claim)
+                self._attempt = self._attempt_of(claim, grant) if grant else None
             if self._attempt:
                 await self._run(self._attempt)
             elif self._stop and self._stop.ends_gang:
@@ -193,7 +207,8 @@ class LeaseHandler:
         while not (grant or self._stop):
             await asyncio.sleep(delay_seconds)
             delay_seconds = min(2 * delay_seconds, _MAX_RECLAIM_SECONDS)
-            grant = await self._services.attempts.claim(claim)
+            await_grant = self._services.attempts.claim(claim)
+            grant = await await_grant()
         return grant
 
     def _attempt_of(self, claim: Claim, grant: Grant) -> ClaimedAttempt:
@@ -202,7 +217,7 @@ class LeaseHandler:
         attempt = ClaimedAttempt(
             task,
             payload.task_id,
-            claim.attempt_token,
+            claim.token,
             result.attempt,
             placement,
             output,
@@ -216,7 +231,8 @@ class LeaseHandler:
     async def _run(self, attempt: ClaimedAttempt) -> None:
         runs_once = self._in_gang and attempt.task.launch != Task.ALL
         if self._in_gang:
-            self.entry.gang_ready = True
+            self._gang_ready = True
+            self.entry = bots_pb2.Lease(state=self.entry.state, gang_ready=True)
             self._services.on_news()
         attempt.stands_by = runs_once and attempt.placement.rank > 0
         if attempt.stands_by:
@@ -227,11 +243,9 @@ class LeaseHandler:
         else:
             result = await self._run_command(attempt)
         settled = await self._deliver(attempt, result)
-        if result.state in _OWN_ENDINGS:
-            self.entry.succeeded = result.state == Attempt.SUCCEEDED
-        if self._in_gang:
-            self.entry.ends_gang = runs_once or result.state != Attempt.SUCCEEDED
-        self._complete(settled=settled)
+        state = result.state
+        succeeded = state == Attempt.SUCCEEDED if state in _OWN_ENDINGS else None
+        self._complete(settled=settled, succeeded=succeeded, ends_gang=runs_once or not succeeded)
 
     async def _run_command(self, attempt: ClaimedAttempt) -> Attempt:
         self._in_runner = True
@@ -248,9 +262,8 @@ class LeaseHandler:
             result = await self._run_command(attempt)
             attempt.why_not_run, attempt.command_ended = result.message, True
         stop = await attempt.stopped()
-        self.entry.ends_gang = stop.ends_gang
         if stop.ends_gang:
-            self._complete(settled=await self._deliver(attempt, stop.result()))
+            self._complete(settled=await self._deliver(attempt, stop.result()), ends_gang=True)
         else:
             self._complete(settled=stop.state == Attempt.CANCELLED)
 
@@ -270,9 +283,8 @@ class LeaseHandler:
         if self._refused:
             return False
         result.output_truncated = output.truncated
-        report = Report(attempt=attempt.ref(), result=result, chunks=chunks)
         try:
-            await self._services.attempts.report(report, self._pass_room_on)
+            await self._services.attempts.report(attempt.ref(), result, chunks, self._pass_room_on)
         except AttemptRefusedError as error:
             log.warning("a result was refused", task=attempt.task_id, cause=str(error))
             return False
@@ -329,10 +341,17 @@ class LeaseHandler:
             attempt.delivered_bytes += sum(len(chunk.data) for chunk in append.chunks)
             output.confirm()
 
-    def _complete(self, *, settled: bool = False, error: str = "", code: int = code_pb2.OK) -> None:
-        self.entry.MergeFrom(_completion(settled, error, code))
-        if error and self._in_gang:
-            self.entry.ends_gang = True
+    def _complete(
+        self,
+        *,
+        settled: bool = False,
+        succeeded: bool | None = None,
+        ends_gang: bool = False,
+        error: str = "",
+        code: int = code_pb2.OK,
+    ) -> None:
+        ends_gang = self._in_gang and (ends_gang or bool(error))
+        self.entry = _completion(settled, succeeded, self._gang_ready, ends_gang, error, code)
         if self._attempt:
             self._attempt.close()
         # The attempt points back here, and without the cycle both are freed at once.

@@ -16,7 +16,7 @@ _NEVER = float("inf")
 
 class UpdatePacer:
     def __init__(self) -> None:
-        self._due_at = _NEVER
+        self._due_at = self._least_delay = _NEVER
         self._not_before = 0.0
         self._timeout: asyncio.Timeout | None = None
 
@@ -31,7 +31,7 @@ class UpdatePacer:
 
         If more news falls due first, it cancels the call and returns None.
         """
-        self._due_at = _NEVER
+        self._due_at = self._least_delay = _NEVER
         return await self._until_due(call, _REPLY_SECONDS + leases * _REPLY_SECONDS_PER_LEASE)
 
     async def rest(self) -> None:
@@ -40,12 +40,12 @@ class UpdatePacer:
         await self._until_due(asyncio.Event().wait(), 0)
 
     def _send_within(self, seconds: float) -> None:
-        if self._due_at > self._not_before:
+        if seconds < self._least_delay:
+            self._least_delay = seconds
             due_at = max(asyncio.get_running_loop().time() + seconds, self._not_before)
-            if due_at < self._due_at:
-                self._due_at = due_at
-                if self._timeout and not self._timeout.expired():
-                    self._timeout.reschedule(due_at)
+            self._due_at = min(self._due_at, due_at)
+            if self._timeout and not self._timeout.expired():
+                self._timeout.reschedule(self._due_at)
 
     async def _until_due(self, answer: Awaitable[Reply], least_seconds: float) -> Reply | None:
         self._not_before = asyncio.get_running_loop().time() + least_seconds

@@ -205,7 +205,11 @@ class BotLoop:
         request = bots_pb2.UpdateBotSessionRequest(name=self._session_name)
         session = request.bot_session
         self._describe(session)
-        session.leases.extend([lease.entry for lease in self._leases.values()])
+        add_entry = session.leases.add
+        for name, lease in self._leases.items():
+            entry = add_entry()
+            entry.CopyFrom(lease.entry)
+            entry.id = name
         completed = self._completed[:]
         is_ending = self._leaving.is_set() or self._is_resuming
         is_farewell = is_ending and len(completed) == len(self._leases)
