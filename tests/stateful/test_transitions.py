@@ -6,6 +6,7 @@ import os
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from slotwise.backend.state import lines
 from tests.stateful.world import World, open_world
 
 STEPS = 300
@@ -50,7 +51,10 @@ async def live_through(database_url, random, log):
     suppress_health_check=list(HealthCheck),
 )
 @given(random=st.randoms(use_true_random=True))
-def test_the_promises_hold_when_messages_are_lost_repeated_and_reordered(new_database, random):
+def test_the_promises_hold_when_messages_are_lost_repeated_and_reordered(
+    new_database, monkeypatch, random
+):
+    monkeypatch.setattr(lines, "SHORT_RUNS_NEEDED", 1)
     history = []
     with new_database() as database_url:
         try:

@@ -74,6 +74,7 @@ class World:
             database_url=self.database.url,
             listen="127.0.0.1:0",
             poll_timeout=0.002,
+            claim_within=600,
             **dict.fromkeys(("poll_gap", "session_timeout", "ack_timeout", "leader_timeout"), 600),
         )
         self._backend, stop = Backend(settings, self.database), asyncio.Event()
@@ -106,7 +107,7 @@ class World:
         task = Task(
             command=["true"],
             slices=random.choice(_SLICES),
-            array=random.choice(["", "", "", "1-3", "1-3%1"]),
+            array=random.choice(["", "", "", "1-3", "1-3%1", "1-8"]),
             retries=random.choice([0, 0, 1]),
             priority=random.choice([100, 100, 50]),
             hold=random.random() < 0.1,

@@ -13,9 +13,9 @@ from slotwise.bot.load import LoadMeter
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.attempts_client import AttemptsClient
 from slotwise.bot.protocol.backend_link import BackendLink
-from slotwise.bot.protocol.chains import Chains
 from slotwise.bot.protocol.health import SetupHealth
 from slotwise.bot.protocol.lease import ABANDONED, LeaseHandler, LeaseServices, stop_for
+from slotwise.bot.protocol.lines import Lines
 from slotwise.bot.protocol.pacing import UpdatePacer
 from slotwise.bot.retries import RETRIED_CODES, Backoff
 from slotwise.bot.settings import BotSettings
@@ -62,7 +62,7 @@ class BotLoop:
         self._leases: dict[str, LeaseHandler] = {}
         self._completed: list[LeaseHandler] = []
         """The leases that are listed as COMPLETED, until the backend drops them."""
-        self._chains = Chains(self._leases, self._start, self._note_given_back)
+        self._lines = Lines(self._leases, self._start, self._note_given_back)
         self._low_water = 0
         """When no more leases ahead than this are left, the bot asks for more at once."""
         self._health = SetupHealth(runner, self._note_status)
@@ -72,7 +72,7 @@ class BotLoop:
             budget or OutputBudget(),
             self._health,
             self._pacer.send_now,
-            self._chains.pass_room_on,
+            self._lines.pass_room_on,
             self._note_completed,
             settings.address,
         )
@@ -215,21 +215,21 @@ class BotLoop:
         is_farewell = is_ending and len(completed) == len(self._leases)
         was_retiring = self._is_retiring
         session.hold = not (is_farewell or was_retiring)
-        self._low_water = self._chains.waiting // 2
+        self._low_water = self._lines.waiting // 2
         call = self._backend.stub.UpdateBotSession(
             request, metadata=self._metadata, timeout=_POLL_TIMEOUT_SECONDS
         )
         if not (reply := await self._pacer.reply_unless_news(call, len(self._leases))):
             return
         self._absorb(reply, completed)
-        self._low_water = self._chains.waiting // 2
+        self._low_water = self._lines.waiting // 2
         if is_farewell and not self._leases:
             self._session_name = ""
         elif was_retiring and self._is_retiring:
             log.info("leaving, as there has been no work", bot=self._settings.name)
             self.drain()
         # Either way, new claims go out before the next update does.
-        await (self._pacer.rest() if self._chains.waiting else asyncio.sleep(0))
+        await (self._pacer.rest() if self._lines.waiting else asyncio.sleep(0))
 
     def _describe(self, session: bots_pb2.BotSession) -> None:
         session.name, session.bot_id = self._session_name, self._settings.name
@@ -271,15 +271,15 @@ class BotLoop:
             if leases[name] not in dropped:
                 self._revoke(leases[name], Revocation(cause=Revocation.ABANDONED))
         # A lease ahead may be behind one that this reply drops.
-        self._chains.add(ahead)
+        self._lines.add(ahead)
         for lease in dropped:
-            self._chains.forget(lease)
+            self._lines.forget(lease)
             if leases[lease.id] is lease:
                 del leases[lease.id]
         self._completed = [lease for lease in self._completed if lease not in dropped]
 
     def _accept(self, lease: LeaseHandler) -> bool:
-        """Starts a new lease or gives it back. Returns False if it belongs in a chain instead."""
+        """Starts a new lease or gives it back. Returns False if it belongs in a line instead."""
         offer = lease.offer
         is_revoked = offer.state == bots_pb2.CANCELLED
         if self._is_resuming:
@@ -288,7 +288,7 @@ class BotLoop:
         elif offer.behind or (is_revoked and offer.revocation.cause == Revocation.TAKEN_BACK):
             if not (is_revoked or self._leaving.is_set() or self._health.trouble):
                 return False
-            self._chains.give_back(lease)
+            self._lines.give_back(lease)
             return True
         elif self._eviction:
             lease.stop(self._eviction)
@@ -298,11 +298,11 @@ class BotLoop:
         return True
 
     def _revoke(self, lease: LeaseHandler, revocation: Revocation) -> None:
-        if self._chains.is_waiting(lease):
-            self._chains.give_back(lease)
+        if self._lines.is_waiting(lease):
+            self._lines.give_back(lease)
         elif revocation.cause != Revocation.TAKEN_BACK:
             lease.revoke(stop_for(revocation))
-            self._chains.give_back_behind(lease)
+            self._lines.give_back_behind(lease)
 
     def _start(self, lease: LeaseHandler) -> None:
         self._working[lease] = lease.begin()
@@ -313,7 +313,7 @@ class BotLoop:
         self._busy_at = time.monotonic()
         if self._leases.get(lease.id) is lease:
             self._completed.append(lease)
-        if self._chains.waiting > self._low_water and self._chains.is_busy_after(lease):
+        if self._lines.waiting > self._low_water and self._lines.is_busy_after(lease):
             self._pacer.send_soon()
         else:
             self._pacer.send_now()
@@ -324,7 +324,7 @@ class BotLoop:
 
     def _note_status(self) -> None:
         """A bot whose status changes, for whatever cause, keeps no lease ahead."""
-        self._chains.give_back_all()
+        self._lines.give_back_all()
         self._pacer.send_now()
 
     async def _on_session_over(self, error: grpc.aio.AioRpcError) -> None:
@@ -338,9 +338,9 @@ class BotLoop:
 
     async def _abandon_leases(self) -> None:
         """Ends every lease's command. The results still go to the service, as late ones."""
-        self._chains.give_back_all()
+        self._lines.give_back_all()
         for lease in self._leases.values():
-            self._chains.forget(lease)
+            self._lines.forget(lease)
         self._leases.clear()
         self._completed.clear()
         for lease in self._working:

@@ -9,7 +9,7 @@ from slotwise.bot.protocol.lease import LeaseHandler
 
 
 @dataclass(slots=True)
-class _Chain:
+class _Line:
     """The leases that use one room, one after another."""
 
     holder: LeaseHandler | None
@@ -17,7 +17,7 @@ class _Chain:
     waiting: list[LeaseHandler] = field(default_factory=list)
 
 
-class Chains:
+class Lines:
     """Starts each lease ahead when its turn comes, or gives it back."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Chains:
         self._leases = leases
         self._start = start
         self._on_given_back = on_given_back
-        self._chains: dict[LeaseHandler, _Chain] = {}
+        self._lines: dict[LeaseHandler, _Line] = {}
         self._claim_by: dict[LeaseHandler, float] = {}
         """Every lease that waits, with the last moment at which it may be claimed."""
         self._timer: asyncio.TimerHandle | None = None
@@ -44,8 +44,8 @@ class Chains:
 
     def is_busy_after(self, lease: LeaseHandler) -> bool:
         """Returns whether a later lease has this one's room."""
-        chain = self._chains.get(lease)
-        return chain is not None and chain.holder is not None
+        line = self._lines.get(lease)
+        return line is not None and line.holder is not None
 
     def add(self, leases: list[LeaseHandler]) -> None:
         """Takes in the leases ahead of one reply, which may list them in any order."""
@@ -59,14 +59,14 @@ class Chains:
 
     def pass_room_on(self, lease: LeaseHandler) -> None:
         """Starts the next lease, as this one no longer needs its room."""
-        if not (chain := self._chains.get(lease)):
+        if not (line := self._lines.get(lease)):
             return
-        chain.holder = None
+        line.holder = None
         # The timer is late if the bot was frozen.
-        if chain.waiting and time.monotonic() > self._claim_by[chain.waiting[0]]:
-            self.give_back(chain.waiting[0])
-        if chain.waiting:
-            chain.holder = follower = chain.waiting.pop(0)
+        if line.waiting and time.monotonic() > self._claim_by[line.waiting[0]]:
+            self.give_back(line.waiting[0])
+        if line.waiting:
+            line.holder = follower = line.waiting.pop(0)
             del self._claim_by[follower]
             self._start(follower)
 
@@ -74,7 +74,7 @@ class Chains:
         """Gives back a lease that has not begun, and those behind it."""
         leases = [lease]
         if lease in self._claim_by:
-            waiting = self._chains[lease].waiting
+            waiting = self._lines[lease].waiting
             position = waiting.index(lease)
             leases, waiting[position:] = waiting[position:], []
         for one in leases:
@@ -83,15 +83,15 @@ class Chains:
             self._on_given_back(one)
 
     def give_back_behind(self, lease: LeaseHandler) -> None:
-        chain = self._chains.get(lease)
-        if chain and chain.holder is lease and chain.waiting:
-            self.give_back(chain.waiting[0])
+        line = self._lines.get(lease)
+        if line and line.holder is lease and line.waiting:
+            self.give_back(line.waiting[0])
 
     def give_back_all(self) -> None:
         self._give_back_due(float("inf"))
 
     def forget(self, lease: LeaseHandler) -> None:
-        self._chains.pop(lease, None)
+        self._lines.pop(lease, None)
 
     def _place(self, lease: LeaseHandler, now: float) -> None:
         before = self._leases.get(lease.offer.behind)
@@ -100,15 +100,15 @@ class Chains:
         if before is None or before.is_withdrawn or claim_by <= now:
             self.give_back(lease)
             return
-        if not (chain := self._chains.get(before)):
-            chain = self._chains[before] = _Chain(before if before.needs_room else None)
-        self._chains[lease] = chain
-        if chain.holder:
-            chain.waiting.append(lease)
+        if not (line := self._lines.get(before)):
+            line = self._lines[before] = _Line(before if before.needs_room else None)
+        self._lines[lease] = line
+        if line.holder:
+            line.waiting.append(lease)
             self._claim_by[lease] = claim_by
             self._look_again_at(claim_by)
         else:
-            chain.holder = lease
+            line.holder = lease
             self._start(lease)
 
     def _look_again_at(self, moment: float) -> None:

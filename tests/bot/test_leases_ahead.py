@@ -15,7 +15,7 @@ from tests.bot.test_protocol import ScriptedFarm, serving_a_bot
 from tests.support.waiting import eventually
 
 
-class ChainFarm(ScriptedFarm):
+class LineFarm(ScriptedFarm):
     def __init__(self):
         super().__init__()
         self.results = defaultdict(asyncio.Future)
@@ -28,7 +28,7 @@ class ChainFarm(ScriptedFarm):
         lease.behind, lease.offer = behind, 7
         lease.claim_within.FromNanoseconds(round(seconds * 1e9))
 
-    async def chain(self, names):
+    async def line_up(self, names):
         """Offers the leases, each behind the one before, and waits until the first runs."""
         self.offer(names[0])
         for before, name in pairwise(names):
@@ -83,7 +83,7 @@ class ChainFarm(ScriptedFarm):
 
 @pytest.fixture
 async def peer():
-    async with serving_a_bot(ChainFarm()) as peer:
+    async with serving_a_bot(LineFarm()) as peer:
         yield peer
         peer.takes_reports.set()
 
@@ -119,7 +119,7 @@ async def test_a_lease_behind_one_that_the_same_reply_drops_starts_at_once(peer,
 
 
 async def test_a_refused_claim_passes_the_room_on(peer):
-    await peer.chain("abc")
+    await peer.line_up("abc")
     peer.codes["claim"] = [code_pb2.FAILED_PRECONDITION]
     peer.end("a")
     await peer.has_started("c")
@@ -134,7 +134,7 @@ async def test_a_lease_behind_an_unknown_one_is_given_back_with_its_followers(pe
 
 
 async def test_a_lease_that_waits_too_long_is_given_back_with_its_followers(peer):
-    await peer.chain("ab")
+    await peer.line_up("ab")
     peer.ahead("c", "b", seconds=0.01)
     peer.ahead("d", "c")
     await peer.gets_back("cd")
@@ -144,7 +144,7 @@ async def test_a_lease_that_waits_too_long_is_given_back_with_its_followers(peer
 
 @pytest.mark.parametrize("cause", [Revocation.CANCELLED, Revocation.TAKEN_BACK])
 async def test_a_revoked_lease_ahead_is_given_back_with_its_followers(peer, cause):
-    await peer.chain("abcd")
+    await peer.line_up("abcd")
     peer.revoke("c", cause)
     await peer.gets_back("cd")
     assert await peer.listed() == {"a": "ACTIVE", "b": "PENDING"}
@@ -160,14 +160,14 @@ async def test_a_lease_that_is_taken_back_before_it_arrives_is_given_back(peer):
 
 
 async def test_the_followers_of_a_revoked_lease_are_given_back(peer):
-    await peer.chain("abc")
+    await peer.line_up("abc")
     peer.revoke("a")
     peer.ahead("d", "c")
     await peer.gets_back("bcd")
 
 
 async def test_a_claimed_lease_is_not_taken_back_but_can_be_cancelled(peer):
-    await peer.chain("abc")
+    await peer.line_up("abc")
     peer.end("a")
     await peer.completion("a")
     peer.revoke("b", Revocation.TAKEN_BACK)
@@ -179,7 +179,7 @@ async def test_a_claimed_lease_is_not_taken_back_but_can_be_cancelled(peer):
 
 
 async def test_a_draining_bot_gives_back_what_it_has_and_what_is_on_its_way(peer):
-    await peer.chain("abc")
+    await peer.line_up("abc")
     peer.bot.drain()
     await peer.gets_back("bc")
     peer.ahead("d", "a")
@@ -189,7 +189,7 @@ async def test_a_draining_bot_gives_back_what_it_has_and_what_is_on_its_way(peer
 
 async def test_a_bot_that_turns_unhealthy_gives_back_the_rest(peer, monkeypatch):
     monkeypatch.setattr(health, "MAX_FAILURES_IN_A_ROW", 1)
-    await peer.chain("abc")
+    await peer.line_up("abc")
     peer.end("a", Attempt.SETUP_FAILED)
     await peer.gets_back("bc")
 
@@ -202,9 +202,9 @@ async def test_a_lease_that_was_given_back_may_be_offered_again_at_once(peer, mo
 
 
 async def test_a_large_report_holds_up_no_claim_and_keeps_no_lease_past_its_time(peer):
-    await peer.chain("a")
+    await peer.line_up("a")
     peer.end("a", notices=["n" * 20_000])
-    await peer.chain("x")
+    await peer.line_up("x")
     peer.ahead("b", "a", seconds=0.01)
     await peer.gets_back("b")
     peer.ahead("c", "a")
