@@ -125,6 +125,29 @@ async def test_a_claim_needs_the_secret_and_then_gives_the_command(service):
     assert await service.state(task_id) == "RUNNING"
 
 
+async def test_one_call_reports_and_claims_and_each_item_fails_alone(service):
+    first, second = await service.submit(), await service.submit(env={"A": "1"})
+    report = {"attempt": await service.start(first), "result": {"state": "SUCCEEDED"}}
+    stranger = report | {"attempt": {"task_id": second, "attempt_token": "s" * 16}}
+    claim = {"payload": payload_of(await service.reservation(second)), "attempt_token": "t" * 16}
+    request = {
+        "reports": [stranger, report],
+        "claim": {"claims": [claim | {"attempt_token": ""}, claim]},
+    }
+
+    reply, again = await service.ReportAndClaim(**request), await service.ReportAndClaim(**request)
+
+    assert [status.code for status in reply.statuses] == [FAILED_PRECONDITION, 0]
+    assert [(bool(one.status.code), one.attempt) for one in reply.claim.results] == [
+        (True, 0),
+        (False, 1),
+    ]
+    assert reply.claim.tasks[0].env == {"A": "1"} and again.claim == reply.claim
+    assert await service.states(first, second) == ["SUCCEEDED", "RUNNING"]
+    writers = "SELECT xmin::text FROM task_result UNION SELECT xmin::text FROM task_to_run"
+    assert len(await service.pipeline.database.rows(writers)) == 1
+
+
 async def test_one_of_many_claims_wins_and_only_it_may_be_repeated(service):
     reservation = await service.reservation(await service.submit())
 

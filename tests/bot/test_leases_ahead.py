@@ -1,4 +1,4 @@
-"""Leases ahead, against a scripted farm whose commands end when the test says so."""
+"""Leases ahead, mostly against a scripted farm whose commands end when the test says so."""
 
 import asyncio
 from collections import defaultdict
@@ -10,7 +10,9 @@ from google.rpc import code_pb2
 from slotwise.bot.protocol import health, pacing
 from slotwise.remoteworkers import bots_pb2
 from slotwise.v1.scheduling_pb2 import Revocation
-from slotwise.v1.task_pb2 import Attempt
+from slotwise.v1.task_pb2 import Attempt, Task
+from tests.bot.bench import Bench
+from tests.bot.support import numbers_in, sh
 from tests.bot.test_protocol import ScriptedFarm, serving_a_bot
 from tests.support.waiting import eventually
 
@@ -211,3 +213,20 @@ async def test_a_large_report_holds_up_no_claim_and_keeps_no_lease_past_its_time
     assert (await peer.listed())["c"] == "PENDING"
     peer.takes_reports.set()
     await peer.has_started("c")
+
+
+def test_on_a_real_farm_short_tasks_take_over_a_slot_in_turn(make_farm, tmp_path):
+    bench = Bench(make_farm(bots=0, settings={"SLOTWISE_CLAIM_WITHIN": "10m"}), tmp_path)
+    bench.add_bot(slots=1)
+    script = "mkdir slot && echo $SLOTWISE_ARRAY_INDEX >> ran && rmdir slot"
+
+    array = bench.run(sh(script), array="1-40")
+
+    assert array.state == Task.SUCCEEDED
+    assert sorted(numbers_in(tmp_path / "ran")) == list(range(1, 41))
+    assert len(bench.farm.sql("SELECT key FROM ended_attempt")) == 40
+    # With one slot, only a lease ahead can be claimed in the transaction that ends another task.
+    assert bench.farm.sql(
+        "SELECT 1 FROM task_result AS before JOIN ended_attempt AS next ON next.key <> before.key "
+        "AND abs(extract(epoch FROM next.started_at - before.ended_at)) < 0.00001"
+    )
