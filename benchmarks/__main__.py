@@ -13,7 +13,17 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import calls, files, neighbours, relays, scale, startup, throughput, workflows
+from benchmarks import (
+    calls,
+    files,
+    neighbours,
+    relays,
+    scale,
+    spawning,
+    startup,
+    throughput,
+    workflows,
+)
 from benchmarks.chart import chart
 from benchmarks.figures import Figure
 from benchmarks.long_requests import long_requests
@@ -37,6 +47,7 @@ PARTS = {
     "empty": throughput.empty_tasks,
     "commands": throughput.real_commands,
     "isolation": throughput.isolation,
+    "spawning": spawning.spawning,
     "recording": throughput.recording,
     "calls": calls.call_costs,
     "submit": startup.submit_process,
