@@ -22,8 +22,8 @@ from tests.support.waiting import wait_until
 
 needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs namespaces")
 
-# `--user submitter` needs names that the host has.
-FIRST, SECOND = "daemon", "nobody"
+# `--user submitter` needs names that the host has. A bot trusts the one named like its account.
+FIRST, SECOND, *_ = (name for name in ("daemon", "nobody", "sys") if name != user_name())
 
 # Each is a line of shell that succeeds if it gets through.
 REACHES = {
