@@ -59,6 +59,22 @@ async def test_a_submitter_has_the_same_account_on_every_host(open_folder):
     assert len({ann[1], root[1], b"0"}) == 3
 
 
+@needs_root
+@needs_namespaces
+async def test_a_reserved_account_is_in_its_sandboxs_list_of_users(open_folder):
+    script = """
+        whoami; id -gn; id -u root
+        [ "$(getent passwd $(id -u) | cut -d: -f6)" = "$HOME" ] && echo home
+        [ -w /etc/passwd ] || [ -w /etc/group ] || echo closed
+        grep -c ^ann-x: /etc/passwd
+    """
+    async with host_with(open_folder, user="root") as host:
+        ann = await host.run(sh(script), user="ann-x")
+        namesake = await host.run(sh(script), user="daemon")
+    assert ann.stdout.decode().split() == ["ann-x", "ann-x", "0", "home", "closed", "1"]
+    assert namesake.stdout.decode().split() == ["daemon", "daemon", "0", "home", "closed", "0"]
+
+
 @needs_namespaces
 async def test_a_sandbox_is_reused_for_its_own_submitter_only(open_folder, monkeypatch):
     monkeypatch.setattr(supply, "_MAX_IDLE_IN_OTHER_SANDBOXES", 3)

@@ -23,8 +23,8 @@ READ_ONLY = "read-only"
 PINNED = "pinned"
 
 Sandbox = tuple[tuple[str, str], ...]
-"""Paths, each after those above it. With each is one of those values, or a folder of the host to
-put there, which may be written. Empty for no sandbox."""
+"""Paths, each after those above it. With each is one of those values, or a file or folder of the
+host to put there, which keeps its rights. Empty for no sandbox."""
 
 User = str | tuple[str, int] | None
 """The name of one of the host's accounts, a submitter's name and reserved id, or the bot's own."""

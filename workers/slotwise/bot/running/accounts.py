@@ -11,7 +11,7 @@ import structlog
 from slotwise.bot.files.workdir import WorkDir
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper_control.supply import KeeperSupply
-from slotwise.bot.running.reserved_ids import ReservedIds, usable_range
+from slotwise.bot.running.reserved_ids import ReservedIds, usable_range, write_user_lists
 from slotwise.bot.running.sandbox_plan import SHORT_SCRATCH, SandboxPlan
 from slotwise.bot.settings import EVERYONE, SUBMITTER, BotSettings
 from slotwise.common.dimensions import SUBMITTERS_PROPERTY
@@ -126,7 +126,8 @@ class HostAccounts:
         env = {"HOME": str(home)}
         if not self._plan:
             return HostAccount(user, env)
-        return HostAccount(user, env, self._plan.with_folders(home, scratch), str(scratch))
+        copies = write_user_lists(submitter, uid, home) if self._reserved else {}
+        return HostAccount(user, env, self._plan.with_own(home, scratch, copies), str(scratch))
 
     def _reserve_ids(self) -> None:
         ids = usable_range(self._settings.account_ids)

@@ -4,6 +4,7 @@ import grp
 import hashlib
 import os
 import pwd
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,27 @@ class ReservedIds:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_user_lists(submitter: str, uid: int, home: Path) -> dict[str, str]:
+    """Copies the host's lists of users and groups, with the account added, to beside its home.
+
+    Returns the path of each copy, by that of the original.
+    """
+    name = re.sub(r"[:\s]", "_", submitter)
+    entries = {
+        "/etc/passwd": f"{name}:x:{uid}:{uid}:{name}:{home}:/bin/sh",
+        "/etc/group": f"{name}:x:{uid}:",
+    }
+    copies = {}
+    for path in filter(os.path.exists, entries):
+        copy = home.with_name(os.path.basename(path))
+        # The entry goes last, so a name that the host has still means the host's account.
+        lines = [*Path(path).read_bytes().splitlines(), os.fsencode(entries[path]), b""]
+        copy.write_bytes(b"\n".join(lines))
+        copy.chmod(0o644)
+        copies[path] = str(copy)
+    return copies
 
 
 def usable_range(wanted: range | None) -> range | None:

@@ -67,8 +67,10 @@ class SandboxPlan:
     def bare(self) -> wire.Sandbox:
         return tuple(sorted(self._access.items()))
 
-    def with_folders(self, home: Path, scratch: Path) -> wire.Sandbox:
+    def with_own(self, home: Path, scratch: Path, copies: dict[str, str]) -> wire.Sandbox:
+        """Adds a submitter's folders, and their copies of the host's files that are not hidden."""
         own = {str(home): str(home), str(scratch): str(scratch), SHORT_SCRATCH: str(scratch)}
+        own |= {path: copy for path, copy in copies.items() if not self.hides(path)}
         return tuple(sorted((self._access | own).items()))
 
 
