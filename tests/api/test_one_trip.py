@@ -1,4 +1,6 @@
-"""Claims, results and expiries run on cached rows, and no stale row decides anything."""
+"""Enqueues, claims, results and expiries go by what the API last saw, which may be stale."""
+
+import time
 
 import pytest
 
@@ -9,12 +11,14 @@ from slotwise.common.channels import open_async_channel
 from slotwise.common.ids import parse_task_id
 from slotwise.db import clock
 from slotwise.db.pipeline import Pipeline
+from slotwise.tasks.store import new_ids
 from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.store.unlocked import UnlockedChange, Verdict
 from slotwise.tasks.transitions.locking import change_in_one_trip
-from tests.api.support import Service, chunk
+from tests.api.support import Service, chunk, refused, task
 from tests.support import sql
+from tests.support.queueing import queued
 
 
 @pytest.fixture
@@ -69,6 +73,37 @@ async def test_a_claim_a_result_and_an_expiry_take_one_round_trip_each(trips_of,
     times = (task.create_time, task.start_time, task.end_time)
     moments = [one.ToMicroseconds() for one in times]
     assert moments == sorted(moments)
+
+
+async def test_an_enqueue_takes_one_round_trip_and_a_wrong_guess_changes_no_answer(
+    trips_of, service, other, monkeypatch
+):
+    monkeypatch.setattr(new_ids, "_MAX_LAG_SECONDS", 600)
+    allotted, allot = [], new_ids.IdAllocator.allot
+    monkeypatch.setattr(new_ids.IdAllocator, "allot", lambda *a: allotted.append(a) or allot(*a))
+
+    async def enqueue(api, request_id):
+        """The id, and whether it had to be asked for."""
+        allotted.clear()
+        return (await api.EnqueueTask(task=task(), request_id=request_id)).id, bool(allotted)
+
+    assert await enqueue(service, "a") == ("1", True)
+    assert await trips_of(enqueue(service, "b")) == (("2", False), 1)
+    assert await enqueue(other, "c") == ("3", True)
+    assert await enqueue(service, "d") == ("4", True)
+    assert await enqueue(service, "e") == ("5", True)
+    assert await enqueue(service, "f") == ("6", False)
+    # The database's clock is an hour from where this API expects it.
+    for number, step in (7, 3600), (8, -3600):
+        with monkeypatch.context() as patch:
+            patch.setattr(clock.DatabaseClock, "now", lambda _, step=step: time.time() + step)
+            assert await enqueue(service, str(step)) == (str(number), True)
+    assert await enqueue(service, "b") == ("2", True)
+    with refused("INVALID_ARGUMENT", "request_id"):
+        await service.EnqueueTask(task=task(name="other"), request_id="a")
+
+    assert await service.ids() == list("87654321")
+    assert len(await queued(service.pipeline.database)) == 8
 
 
 async def test_a_stale_row_neither_wins_nor_refuses_nor_leaves_a_trace(service, other):

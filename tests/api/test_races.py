@@ -9,9 +9,8 @@ from functools import partial
 import pytest
 
 from slotwise.common.task_versions import TASK_VERSION
-from slotwise.tasks.store import new_ids
 from slotwise.v1.payload_pb2 import TaskPayload
-from tests.api.support import connected, refused, state, task
+from tests.api.support import connected, state, task
 from tests.support.waiting import wait_until
 
 
@@ -121,17 +120,3 @@ def test_a_cancel_reaches_a_bot_with_no_free_slot(apis):
     ended = apis[0].WaitTask(id=busy)
     assert (state(ended), ended.exit_code) == ("CANCELLED", 143)
     assert state(apis[0].WaitTask(id=queued)) == "SUCCEEDED"
-
-
-async def test_a_repeat_is_recognised_while_ids_are_taken_ahead(service, monkeypatch):
-    monkeypatch.setattr(new_ids, "_BUSY_CALLERS", 1)
-    monkeypatch.setattr(new_ids, "_SPARE_SECONDS", 3600)
-    first = await service.EnqueueTask(task=task(), request_id="first")
-    ahead = await service.EnqueueTask(task=task(), request_id="ahead")
-    assert int(ahead.id) == int(first.id) + 1
-    assert ahead.create_time.ToDatetime() > first.create_time.ToDatetime()
-
-    assert (await service.EnqueueTask(task=task(), request_id="ahead")).id == ahead.id
-    with refused("INVALID_ARGUMENT", "request_id"):
-        await service.EnqueueTask(task=task(name="other"), request_id="first")
-    assert [one.id for one in (await service.ListTasks()).tasks] == [ahead.id, first.id]

@@ -103,7 +103,7 @@ class TaskStore:
         self.database = database
         self.blobs = BlobStore(database, store_url)
         self.specs = SpecCache()
-        self.new_ids = IdAllocator(database)
+        self.new_ids = IdAllocator(database, self.clock)
 
     @asynccontextmanager
     async def lock(self, keys: Collection[int], detail: Detail) -> AsyncIterator[Change]:

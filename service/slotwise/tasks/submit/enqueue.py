@@ -1,8 +1,7 @@
 """Storing new tasks, with the first try of each, in one commit."""
 
 import hashlib
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slotwise.common.arrays import ArraySpec
@@ -12,7 +11,7 @@ from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.views import View
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.dependencies import Edge
-from slotwise.tasks.store.new_ids import Known, NewIds
+from slotwise.tasks.store.new_ids import NewIds
 from slotwise.tasks.store.new_tasks import insert_tasks, is_race_for_request_key
 from slotwise.tasks.store.rows import UNMADE, ArrayRow, TaskState, ToRun, seconds_of, set_time
 from slotwise.tasks.store.specs import Spec
@@ -66,62 +65,74 @@ async def enqueue(store: TaskStore, submissions: Sequence[Submission]) -> None:
     """Gives each task its `number` or its `refusal`."""
     everything = [new for submission in submissions for new in submission.tasks]
     request_keys = [new.request_key for new in everything if new.request_key]
-    new_ids = store.new_ids.take_spare(len(everything))
+    needs_locks = any(new.task.after or new.task.singleton for new in everything)
+    guess = None if needs_locks else store.new_ids.guess(len(everything))
     while True:
-        if new_ids is None:
-            new_ids = await store.new_ids.allot(len(everything), request_keys, len(submissions))
         try:
-            return await _enqueue(store, submissions, new_ids)
+            if guess and await _enqueue_on_guess(store, submissions, guess, request_keys):
+                break
+            new_ids = await store.new_ids.allot(len(everything), request_keys)
+            await (_enqueue_locking if needs_locks else _enqueue)(store, submissions, new_ids)
+            break
         except NewNamesakeError:
             pass
         except Exception as error:
+            # The next look finds the task that has the request key.
             if not is_race_for_request_key(error):
                 raise
-        # The next look finds the task that has the request key.
-        new_ids = None
+        guess = None
+    for new in everything:
+        if new.view:
+            store.specs.add(new.number, new.view.spec)
+
+
+async def _enqueue_on_guess(
+    store: TaskStore, submissions: Sequence[Submission], guess: NewIds, request_keys: list[str]
+) -> bool:
+    """Takes one round trip, and says whether the guess was right."""
+    change = Change(store.database, guess.now, {}, {})
+    await _add_tasks(change, _assign_numbers(submissions, guess), set())
+    change.gather(store.blobs)
+    version = await store.new_ids.write_if_right(change.writes, guess, request_keys)
+    if version is not None:
+        store.note_commit(change, version)
+    return version is not None
 
 
 async def _enqueue(store: TaskStore, submissions: Sequence[Submission], new_ids: NewIds) -> None:
-    now, numbers, known = new_ids
-    fresh = _assign_numbers(submissions, numbers, known)
+    """With nothing to lock, one statement is the transaction."""
+    change = Change(store.database, new_ids.now, {}, {})
+    await _add_tasks(change, _assign_numbers(submissions, new_ids), set())
+    await store.commit(change)
+
+
+async def _enqueue_locking(
+    store: TaskStore, submissions: Sequence[Submission], new_ids: NewIds
+) -> None:
+    """Locks the tasks that the new ones wait for."""
+    fresh = _assign_numbers(submissions, new_ids)
     dependants = [new for new in fresh if new.task.after]
     edges = {edge async for new in in_slices(dependants) for edge in _edges(new)}
     has_singleton = any(new.task.singleton for new in fresh)
     keyed = [(task_key(new.number), new.task) for new in fresh] if has_singleton else []
     if has_singleton:
         edges |= await singleton_edges(store.database, keyed)
-    blocked = {edge.key for edge in edges}
-    locked = {edge.on_key for edge in edges}
-    async with _change(store, locked if locked or has_singleton else None, now) as change:
+    async with change_tasks(store, {edge.on_key for edge in edges}) as change:
         if has_singleton:
             await confirm_edges(change, keyed, edges)
-        rows = [_add_task(change, new, blocked) async for new in in_slices(fresh)]
+        await _add_tasks(change, fresh, {edge.key for edge in edges})
         add_dependencies(change, edges)
-        inputs = {
-            (new.number, file.sha256) for new in fresh for file in new.task.inputs if file.sha256
-        }
-        insert_tasks(change, rows, inputs)
-    for new in fresh:
-        store.specs.add(new.number, change.specs[new.number])
 
 
-@asynccontextmanager
-async def _change(store: TaskStore, locked: set[int] | None, now: float) -> AsyncIterator[Change]:
-    """A change for new tasks. With nothing to lock, its one statement is the transaction."""
-    if locked is not None:
-        async with change_tasks(store, locked) as change:
-            yield change
-    else:
-        change = Change(store.database, now, {}, {})
-        yield change
-        await store.commit(change)
+async def _add_tasks(change: Change, fresh: list[NewTask], blocked: set[int]) -> None:
+    rows = [_add_task(change, new, blocked) async for new in in_slices(fresh)]
+    inputs = {(new.number, file.sha256) for new in fresh for file in new.task.inputs if file.sha256}
+    insert_tasks(change, rows, inputs)
 
 
-def _assign_numbers(
-    submissions: Sequence[Submission], numbers: list[int], known: Known
-) -> list[NewTask]:
+def _assign_numbers(submissions: Sequence[Submission], new_ids: NewIds) -> list[NewTask]:
     """Gives each task an id, and returns those that are neither repeats nor refused."""
-    unused = iter(numbers)
+    unused, known = iter(new_ids.numbers), new_ids.known
     fresh: list[NewTask] = []
     for submission in submissions:
         added = []
