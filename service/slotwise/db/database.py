@@ -1,6 +1,7 @@
 """Running SQL on pools of connections to PostgreSQL."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -25,6 +26,9 @@ OUTAGE_ERRORS = (
     sqlalchemy.exc.TimeoutError,
 )
 """Failures that say nothing about the statement, which may work later. It may have committed."""
+
+# It would print a traceback each time that it can't tidy up on a broken connection.
+logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
 
 def is_statement_fault(error: Exception) -> bool:
