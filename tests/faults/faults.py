@@ -7,8 +7,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+import psutil
+
+from tests.faults import leases_ahead
 from tests.faults.network import Harm
 from tests.faults.rig import PATIENCE_SECONDS
+from tests.support.waiting import wait_until
 
 LEADER_SECONDS = 2
 
@@ -160,6 +164,32 @@ def strand_claims(rig, bot, seconds):
         time.sleep(seconds)
 
 
+def among_leases_ahead(inject):
+    """Puts the fault off until the bot holds leases ahead, or for a leader until any bot does."""
+
+    def when_held(rig, role, seconds):
+        if any(leases_ahead.looks(rig, role.name if role.kind == "bot" else None)):
+            rig.met_leases_ahead.append(role.name)
+        inject(rig, role, seconds)
+
+    return when_held
+
+
+def kill_among_leases_ahead(rig, bot, seconds):
+    """The bot is frozen first, so that it is known which of them it can't have claimed."""
+    for _ in leases_ahead.looks(rig, bot.name):
+        bot.freeze()
+        wait_until(lambda: psutil.Process(bot.pid).status() == psutil.STATUS_STOPPED)
+        rig.journal.note(note := f"{bot.name} froze at {time.time()}")
+        if leases := leases_ahead.held(rig, bot.name):
+            bot.kill()
+            rig.met_leases_ahead.append(bot.name)
+            rig.stranded.append(leases_ahead.Stranded(leases, note, time.time() + seconds))
+            break
+        bot.thaw()
+    kill(rig, bot, seconds)
+
+
 @dataclass(frozen=True)
 class Kind:
     name: str
@@ -174,6 +204,10 @@ class Kind:
     @property
     def outlasts_the_session(self):
         return self.inject in (freeze_until_lost, drop_until_lost, kill_until_lost, strand_claims)
+
+    @property
+    def is_for_leases_ahead(self):
+        return self.name.endswith("leases-ahead")
 
     @property
     def loses_the_bot(self):
@@ -224,6 +258,16 @@ KINDS = (
     ),
     Kind("delay-postgres", "network", callers(Harm.DELAY, "postgres"), _BRIEFLY),
     Kind("delay-bot", "bot", calls(Harm.DELAY), _A_WHILE),
+    Kind("kill-bot-with-leases-ahead", "bot", kill_among_leases_ahead, _AN_INSTANT),
+    Kind("freeze-bot-with-leases-ahead", "bot", among_leases_ahead(freeze), _A_WHILE),
+    Kind("lose-leases-ahead", "bot", among_leases_ahead(calls(Harm.LOSE_REPLIES)), _BRIEFLY),
+    Kind(
+        "kill-leader-with-leases-ahead",
+        "leader",
+        among_leases_ahead(kill),
+        _BRIEFLY,
+        ends_the_term=True,
+    ),
     Kind("switch-postgres", "postgres", switch_over, _BRIEFLY, ends_the_term=True, needs="replica"),
     Kind("kill-store", "store", store("kill", "start"), _BRIEFLY, needs="store"),
     Kind("freeze-store", "store", store("freeze", "thaw"), _PAST_THE_LOCKS, needs="store"),

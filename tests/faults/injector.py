@@ -42,7 +42,8 @@ def plan_faults(random, count, gap_seconds, session_seconds, kinds=KINDS):
     """Deals out every kind once, in a shuffled order, and then again.
 
     Each new term gives every bot a fresh session timeout. So a deal begins with the faults that
-    lose a bot, and those that end a term wait for them.
+    lose a bot, and those that end a term wait for them. Later deals have only two of those, or
+    most bots would be away for much of a long run.
     """
     faults, deck, free_at = [], [], defaultdict(float)
     now = calm_until = 0.0
@@ -51,10 +52,13 @@ def plan_faults(random, count, gap_seconds, session_seconds, kinds=KINDS):
     def earliest(kind, subject):
         return max(now, free_at[subject], calm_until if kind.ends_the_term else 0)
 
+    def deal():
+        shuffled = random.sample(kinds, len(kinds))
+        losing = [kind for kind in shuffled if kind.outlasts_the_session]
+        return losing[: 2 if faults else None] + [kind for kind in shuffled if kind not in losing]
+
     for _ in range(count):
-        deck = deck or sorted(
-            random.sample(kinds, len(kinds)), key=lambda kind: not kind.outlasts_the_session
-        )
+        deck = deck or deal()
         now += random.uniform(0.5, 1.5) * gap_seconds
         choices = [
             (kind, subject)
@@ -73,8 +77,9 @@ def plan_faults(random, count, gap_seconds, session_seconds, kinds=KINDS):
 
 
 class Injector:
-    def __init__(self, rig, journal, faults, say):
-        self._rig, self._journal, self._say = rig, journal, say
+    def __init__(self, rig, faults, submit_run, say):
+        self._rig, self._journal, self._say = rig, rig.journal, say
+        self._submit_run = submit_run
         self._plans = defaultdict(list)
         for fault in faults:
             self._plans[fault.subject].append(fault)
@@ -118,6 +123,8 @@ class Injector:
             # On a busy machine, losing a bot takes longer than was planned.
             wait_until(lambda: not self._losing_bots, timeout=2 * PATIENCE_SECONDS)
         self.revive(self._roles_of(fault.subject))
+        if kind.is_for_leases_ahead:
+            self._submit_run()
         role = self._victim(fault)
         line = f"{kind.name} {role.name if role else ''}".strip()
         self._journal.note(line)

@@ -58,6 +58,13 @@ MUTANTS = {
         "--tasks 500 --faults 8 --gap 3 --only kill-bot-with-results",
         "promise 5",
     ),
+    # A lease ahead is claimed as it arrives, and not when the command before it has ended.
+    "turn": Mutant(
+        "workers/slotwise/bot/protocol/chains.py",
+        {"if chain.holder:": "if False:"},
+        "--tasks 500 --faults 8 --gap 4 --only kill-bot-with-leases-ahead",
+        "leases ahead",
+    ),
 }
 
 

@@ -29,6 +29,9 @@ class Evidence:
     wrong_files: dict = field(default_factory=dict)
     """By id and attempt, the names of the files that are missing or differ. Most have none."""
     relays: list = field(default_factory=list)
+    notes: dict = field(default_factory=dict)
+    """The journal's, with the numbers of their lines."""
+    stranded: list = field(default_factory=list)
 
     @cached_property
     def _started_by(self):
@@ -220,12 +223,38 @@ def relays_tell_the_truth(evidence):
             yield f"a relay to {relay.task_id} ended with {relay.exit_code} after {sizes}"
 
 
+def unclaimed_on_killed_bots(evidence):
+    """The leases ahead whose turn had not come when their bot froze, each with its restart."""
+    first_ends = {}
+    for run in evidence.runs:
+        if run.finished:
+            first_ends.setdefault((run.task_id, run.host), run.last)
+    return [
+        (lease, one.restarted_at)
+        for one in evidence.stranded
+        for lease in one.leases
+        if first_ends.get((lease.behind, lease.bot), math.inf) > evidence.notes[one.note][0]
+        # On a full disk, a task with files gives way without having run.
+        and not evidence.orders[lease.behind].has_files
+    ]
+
+
+def waiting_ahead_costs_nothing(evidence):
+    """With no attempt on the killed bot, the task has spent no retry. Promise 1 covers its end."""
+    for lease, restarted_at in unclaimed_on_killed_bots(evidence):
+        task = evidence.tasks[lease.task_id]
+        for attempt in task.attempts:
+            if attempt.bot == lease.bot and _seconds(attempt.start_time) < restarted_at:
+                yield f"it was claimed while it waited behind {lease.behind}: {_story(task)}"
+
+
 PROMISES = {
     "promise 1": nothing_is_lost,
     "promise 2": nothing_starts_twice,
     "promise 3": nothing_is_over_committed,
     "promise 4": servers_cost_no_command,
     "promise 5": no_result_is_lost,
+    "leases ahead": waiting_ahead_costs_nothing,
     "suspension": suspended_commands_stand_still,
     "relays": relays_tell_the_truth,
 }

@@ -44,10 +44,11 @@ def _spelled(value):
     return f"{value:,}" if isinstance(value, int) else value
 
 
-def figures_of(evidence, healed_line, left_on_disk):
+def figures_of(evidence, left_on_disk):
     tasks = [task for task in evidence.tasks.values() if not task.array_counts]
     attempts = [attempt for task in tasks for attempt in task.attempts]
     finished = left_on_disk & {(run.task_id, run.attempt) for run in evidence.runs if run.finished}
+    (healed_line,) = evidence.notes["healed"]
     whole_relays = sum(relay.is_whole for relay in evidence.relays)
     return {
         "tasks": len(tasks),
@@ -63,6 +64,7 @@ def figures_of(evidence, healed_line, left_on_disk):
         "results that came late": sum("came later" in one.message for one in attempts),
         "results from a killed bot's disk": len(finished),
         "results with files from a killed bot's disk": len(finished & evidence.wrong_files.keys()),
+        "unclaimed leases ahead on killed bots": len(promises.unclaimed_on_killed_bots(evidence)),
         "outputs compared": len(evidence.outputs),
         "attempts whose files were compared": len(evidence.wrong_files),
         "relays that were whole": whole_relays,

@@ -9,6 +9,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from tests.faults.database import running_servers
+from tests.faults.journal import Journal
 from tests.faults.namespaces import MemoryDisk
 from tests.faults.network import Network
 from tests.support.farm import running_farm
@@ -33,6 +34,9 @@ class Rig:
         """By the name of their bots, those that can be filled."""
         self.left_on_disk = set()
         """The id and attempt of each result that a bot found in its outbox when it started."""
+        self.met_leases_ahead, self.stranded = [], []
+        """The victim of each fault that found leases ahead, and those that killed bots held."""
+        self.journal = Journal(farm.folder / "journal.txt")
         self._apis = []
         self._backends = {}
         self._primary = [self.postgres.socket]
@@ -85,6 +89,10 @@ class Rig:
         with suppress(psycopg.OperationalError):
             return self.farm.sql(query, *parameters)
         return []
+
+    def count_unfinished(self):
+        """None while the database is down."""
+        return next((count for (count,) in self.sql("SELECT count(*) FROM task_to_run")), None)
 
     def leader(self):
         query = "SELECT address FROM leader WHERE expires_at > now()"

@@ -17,9 +17,8 @@ from google.protobuf.empty_pb2 import Empty
 from slotwise.client import Client
 from slotwise.local.postgres_programs import find_programs
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, GetPoolUsageRequest
-from tests.faults import faults, injector, promises
+from tests.faults import faults, injector, leases_ahead, promises
 from tests.faults.gathering import gather, logged_errors
-from tests.faults.journal import Journal
 from tests.faults.report import Report, figures_of
 from tests.faults.rig import PATIENCE_SECONDS, running_rig
 from tests.faults.visits import Visitor
@@ -40,6 +39,8 @@ _MUST_HAPPEN = (
     "attempts whose files were compared",
     "suspensions confirmed",
     "relays that were whole",
+    "leases ahead that took over a room",
+    "leases ahead given back",
 )
 """A long run in which one of these figures is zero has proved nothing about it."""
 
@@ -63,6 +64,8 @@ class Options:
             "SLOTWISE_SESSION_TIMEOUT": f"{self.session_seconds}s",
             "SLOTWISE_ACK_TIMEOUT": f"{self.session_seconds}s",
             "SLOTWISE_LEADER_TIMEOUT": f"{faults.LEADER_SECONDS}s",
+            "SLOTWISE_REGROUP_TIMEOUT": "2s",
+            "SLOTWISE_CLAIM_WITHIN": "2s",
             "SLOTWISE_QUEUE_LEASE": "3s",
             "SLOTWISE_SWEEP_INTERVAL": "2s",
             "SLOTWISE_RECORDING": str(self.recording),
@@ -99,10 +102,10 @@ class _Suite:
         rounds = plan_rounds(Random(options.seed), options.tasks, seconds, options.session_seconds)
         self._began = time.monotonic()
         self._say = lambda text: say(f"{time.monotonic() - self._began:6.1f} s  {text}")
-        self._journal = Journal(rig.farm.folder / "journal.txt")
-        self._workload = Workload(client, self._journal, rounds)
-        self._visitor = Visitor(rig, self._journal, self._workload.to_visit)
-        self._injector = injector.Injector(rig, self._journal, plan, self._say)
+        self._journal = rig.journal
+        self._workload = Workload(client, rig, rounds)
+        self._visitor = Visitor(rig, self._workload.to_visit)
+        self._injector = injector.Injector(rig, plan, self._workload.submit_run, self._say)
         self._has_healed, self._has_drained = threading.Event(), threading.Event()
         self._report, self._evidence = Report(), None
 
@@ -134,8 +137,7 @@ class _Suite:
         self._say("healed; draining")
         self._injector.revive(farm.roles)
         report.violations["faults"] = self._injector.violations
-        report.check("clients", submitting.result, _SLOW_COMMAND_SECONDS)
-        report.check("drain", _drain, self._client)
+        report.check("drain", _drain, self._client, submitting)
         self._has_drained.set()
         report.figures |= {
             "faults": self._injector.injected.total(),
@@ -143,9 +145,9 @@ class _Suite:
             "seconds of faults": round(healed - self._began),
             "seconds to drain": round(time.monotonic() - healed),
         }
-        for job in [] if report.violations["drain"] else clients:
+        for job in [] if report.violations["drain"] else [submitting, *clients]:
             report.check("clients", job.result, PATIENCE_SECONDS)
-        report.violations["clients"] += self._visitor.violations
+        report.check("clients", lambda: self._visitor.violations)
         report.check("check under faults", auditing.result, PATIENCE_SECONDS)
         self._examine()
         self._say("done")
@@ -156,21 +158,23 @@ class _Suite:
         report.check("SIGTERM", _stop_all, farm, "bot")
         self._say("checking the tables, and exporting the recording")
         report.check("slotwise check", _complaints, farm, "check")
-        replaying = self._options.recording and _in_background(self._replay)
+        if self._options.recording:
+            report.check("replay --verify", _complaints, farm, "record", "--output", "run.rec")
+            replaying = _in_background(lambda: _complaints(farm, "replay", "run.rec", "--verify"))
         report.check("the run itself", self._check_promises)
-        if replaying:
+        if self._options.recording:
+            report.check("the run itself", self._count_leases_ahead)
             self._say("waiting for the replay")
             report.check("replay --verify", replaying.result)
         ((report.figures["leaders' terms"],),) = farm.sql("SELECT epoch FROM leader")
         report.check("SIGTERM", _stop_all, farm, "worker", "backend", "api")
         report.check("logs", logged_errors, farm)
-        if self._options.fault_count >= _LONG_RUN_FAULTS:
+        if self._options.fault_count >= _LONG_RUN_FAULTS and self._options.recording:
             missed = (name for name in _MUST_HAPPEN if not report.figures.get(name))
             report.violations["coverage"] = [f"{name}: 0" for name in missed]
 
-    def _replay(self):
-        exporting = _complaints(self._farm, "record", "--output", "run.rec")
-        return exporting or _complaints(self._farm, "replay", "run.rec", "--verify")
+    def _count_leases_ahead(self):
+        self._report.figures |= leases_ahead.count_in(self._farm.folder / "run.rec")
 
     def _check_promises(self):
         self._say("reading the journal, the tasks, their output and their files")
@@ -182,12 +186,15 @@ class _Suite:
             bot_outages=dict(self._injector.bot_outages),
             relays=self._visitor.relays,
             slots=_SLOTS,
+            notes=notes,
+            stranded=self._rig.stranded,
         )
         self._say("checking the promises")
         for name, promise in promises.PROMISES.items():
             self._report.check(name, promise, evidence)
-        self._report.figures |= figures_of(evidence, notes["healed"][0], self._rig.left_on_disk)
+        self._report.figures |= figures_of(evidence, self._rig.left_on_disk)
         self._report.figures["suspensions confirmed"] = self._visitor.suspensions
+        self._report.figures["faults that met leases ahead"] = len(self._rig.met_leases_ahead)
         if self._options.minio:
             query = (
                 "SELECT count(object) FROM output UNION ALL SELECT count(object) FROM file_chunk"
@@ -204,18 +211,15 @@ class _Suite:
             self._journal.note_time()
             if time.monotonic() - said > _PROGRESS_SECONDS:
                 said = time.monotonic()
-                unfinished = _in_background(
-                    lambda: self._rig.sql("SELECT count(*) FROM task_to_run")
-                )
-                unfinished.add_done_callback(self._say_progress)
+                _in_background(self._say_progress)
         self._journal.note_time()
 
-    def _say_progress(self, unfinished):
-        counts = unfinished.result()
+    def _say_progress(self):
+        unfinished = self._rig.count_unfinished()
         self._say(
             f"PROGRESS: {self._injector.injected.total()} faults, "
             f"{self._workload.task_count:,} tasks submitted, "
-            f"{f'{counts[0][0]:,}' if counts else 'an unknown number'} unfinished, "
+            f"{'an unknown number' if unfinished is None else f'{unfinished:,}'} unfinished, "
             f"{sum(1 for _ in logged_errors(self._farm))} errors logged"
         )
 
@@ -263,10 +267,10 @@ def _in_background(job):
     return future
 
 
-def _drain(client):
+def _drain(client, submitting):
     """Waits until nothing is unfinished and all usage is zero. Returns what is left instead."""
     before, since = None, time.monotonic()
-    while left := _leftovers(client):
+    while left := _leftovers(client, submitting):
         if left != before:
             before, since = left, time.monotonic()
         if time.monotonic() - since > _STUCK_SECONDS:
@@ -276,10 +280,12 @@ def _drain(client):
     return [f"{name}: {amount}" for name, amount in left.items()]
 
 
-def _leftovers(client):
+def _leftovers(client, submitting):
+    is_submitting = not submitting.done()
     status = client.admin.GetStatus(Empty())
     usage = client.pools.GetPoolUsage(GetPoolUsageRequest())
     amounts = {f"{state} tasks": count for state, count in status.tasks.items()}
+    amounts["clients that still submit"] = int(is_submitting)
     amounts["push-queue items"] = status.push_queue_items
     amounts |= {f"{name} in use": used for name, used in usage.used.items()}
     amounts |= {f"{one.name} in use": one.used for one in (*usage.shared, *usage.limits)}

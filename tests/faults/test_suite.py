@@ -9,6 +9,7 @@ from slotwise.v1.task_pb2 import Attempt, Task
 from tests.faults.faults import KINDS
 from tests.faults.injector import plan_faults
 from tests.faults.journal import Journal, Run
+from tests.faults.leases_ahead import Held, Stranded
 from tests.faults.mutants import MUTANTS, ROOT
 from tests.faults.promises import PROMISES, Evidence
 from tests.faults.suite import Options, run_suite
@@ -24,7 +25,8 @@ SHORT_RUN = (
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_a_fault_of_each_role():
-    kinds = [kind for kind in KINDS if kind.name.startswith(SHORT_RUN) and not kind.needs]
+    kinds = [kind for kind in KINDS if kind.name.startswith(SHORT_RUN)]
+    kinds = [kind for kind in kinds if not (kind.needs or kind.is_for_leases_ahead)]
     report = run_suite(Options(1000, len(kinds), seed=1, gap_seconds=1.2, kinds=kinds))
     assert not report.failures, str(report)
     assert report.figures["faults by kind"].keys() == {kind.name for kind in kinds}
@@ -54,7 +56,7 @@ ORDER = Order(ticks=1, lines=1, licensed=True)
 def ended(state, *attempts, exit_code=0):
     on_bot1 = {"hosts": [{"host": "bot1"}]}
     made = [
-        Attempt(number=number, state=one, allocation=on_bot1, exit_code=exit_code)
+        Attempt(number=number, state=one, bot="bot1", allocation=on_bot1, exit_code=exit_code)
         for number, one in enumerate(attempts, 1)
     ]
     return {"1": Task(id="1", state=state, attempts=made)}
@@ -77,6 +79,14 @@ GANG = [replace(RUN, rank=rank, hosts=list("abcdefgh")) for rank in range(LICENC
 
 def relayed(arrived, **ending):
     return {"relays": [RelayOutcome("1", b"ab", arrived, **ending)]}
+
+
+def stranded(frozen_at_line, restarted_at):
+    """Task 1 ran on bot1 at time 0, though it waited behind a command that ended on line 9."""
+    return {
+        "stranded": [Stranded([Held("1", behind="1", bot="bot1")], "froze", restarted_at)],
+        "notes": {"froze": [frozen_at_line]},
+    }
 
 
 def ran_for_a_second(started_by, outage):
@@ -114,6 +124,9 @@ def ran_for_a_second(started_by, outage):
         ({"wrong_files": {("1", 1): ["large.out"]}}, "5"),
         ({"runs": [replace(RUN, signs_while_suspended=1)]}, ""),
         ({"runs": [replace(RUN, signs_while_suspended=2)]}, "suspension"),
+        (stranded(frozen_at_line=5, restarted_at=1), "leases ahead"),
+        (stranded(frozen_at_line=10, restarted_at=1), ""),
+        (stranded(frozen_at_line=5, restarted_at=-1), ""),
         (relayed(b"ab", exit_code=0), ""),
         (relayed(b"a", error="it broke"), ""),
         (relayed(b"a", exit_code=129), ""),

@@ -33,10 +33,10 @@ class RelayOutcome:
 
 
 class Visitor:
-    def __init__(self, rig, journal, to_visit):
-        self._journal, self._to_visit = journal, to_visit
+    def __init__(self, rig, to_visit):
+        self._journal, self._to_visit = rig.journal, to_visit
         self._client = AsyncClient(rig.server, rig.farm.admin_token, retry_seconds=float("inf"))
-        self._gates = journal.path.with_name("gates")
+        self._gates = rig.journal.path.with_name("gates")
         self._gates.mkdir()
         self.suspensions = 0
         """Those that the command's keeper confirmed."""

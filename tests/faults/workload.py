@@ -22,7 +22,10 @@ scheduler: {{placement: spread, ready_timeout: 5m, backoff_base: 200ms, max_back
 _COMMAND = Path(__file__).with_name("command.sh")
 _ROUND_SECONDS = 0.25
 _TICK_SECONDS = 0.25
-_MOST_AT_ONCE = 2000
+_MOST_AT_ONCE = 500
+_MOST_UNFINISHED = 8000
+"""Past this the submits wait, so that a slow machine does not spend its time on a backlog."""
+_VISIT_SECONDS = 8
 _INPUT = Random(0).randbytes(300_000)
 
 
@@ -47,6 +50,9 @@ class Order:
     def spec(self, journal, earlier_id):
         command = ["sh", _COMMAND, journal.path, self.ticks, self.lines, self.failing]
         folder, options = journal.path.parent, dict(self.options)
+        if self.ticks:
+            # Tasks that last go ahead of any backlog, to be running when the faults come.
+            options["priority"] = 50
         if self.has_files:
             command.append("files")
             options |= {"inputs": folder / "input", "collect": "*.out"}
@@ -59,8 +65,6 @@ class Order:
         return TaskSpec(
             list(map(str, command)),
             retries=self.retries,
-            # Tasks that last go ahead of any backlog, to be running when the faults come.
-            priority=50 if self.ticks else None,
             array=array if self.elements else "",
             after_any=[earlier_id] if self.follows_another and earlier_id else [],
             **options,
@@ -85,7 +89,7 @@ _LASTING = (
     (0.2, 4, Order(ticks=2, options={"queue": "limited"})),
     (0.2, 4, Order(ticks=2, options={"queue": "rationed", "slots": 2})),
     (0.2, 1, Order(ticks=2, elements=6, throttled=True)),
-    (2.0, 1, Order(ticks=16, lines=3)),
+    (1.5, 1, Order(ticks=16, lines=3)),
     (0.3, 1, Order(ticks=4, lines=3000)),
     (0.6, 1, Order(ticks=4, lines=600, has_files=True)),
     (0.25, 1, Order(ticks=2, lines=3, visit="suspension")),
@@ -96,6 +100,10 @@ _LASTING = (
     (0.2, 1, Order(ticks=8, cancel_after_rounds=1, options=_GANG | {"launch": "all"})),
     (0.2, 1, Order(ticks=1, elements=10, cancel_after_rounds=1)),
 )
+# A run of tasks that outnumber the slots, so that bots are offered leases ahead. For that they go
+# before all others, and their request gives them a shape that no lasting task has.
+_RUNS_A_SECOND, _RUN_LENGTH = 0.15, 200
+_IN_A_RUN = Order(options={"priority": 10, "request": "select[ncores>0]"})
 # The rest end at once: their weights.
 _BRIEF = (
     (70, Order()),
@@ -119,9 +127,13 @@ def plan_rounds(random, tasks, seconds, session_seconds):
     for number in range(count):
         orders = []
         for rate, together, order in lasting:
-            ends_in_time = order.ticks * _TICK_SECONDS <= (count - number) * _ROUND_SECONDS
+            lasts_seconds = order.ticks * _TICK_SECONDS + bool(order.visit) * _VISIT_SECONDS
+            ends_in_time = lasts_seconds <= (count - number) * _ROUND_SECONDS
             if random.random() < rate * _ROUND_SECONDS and ends_in_time:
                 orders += [order] * together
+        has_room = planned + _RUN_LENGTH < min(tasks, tasks * number / count + 2 * _RUN_LENGTH)
+        if random.random() < _RUNS_A_SECOND * _ROUND_SECONDS and has_room:
+            orders += [_IN_A_RUN] * _RUN_LENGTH
         planned += sum(order.elements or 1 for order in orders)
         while planned < tasks * (number + 1) / count:
             orders += random.choices(brief, weights)
@@ -133,15 +145,15 @@ def plan_rounds(random, tasks, seconds, session_seconds):
 class Workload:
     """`client` goes through the proxy and never gives up. Each job has a thread, or several."""
 
-    def __init__(self, client, journal, rounds):
-        self._client, self._journal, self._rounds = client, journal, rounds
-        (journal.path.parent / "input").write_bytes(_INPUT)
+    def __init__(self, client, rig, rounds):
+        self._client, self._rig, self._journal, self._rounds = client, rig, rig.journal, rounds
+        (rig.journal.path.parent / "input").write_bytes(_INPUT)
         self._to_cancel, self._to_follow = queue.Queue(), queue.Queue()
         self.to_visit = queue.Queue()
         """Pairs of an id and the kind of its visit, and then None."""
         self.acknowledged = {}
         """The order behind each id that a submit returned."""
-        self.task_count = 0
+        self.task_count = self._may_reach = 0
         self.cancel_replies = {}
         self.first_seen_ended = {}
 
@@ -149,9 +161,13 @@ class Workload:
         earlier_id, cancels = "", {}
         try:
             for numbers, orders in self._when_due():
+                self._wait_for_room()
                 specs = [order.spec(self._journal, earlier_id) for order in orders]
                 for task_id, order in zip(self._client.submit_many(specs), orders, strict=True):
                     self._acknowledge(task_id, order)
+                    self._to_follow.put(task_id)
+                    if order.visit:
+                        self.to_visit.put((task_id, order.visit))
                     if order.cancel_after_rounds is not None:
                         due = numbers[-1] + order.cancel_after_rounds
                         cancels.setdefault(due, []).append(task_id)
@@ -162,6 +178,12 @@ class Workload:
         finally:
             for waiting in (self._to_cancel, self._to_follow, self.to_visit):
                 waiting.put(None)
+
+    def submit_run(self):
+        """For a fault that is about to need leases ahead."""
+        ids = self._client.submit_many([_IN_A_RUN.spec(self._journal, "")] * _RUN_LENGTH)
+        for task_id in ids:
+            self._acknowledge(task_id, _IN_A_RUN)
 
     def _when_due(self):
         """Yields rounds' numbers and their orders. Those that are overdue go together."""
@@ -177,13 +199,19 @@ class Workload:
         if numbers:
             yield numbers, orders
 
+    def _wait_for_room(self):
+        while self.task_count >= self._may_reach:
+            # A submit is still tried while the database is down.
+            unfinished = self._rig.count_unfinished() or 0
+            if unfinished < _MOST_UNFINISHED:
+                self._may_reach = self.task_count + _MOST_AT_ONCE
+            else:
+                time.sleep(2 * _ROUND_SECONDS)
+
     def _acknowledge(self, task_id, order):
         assert task_id not in self.acknowledged, f"two tasks have the id {task_id}"
         self.acknowledged[task_id] = order
         self.task_count += order.elements or 1
-        self._to_follow.put(task_id)
-        if order.visit:
-            self.to_visit.put((task_id, order.visit))
 
     def cancel(self):
         for task_id in iter(self._to_cancel.get, None):
