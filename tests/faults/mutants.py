@@ -60,8 +60,8 @@ MUTANTS = {
     ),
     # A lease ahead is claimed as it arrives, and not when the command before it has ended.
     "turn": Mutant(
-        "workers/slotwise/bot/protocol/chains.py",
-        {"if chain.holder:": "if False:"},
+        "workers/slotwise/bot/protocol/lines.py",
+        {"if line.holder:": "if False:"},
         "--tasks 500 --faults 8 --gap 4 --only kill-bot-with-leases-ahead",
         "leases ahead",
     ),
