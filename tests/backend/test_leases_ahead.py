@@ -1,5 +1,7 @@
 """Leases ahead: who is offered them, how a room passes on, and how they come back."""
 
+import random
+
 import pytest
 from google.rpc import code_pb2
 
@@ -203,14 +205,15 @@ async def test_they_are_taken_back_when_the_room_is_no_longer_theirs(backend, ch
     assert taken_back(await tell(bot)) == ["b", "c"]
 
 
-async def test_one_that_is_cancelled_ends_and_takes_back_those_behind_it(backend):
+@pytest.mark.parametrize(("one", "other"), [("b", "c"), ("c", "b")])
+async def test_one_that_is_cancelled_ends_and_the_rest_are_taken_back(backend, one, other):
     bot, offers = await busy(backend)
-    assert await backend.cancel("b") == "CANCELLING"
+    assert await backend.cancel(one) == "CANCELLING"
     leases = await tell(bot)
-    assert (leases["b"].state, leases["b"].revocation.cause) == (CANCELLED, Revocation.CANCELLED)
-    assert taken_back(leases) == ["c"]
-    await tell(bot, given_back(offers["b"]))
-    assert await backend.state("b") == "CANCELLED"
+    assert (leases[one].state, leases[one].revocation.cause) == (CANCELLED, Revocation.CANCELLED)
+    assert taken_back(leases) == [other]
+    await tell(bot, given_back(offers[one]))
+    assert await backend.state(one) == "CANCELLED"
     await backend.restart()
     assert (await running(backend), await backend.reconciled()) == (["a"], [])
 
@@ -243,3 +246,84 @@ async def test_a_lost_bots_line_is_reconciled_and_keeps_its_licence(backend):
     assert [(await backend.get(one)).status.code for one in "abc"] == [code_pb2.ABORTED] * 3
     assert (await running(backend), await backend.licences_used()) == (["a"], 1)
     assert sorted(await backend.reconciled()) == ["a", "b", "c"]
+
+
+class CarelessBot:
+    """A bot that keeps to the protocol, though its updates come late and its replies get lost."""
+
+    def __init__(self, bot, rng):
+        self.bot, self.rng = bot, rng
+        self.offers, self.entries, self.sent, self.ran = {}, {}, [], []
+
+    def in_state(self, state):
+        return [name for name, entry in self.entries.items() if entry.state == state]
+
+    def behind(self, name):
+        return [one for one in self.in_state(PENDING) if self.offers[one].behind == name]
+
+    def give_back(self, name):
+        self.entries[name] = given_back(self.offers[name])
+        for follower in self.behind(name):
+            self.give_back(follower)
+
+    def start(self, name):
+        self.entries[name] = Lease(id=name, state=ACTIVE)
+        self.ran.append(name)
+
+    def finish(self, name):
+        self.entries[name] = done(name)
+        for follower in self.behind(name):
+            self.start(follower)
+
+    async def poll(self, *, late=False, lost=False):
+        if not (late and self.sent):
+            self.sent.append(list(self.entries.values()))
+        reports = self.rng.choice(self.sent[-4:]) if late else self.sent[-1]
+        reply = await self.bot.update(*reports, done("long-gone"))
+        if late or lost:
+            return
+        over = {name: self.entries[name] for name in self.in_state(COMPLETED)}
+        for offer in reply.leases:
+            if offer.id not in self.entries or over.pop(offer.id, None):
+                self.take_in(offer)
+            elif offer.state == CANCELLED and offer.id in self.in_state(PENDING):
+                self.give_back(offer.id)
+        for name in over:
+            del self.entries[name]
+
+    def take_in(self, offer):
+        self.offers[offer.id], before = offer, self.entries.get(offer.behind)
+        if offer.state == PENDING and not offer.behind:
+            self.start(offer.id)
+        elif not (offer.claim_within.seconds and before) or before.given_back:
+            self.give_back(offer.id)
+        elif before.state == COMPLETED:
+            self.start(offer.id)
+        else:
+            self.entries[offer.id] = Lease(id=offer.id, state=PENDING)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_room_is_given_out_twice_however_polls_go_astray(backend, seed):
+    rng, names = random.Random(seed), [f"r{number}" for number in range(40)]
+    bots = [CarelessBot(await backend.join(name, slots=2), rng) for name in ("b1", "b2")]
+    for each in bots:
+        each.bot.message.takes_leases_ahead = True
+    await backend.create_many(map(reservation, names))
+    restart_at = rng.randrange(100)
+    for step in range(2000):
+        bot, luck = rng.choice(bots), rng.random()
+        if step == restart_at:
+            await backend.restart()
+        if luck < 0.45 and (active := bot.in_state(ACTIVE)):
+            bot.finish(rng.choice(active))
+        elif luck < 0.5 and (pending := bot.in_state(PENDING)):
+            bot.give_back(rng.choice(pending))
+        else:
+            await bot.poll(late=rng.random() < 0.25, lost=rng.random() < 0.25)
+        assert len(bot.in_state(ACTIVE)) <= 2
+        if not await backend.look(lambda state: len(state.reservations)):
+            break
+    assert sorted(bots[0].ran + bots[1].ran) == sorted(names)
+    assert any(offer.behind for each in bots for offer in map(each.offers.get, each.ran))
+    assert await backend.reconciled() == []

@@ -199,13 +199,26 @@ def test_a_replay_decides_as_the_core_that_was_recorded(seed):
     assert replayed == decided and not replay.difference
 
 
-@seeds(600, 8)
-def test_rooms_pass_along_lines_alike_in_every_kind_of_core(seed):
-    churn = Churn(seed)
+def churn_in_order_of_age(seed):
+    """A farm on which a hand-over takes its short cut."""
+    churn = Churn(seed, evicts=False, reconfigures=False)
+    fields = churn.farm.model_dump()
+    for queue in fields["queues"].values():
+        queue["order"] = "fifo"
+    churn.farm = type(churn.farm).model_validate(fields)
+    return churn
+
+
+@pytest.mark.parametrize(
+    ("make_churn", "seed"), [(Churn, 611), (Churn, 618), (churn_in_order_of_age, 607)]
+)
+def test_rooms_pass_along_lines_alike_in_every_kind_of_core(make_churn, seed):
+    churn, heirs = make_churn(seed), 0
     core, plain, restored = Core(churn.farm), Core(churn.farm, cache=False), Core(churn.farm)
     recorder, data = Recorder(core, 0, segment_age_ms=30_000), frames.header("")
     for batch in itertools.chain([churn.opening()], (churn.step() for _ in range(STEPS))):
         now_ms = churn.now_ms
+        heirs += sum(isinstance(event, events.JobEnded) and bool(event.heir) for event in batch)
         for each, event in itertools.product([recorder, plain, restored], batch):
             each.apply(event, now_ms)
         result = recorder.cycle(now_ms)
@@ -226,7 +239,7 @@ def test_rooms_pass_along_lines_alike_in_every_kind_of_core(seed):
         restored = Core.restore(core.snapshot())
         data += b"".join(chunk.data for chunk in recorder.take())
     replay = Replay(Recording(data + frames.end_mark()))
-    assert all(iter(replay.step, None)) and not replay.difference
+    assert heirs and all(iter(replay.step, None)) and not replay.difference
     for name in [*churn.pending, *churn.running]:
         core.apply(events.JobEnded(name), churn.now_ms)
     assert sums(core) == {}

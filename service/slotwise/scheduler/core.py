@@ -128,12 +128,12 @@ class Core:
             case events.JobAdded():
                 self._add(event.job, now_ms)
             case events.JobEnded():
-                if run := pool.running.get(event.job_id):
-                    pool.end(run, now_ms, finished=event.finished)
-                    if heir := self._withdraw(event.heir):
-                        pool.start([heir], run.account, run.allocation, now_ms)
-                else:
+                if not (run := pool.running.get(event.job_id)):
                     self._withdraw(event.job_id)
+                elif event.heir and (heir := self._withdraw(event.heir)):
+                    pool.hand_over(run, heir, now_ms, finished=event.finished)
+                else:
+                    pool.end(run, now_ms, finished=event.finished)
             case events.JobsLinedUp():
                 self._line_up(event.job_ids)
             case events.JobReturned():

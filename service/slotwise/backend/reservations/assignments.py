@@ -138,7 +138,7 @@ def decide(
         if lease.charge is Charge.ROOM:
             lease.revocation, lease.revocation_sent = revocation, False
             if lease.line:
-                lines.close(state, lease.line, lease.line.leases.index(lease) + 1)
+                lines.close(state, lease.line)
             if lease.sent:
                 state.answers.add(state.bots[lease.host])
             else:

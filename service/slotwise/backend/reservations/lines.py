@@ -9,10 +9,10 @@ from slotwise.backend.state.pool import PoolState
 from slotwise.scheduler.events import JobRetimed
 
 
-def close(state: PoolState, line: Line, start: int = 1) -> None:
-    """Asks for the unclaimed leases from position `start` on. The line gets no more."""
+def close(state: PoolState, line: Line, *, first_too: bool = False) -> None:
+    """Takes back all the line's leases that wait unclaimed. It gets no more."""
     state.lines.close(line)
-    for lease in line.leases[start:]:
+    for lease in line.leases[0 if first_too else 1 :]:
         if not (lease.acknowledged or lease.taken_back):
             lease.taken_back = True
             state.answers.add(state.bots[lease.host])
@@ -32,7 +32,7 @@ def leave(state: PoolState, lease: Lease) -> Lease | None:
     del line.leases[position]
     lease.line = None
     if position or not (line.leases and lease.assignment.ended):
-        close(state, line, position)
+        close(state, line, first_too=not position)
     if position == len(line.leases):
         return None
     if position:

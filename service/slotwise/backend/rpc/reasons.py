@@ -90,6 +90,10 @@ def placed_reason(state: PoolState, reservation_id: str) -> PendingReason | None
         hosts = [lease.host for lease in assignment.leases]
         message = f"its place on {_listed(hosts)} was given up"
         return PendingReason(reason="ASSIGNED", message=message + (f": {cause}" if cause else ""))
+    if (lease := assignment.leases[0]).line and lease.is_waiting:
+        before = lease.line.leases.index(lease)
+        message = f"the bot {lease.host} starts it once {before} short task(s) before it have ended"
+        return PendingReason(reason=Reason.LINED_UP, message=message)
     return PendingReason(reason="ASSIGNED", message=_not_started(state, assignment))
 
 

@@ -112,6 +112,23 @@ class Pool:
             if forecast.ends_since_use > len(self.running) + len(self.table.by_name) + 100:
                 self._forecast = None  # Keeping it up has now cost more than making it again.
 
+    def hand_over(self, run: Run, heir: Job, now_ms: int, *, finished: bool) -> None:
+        """Ends a job, and starts one of its shape in its room."""
+        history = self.history
+        is_watched = self._forecast or self.victims.any_queue_evicts or run.evicted_for
+        if (
+            is_watched
+            or history.keeps_usage
+            or history.keeps_run_times
+            or run.job.array != heir.array
+        ):
+            self.end(run, now_ms, finished=finished)
+            self.start([heir], run.account, run.allocation, now_ms)
+        else:
+            # No sum changes, so no waiting group need be woken.
+            del self.running[run.job.id]
+            self.running[heir.id] = Run(heir, run.account, run.allocation, now_ms)
+
     def end_member(self, run: Run, host: str, now_ms: int) -> None:
         left = _without(run.held, (host,))
         if self.history.keeps_usage:

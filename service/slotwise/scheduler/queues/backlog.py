@@ -1,6 +1,7 @@
 """All pending jobs, by id and by group."""
 
 import heapq
+import itertools
 from collections.abc import Iterable
 
 from slotwise.scheduler.events import Job, Shape
@@ -122,11 +123,16 @@ class Backlog:
         self._join(job, job.id)
 
     def line_up(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            left = self.group_of(job)
-            self._join(job, _IN_LINE)
-            self.alone[job.id].why = LINED_UP
-            self._leave(left, job)
+        for left, like in itertools.groupby(jobs, self.group_of):
+            first, *others = like
+            self._join(first, _IN_LINE)
+            line = self.alone[first.id]
+            line.why = LINED_UP
+            for job in others:
+                left.remove(job)
+                line.add(job)
+                self.alone[job.id] = line
+            self._leave(left, first)
 
     def is_lined_up(self, job_id: str) -> bool:
         return job_id in self.alone and self.alone[job_id].key.job_id == _IN_LINE
