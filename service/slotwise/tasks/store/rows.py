@@ -262,7 +262,9 @@ def live_row(record: Any) -> LiveRow:
 
 
 def bots_of(attempt: Attempt) -> list[str]:
-    return [share.host for share in attempt.allocation.hosts] or [attempt.bot]
+    hosts = attempt.allocation.hosts
+    # A claim names the attempt's bot after its first host.
+    return [share.host for share in hosts] if len(hosts) > 1 else [attempt.bot]
 
 
 def is_running(row: LiveRow) -> bool:

@@ -16,6 +16,12 @@ from slotwise.v1.task_pb2 import Attempt, OutputChunk, Task
 _MAX_AVOIDED_BOTS = 16
 _MAX_NOTICES = 100
 _MORE_NOTICES = f"there were more notices than the limit of {_MAX_NOTICES}"
+_FLAGS_OF_ANY_HOST = (
+    "killed_by_mem_limit",
+    "killed_by_cpu_limit",
+    "output_truncated",
+    "saved_checkpoint",
+)
 _OWN_FAILURES = (Attempt.FAILED, Attempt.TIMED_OUT, Attempt.SETUP_FAILED)
 
 # When members of a gang disagree, the cause outranks its effects. Among equals the first stands.
@@ -47,7 +53,8 @@ def append_output(
     row = change.to_run(key)
     member = member_of(row, token)
     assert row and row.claims
-    store_chunks(change, key, row.claims.attempt, member, chunks, staged)
+    if chunks:
+        store_chunks(change, key, row.claims.attempt, member, chunks, staged)
     if scratch_dir and member.rank == 0 and not row.claims.attempt.scratch_dir:
         row.claims.attempt.scratch_dir = storable(scratch_dir)
     return member
@@ -93,13 +100,14 @@ def report_result(
     row = change.to_run(key)
     assert row and row.claims
     member.outcome = result.state
+    attempt = row.claims.attempt
     runs_on_each_host = row.claims.size > 1 and change.spec(row).task.launch == Task.ALL
-    merge_result(row.claims.attempt, result, member.rank if runs_on_each_host else None)
+    merge_result(attempt, result, member.rank if runs_on_each_host else None)
     if runs_on_each_host:
         if all(other.outcome for other in row.claims.members):
-            if row.claims.attempt.state == Attempt.SETUP_FAILED:
+            if attempt.state == Attempt.SETUP_FAILED:
                 # The other members may have started the command, so it is not free to run again.
-                row.claims.attempt.state = Attempt.BOT_DIED
+                attempt.state = Attempt.BOT_DIED
             end_attempt(change, row)
     elif member.rank == 0:
         end_attempt(change, row)
@@ -107,13 +115,13 @@ def report_result(
 
 def merge_result(attempt: Attempt, result: Attempt, rank: int | None = None) -> None:
     """Adds one host's result to the attempt. `rank` is given if the command ran on several."""
-    source = "" if rank is None else _name_of_member(attempt, rank)
     if _WEIGHT[result.state] > _WEIGHT[attempt.state]:
         attempt.state = result.state
         attempt.message = storable(result.message)
         attempt.ClearField("failed_rank")
         if rank is not None and result.state in _OWN_FAILURES:
             attempt.failed_rank = rank
+            source = _name_of_member(attempt, rank)
             attempt.message = storable(
                 ": ".join(filter(None, (f"{source} failed", result.message)))
             )
@@ -127,23 +135,25 @@ def merge_result(attempt: Attempt, result: Attempt, rank: int | None = None) -> 
 
 def merge_details(attempt: Attempt, result: Attempt, rank: int | None) -> None:
     """Adds all of one host's result but how it ended."""
-    source = "" if rank is None else _name_of_member(attempt, rank)
     if result.HasField("cpu_time"):
-        total = attempt.cpu_time.ToNanoseconds() + result.cpu_time.ToNanoseconds()
-        attempt.cpu_time.FromNanoseconds(total)
-    if seconds_of(result.run_time) > seconds_of(attempt.run_time):
-        attempt.run_time.CopyFrom(result.run_time)
-    attempt.peak_memory_bytes = max(attempt.peak_memory_bytes, result.peak_memory_bytes)
-    attempt.killed_by_mem_limit |= result.killed_by_mem_limit
-    attempt.killed_by_cpu_limit |= result.killed_by_cpu_limit
-    attempt.output_truncated |= result.output_truncated
-    attempt.saved_checkpoint |= result.saved_checkpoint
-    for file in result.collected:
+        total, more = attempt.cpu_time, result.cpu_time
+        carried, total.nanos = divmod(total.nanos + more.nanos, 10**9)
+        total.seconds += more.seconds + carried
+    run_time = result.run_time
+    if seconds_of(run_time) > seconds_of(attempt.run_time):
+        attempt.run_time.CopyFrom(run_time)
+    if result.peak_memory_bytes > attempt.peak_memory_bytes:
+        attempt.peak_memory_bytes = result.peak_memory_bytes
+    for flag in _FLAGS_OF_ANY_HOST:
+        if getattr(result, flag):
+            setattr(attempt, flag, True)
+    for file in result.collected or ():
         attempt.collected.append(file)
         attempt.collected[-1].rank = rank or 0
     for notice in result.notices[: _MAX_NOTICES + 1]:
         if len(attempt.notices) < _MAX_NOTICES:
-            attempt.notices.append(storable(f"{source}: {notice}" if source else notice))
+            source = "" if rank is None else f"{_name_of_member(attempt, rank)}: "
+            attempt.notices.append(storable(source + notice))
         elif len(attempt.notices) == _MAX_NOTICES:
             attempt.notices.append(_MORE_NOTICES)
 
@@ -194,12 +204,14 @@ def end_with_command(attempt: Attempt) -> None:
     """Moves the attempt's end back to its command's. A bot's clock is trusted only for a length."""
     if attempt.HasField("run_time"):
         ended_at = seconds_of(attempt.start_time) + seconds_of(attempt.run_time)
-        if ended_at < seconds_of(attempt.end_time):
-            set_time(attempt.end_time, ended_at)
+        if ended_at < seconds_of(end_time := attempt.end_time):
+            set_time(end_time, ended_at)
 
 
 def _unreported(claims: Claims, task: Task) -> bytes:
     """The members whose commands' results may yet come, as a serialised `Claims`."""
+    if claims.size == 1 and claims.members[0].outcome:
+        return b""
     on_each_host = task.launch == Task.ALL
     members = [one for one in claims.members if not one.outcome and (on_each_host or not one.rank)]
     size = claims.size if on_each_host else 1
