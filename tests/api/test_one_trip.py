@@ -14,7 +14,7 @@ from slotwise.db.pipeline import Pipeline
 from slotwise.tasks.store import new_ids
 from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.tasks.store.unlocked import UnlockedChange, Verdict
+from slotwise.tasks.store.unlocked import CommitResult, UnlockedChange
 from slotwise.tasks.transitions.locking import change_in_one_trip
 from tests.api.support import Service, chunk, refused, task
 from tests.support import sql
@@ -42,7 +42,7 @@ def trips_of(monkeypatch):
     trips, round_trip = [], Pipeline.round_trip
 
     def counted(self, statements):
-        about = ("task_to_run", "array_tally", "BEGIN", "COMMIT", "clock_timestamp")
+        about = ("task_to_run", "array_delta", "BEGIN", "COMMIT", "clock_timestamp")
         if any(word in text for text, _ in statements for word in about):
             trips.append(statements)
         return round_trip(self, statements)
@@ -195,8 +195,8 @@ async def test_two_commits_never_share_the_end_of_an_array_nor_wait_for_each_oth
         # As a commit does that is about to end the last element.
         await sql.run(session, "SELECT FROM task_to_run WHERE key = %s FOR SHARE", head)
         await sql.run(session, "SELECT FROM task_to_run WHERE key = %s FOR UPDATE", head + 4)
-        assert await end(head + 2) is Verdict.STORED
-        assert await end(head + 3) is Verdict.NEEDS_LOCKS
+        assert await end(head + 2) is CommitResult.STORED
+        assert await end(head + 3) is CommitResult.NEEDS_LOCKS
     assert await service.counts(array) == {"CANCELLED": 1, "PENDING": 2}
     assert len(store.cache.rows) <= 2
 
@@ -204,12 +204,12 @@ async def test_two_commits_never_share_the_end_of_an_array_nor_wait_for_each_oth
 async def test_a_row_that_is_stale_at_every_try_is_locked_at_last(service, monkeypatch):
     database = service.pipeline.database
     key, store = parse_task_id(await service.submit()), TaskStore(database, cached_rows=10)
-    commit, verdicts = UnlockedChange.commit, []
+    commit, results = UnlockedChange.commit, []
 
     async def overtaken(change):
         await database.run("UPDATE task_to_run SET backoffs = backoffs + 1")
-        verdicts.append(await commit(change))
-        return verdicts[-1]
+        results.append(await commit(change))
+        return results[-1]
 
     def count(change):
         change.rows[key].backoffs += 10
@@ -217,14 +217,14 @@ async def test_a_row_that_is_stale_at_every_try_is_locked_at_last(service, monke
     monkeypatch.setattr(UnlockedChange, "commit", overtaken)
     await change_in_one_trip(store, [key], count)
 
-    assert set(verdicts) == {Verdict.STALE}
-    assert (await store.read([key]))[key].backoffs == len(verdicts) + 10
+    assert set(results) == {CommitResult.STALE}
+    assert (await store.read([key]))[key].backoffs == len(results) + 10
 
 
 async def test_a_version_from_another_server_is_stale(service):
     database = service.pipeline.database
     key, store = parse_task_id(await service.submit()), TaskStore(database, cached_rows=10)
-    assert await (await UnlockedChange.begin(store, [key])).commit() is Verdict.STORED
+    assert await (await UnlockedChange.begin(store, [key])).commit() is CommitResult.STORED
     version, contents = store.cache.rows[key]
     ((transaction, started),) = await database.rows(
         "SELECT xmin::text::bigint, pg_postmaster_start_time() FROM task_to_run"
@@ -234,4 +234,4 @@ async def test_a_version_from_another_server_is_stale(service):
 
     store.cache.rows[key] = version ^ 2**32, contents
     store.clock._trusted_until = float("inf")
-    assert await (await UnlockedChange.begin(store, [key])).commit() is Verdict.STALE
+    assert await (await UnlockedChange.begin(store, [key])).commit() is CommitResult.STALE

@@ -19,7 +19,7 @@ from slotwise.db.statements import Query, RowT, Statement
 
 _DIALECT = postgresql.dialect()  # type: ignore[no-untyped-call]
 
-IF_GUARD_HOLDS = "true /* or the guard's verdict */"
+IF_GUARD_HOLDS = "true /* unless a guard says no */"
 """A condition that lets `Writes.run_if` stop a statement. Those built on `rows_sql` have it."""
 
 _NOTHING = Query(bool, "SELECT true")
@@ -123,8 +123,8 @@ def _joined(query: str, statements: tuple[str, ...], channels: frozenset[str], g
     for number, sql in enumerate(statements):
         if guards and IF_GUARD_HOLDS not in sql:
             raise TypeError(f"no guard can stop this statement: {sql}")
-        verdict = "(SELECT holds FROM first)" if guards else "true"
-        steps.append(f"w{number} AS ({sql.replace(IF_GUARD_HOLDS, verdict)})")
+        condition = "(SELECT holds FROM first)" if guards else "true"
+        steps.append(f"w{number} AS ({sql.replace(IF_GUARD_HOLDS, condition)})")
     joined = f"WITH {', '.join(steps)} SELECT * FROM first"
     if not channels:
         return joined

@@ -28,7 +28,7 @@ def upgrade() -> None:
     _add_kinds_of_dependency()
     _note_bots_of_attempts()
     _add_maintenance_windows()
-    _add_array_tallies()
+    _add_array_deltas()
     _store_last_attempts_with_results()
 
 
@@ -45,9 +45,9 @@ def _add_kinds_of_dependency() -> None:
         ADD PRIMARY KEY (task_key, on_key, condition, group_number)""")
 
 
-def _add_array_tallies() -> None:
-    """An array with no tallies has its whole counts on its own row, as every existing one does."""
-    op.execute("""CREATE TABLE array_tally (
+def _add_array_deltas() -> None:
+    """An array with no deltas has its whole counts on its own row, as every existing one does."""
+    op.execute("""CREATE TABLE array_delta (
         key bigint, state text, session integer, difference integer NOT NULL,
         PRIMARY KEY (key, state, session))
         WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,

@@ -1,6 +1,6 @@
 """The service's tables. A `key` is a task or an array's element; see `slotwise.common.ids`.
 
-Only `task_to_run` and `array_tally` are updated as work flows. The tables that grow are written
+Only `task_to_run` and `array_delta` are updated as work flows. The tables that grow are written
 once for each row, so they need next to no vacuuming however large they get.
 """
 
@@ -97,7 +97,7 @@ task_to_run = Table(
     # The hosts of the running attempt, copied out of `claims` for listings.
     Column("bots", ARRAY(Text)),
     # Only on an array's own row: its elements by state, with UNMADE for those that have no row yet.
-    # These and its `state` lag behind by whatever is in `array_tally`.
+    # These and its `state` lag behind by whatever is in `array_delta`.
     Column("array_counts", JSON),
     # The name that was given, if its namespace maps that name to `queue`.
     Column("queue_alias", Text),
@@ -116,9 +116,9 @@ task_to_run = Table(
 
 _RATES_BUT_SLOTS = ("cpus", "gpus", "memory_mib", "idle_slots", "idle_memory_mib")
 
-# What each database session has added to an unfinished array's counts; see `tasks.store.tallies`.
-array_tally = Table(
-    "array_tally",
+# What each database session has added to an unfinished array's counts; see `tasks.store.deltas`.
+array_delta = Table(
+    "array_delta",
     metadata,
     Column("key", BigInteger, primary_key=True, autoincrement=False),
     Column("state", Text, primary_key=True),

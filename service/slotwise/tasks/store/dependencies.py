@@ -9,8 +9,8 @@ from slotwise.db.database import Database, SqlConnection
 from slotwise.db.schema.tasks import dependency
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.deltas import counts_sql
 from slotwise.tasks.store.rows import UNMADE
-from slotwise.tasks.store.tallies import counts_sql
 from slotwise.tasks.store.tasks import PAGE_SIZE, KeyInPool
 from slotwise.v1.task_pb2 import Dependency
 

@@ -7,9 +7,9 @@ from slotwise.common.arrays import parse_array
 from slotwise.common.errors import InputError
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, format_task_id
 from slotwise.db.database import Database
+from slotwise.tasks.store.deltas import counts_sql
 from slotwise.tasks.store.dependencies import unmet_of
 from slotwise.tasks.store.rows import UNFINISHED, UNMADE, ArraySetting, TaskState
-from slotwise.tasks.store.tallies import counts_sql
 from slotwise.v1.task_pb2 import Task
 
 MAX_VIOLATIONS = 20
@@ -106,10 +106,10 @@ _QUERIES = {
         SELECT key, 'its elements have ended, and it has not' FROM task_to_run
         WHERE NOT {counts_sql("task_to_run")} ?| ARRAY['{UNMADE}', {_LIVE_STATES}]
         UNION ALL
-        SELECT DISTINCT key, 'it has tallies, but is no unfinished array' FROM array_tally
+        SELECT DISTINCT key, 'it has deltas, but is no unfinished array' FROM array_delta
         WHERE NOT EXISTS (
             SELECT FROM task_to_run AS head
-            WHERE head.key = array_tally.key AND array_counts IS NOT NULL)
+            WHERE head.key = array_delta.key AND array_counts IS NOT NULL)
     """,
     "an array's elements catch up with it": f"""
         SELECT key, 'no item will make the rest of its elements' FROM task_to_run

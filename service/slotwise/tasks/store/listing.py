@@ -25,8 +25,8 @@ from slotwise.db.bulk import integers
 from slotwise.db.schema.tasks import ended_attempt, task, task_result, task_to_run
 from slotwise.db.statements import Query
 from slotwise.tasks.store.change import Change
+from slotwise.tasks.store.deltas import counts_sql, state_sql
 from slotwise.tasks.store.rows import UNFINISHED, LiveRow, TaskState, is_suspended
-from slotwise.tasks.store.tallies import counts_sql, state_sql
 from slotwise.tasks.store.tasks import EndedRow, TaskStore
 from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import TaskFilter
@@ -149,7 +149,7 @@ def _in_states(
     if not is_ended:
         counts = cast(literal_column(counts_sql(task_to_run.name)), JSONB)
         if not states >= UNFINISHED:
-            # The state on an array's own row lags behind its tallies.
+            # The state on an array's own row lags behind its deltas.
             array_state = cast(literal_column(state_sql(task_to_run.name)), Text)
             is_array = table.c.array_counts.is_not(None)
             in_states = (~is_array & in_states) | (is_array & array_state.in_(sorted(states)))

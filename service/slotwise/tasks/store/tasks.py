@@ -12,7 +12,7 @@ from slotwise.db.bulk import integers
 from slotwise.db.clock import DatabaseClock
 from slotwise.db.database import Database, SqlConnection
 from slotwise.db.statements import Query
-from slotwise.tasks.store import tallies
+from slotwise.tasks.store import deltas
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.new_ids import IdAllocator
 from slotwise.tasks.store.row_cache import CLOCK, STAMP, RowCache, Stamp
@@ -61,7 +61,7 @@ _LOCK = Query(
 # It is one statement, so it has one snapshot and never sees a task between its two tables.
 _READ_LIVE_OR_ENDED = Query(
     record_with(*_RESULT_COLUMNS, "asked_key", "whole_counts", "ended_attempts"),
-    f"""SELECT live.*, ended.*, asked_key, {tallies.counts_sql("live")} AS whole_counts,
+    f"""SELECT live.*, ended.*, asked_key, {deltas.counts_sql("live")} AS whole_counts,
         (SELECT array_agg(detail ORDER BY number) FROM ended_attempt WHERE key = asked_key)
             AS ended_attempts
     FROM unnest(%(keys)s::bigint[]) AS asked_key
@@ -122,10 +122,10 @@ class TaskStore:
                 specs |= await self.specs.load(connection, changed)
             change = Change(connection, now, rows, specs)
             arrays = {key: row for key, row in rows.items() if isinstance(row, ArrayRow)}
-            taken = await tallies.take(connection, arrays)
+            taken = await deltas.take(connection, arrays)
             for key, state, difference in taken:
                 arrays[key].count(state, difference)
-            for key in {tally.key for tally in taken}:
+            for key in {delta.key for delta in taken}:
                 arrays[key].sum_up()
             yield change
             await self.commit(change)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.statements import Query
-from slotwise.tasks.store import tallies
+from slotwise.tasks.store import deltas
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.row_cache import CLOCK, STAMP, VERSION
 from slotwise.tasks.store.rows import (
@@ -34,7 +34,7 @@ _READ_AHEAD = 100
 """Workers make an array's elements, and they mostly run in order, so one read serves many."""
 
 
-class Verdict(Enum):
+class CommitResult(Enum):
     STORED = auto()
     STALE = auto()
     NEEDS_LOCKS = auto()
@@ -106,12 +106,12 @@ class UnlockedChange(Change):
         super().__init__(store.database, store.clock.now(), rows, specs, as_read)
         self._arrays = [row for row in self.rows.values() if isinstance(row, ArrayRow)]
 
-    async def commit(self) -> Verdict:
+    async def commit(self) -> CommitResult:
         store = self._store
         if not self._seen:
-            return Verdict.STORED
-        if not self._tally_counts():
-            return Verdict.NEEDS_LOCKS
+            return CommitResult.STORED
+        if not self._add_deltas():
+            return CommitResult.NEEDS_LOCKS
         self.gather(store.blobs)
         parameters = {
             "keys": integers(self._seen),
@@ -129,13 +129,13 @@ class UnlockedChange(Change):
         store.clock.set(now, asked_at)
         if holds:
             store.note_commit(self, version)
-            return Verdict.STORED
+            return CommitResult.STORED
         store.cache.forget(stale or ())
-        return Verdict.STALE if stale else Verdict.NEEDS_LOCKS
+        return CommitResult.STALE if stale else CommitResult.NEEDS_LOCKS
 
-    def _tally_counts(self) -> bool:
-        """Turns changes of arrays' counts into tallies. False if anything else of one changed."""
-        differences = []
+    def _add_deltas(self) -> bool:
+        """Turns changes of arrays' counts into deltas. False if anything else of one changed."""
+        differences: list[deltas.Delta] = []
         for head in self._arrays:
             as_read = row_from(self._as_read[head.key])
             assert isinstance(as_read, ArrayRow)
@@ -143,11 +143,11 @@ class UnlockedChange(Change):
             if head != as_read:
                 return False
             differences += [
-                tallies.Tally(head.key, state, difference)
+                deltas.Delta(head.key, state, difference)
                 for state, count in counts.items()
                 if (difference := count - as_read.array_counts.get(state, 0))
             ]
-        tallies.add(self.writes, differences)
+        deltas.add(self.writes, differences)
         return True
 
 

@@ -8,7 +8,7 @@ from slotwise.common.ids import INDEX_MASK
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore, with_heads
-from slotwise.tasks.store.unlocked import UnlockedChange, Verdict
+from slotwise.tasks.store.unlocked import CommitResult, UnlockedChange
 from slotwise.tasks.transitions.hold import take_array_settings
 
 Answer = TypeVar("Answer")
@@ -42,10 +42,10 @@ async def change_in_one_trip(
             # Stale rows may not fit together. A fault of the transition's own will recur below.
             store.cache.forget(with_heads(keys))
             break
-        verdict = await unlocked.commit()
-        if verdict is Verdict.STORED:
+        result = await unlocked.commit()
+        if result is CommitResult.STORED:
             return answer
-        if verdict is Verdict.NEEDS_LOCKS:
+        if result is CommitResult.NEEDS_LOCKS:
             break
     async with change_tasks(store, keys) as change:
         return transition(change)

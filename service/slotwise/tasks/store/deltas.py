@@ -1,7 +1,7 @@
-"""The `array_tally` table, which spares an array's row a rewrite for each claim and result.
+"""The `array_delta` table, which spares an array's row a rewrite for each claim and result.
 
-An unfinished array's counts are those on its row plus its tallies. Each database session adds to
-tallies of its own, so none waits for another. Whoever locks the array's row for a change first
+An unfinished array's counts are those on its row plus its deltas. Each database session adds to
+deltas of its own, so none waits for another. Whoever locks the array's row for a change first
 moves them onto it.
 """
 
@@ -10,25 +10,25 @@ from typing import NamedTuple
 
 from slotwise.db.bulk import Writes, integers, rows_sql
 from slotwise.db.database import SqlConnection
-from slotwise.db.schema.tasks import array_tally
+from slotwise.db.schema.tasks import array_delta
 from slotwise.db.statements import Query, Statement
 from slotwise.tasks.store.rows import UNMADE
 
 
-class Tally(NamedTuple):
+class Delta(NamedTuple):
     key: int
     state: str
     difference: int
 
 
 _ADD = Statement(f"""
-    INSERT INTO array_tally (key, state, difference, session)
-    SELECT *, pg_backend_pid() FROM ({rows_sql(array_tally.c[name] for name in Tally._fields)}) AS t
+    INSERT INTO array_delta (key, state, difference, session)
+    SELECT *, pg_backend_pid() FROM ({rows_sql(array_delta.c[name] for name in Delta._fields)}) AS t
     ON CONFLICT (key, state, session)
-    DO UPDATE SET difference = array_tally.difference + excluded.difference""")
+    DO UPDATE SET difference = array_delta.difference + excluded.difference""")
 _TAKE = Query(
-    Tally,
-    "DELETE FROM array_tally WHERE key = ANY(%(keys)s::bigint[]) RETURNING key, state, difference",
+    Delta,
+    "DELETE FROM array_delta WHERE key = ANY(%(keys)s::bigint[]) RETURNING key, state, difference",
 )
 
 
@@ -39,7 +39,7 @@ def counts_sql(row: str) -> str:
             SELECT state, sum(n) AS n FROM (
                 SELECT own.key, own.value::bigint FROM json_each_text({row}.array_counts) AS own
                 UNION ALL
-                SELECT state, difference FROM array_tally WHERE array_tally.key = {row}.key
+                SELECT state, difference FROM array_delta WHERE array_delta.key = {row}.key
             ) AS part(state, n) GROUP BY state HAVING sum(n) <> 0
         ) AS whole) END"""
 
@@ -55,11 +55,11 @@ def state_sql(row: str) -> str:
         FROM (SELECT {counts_sql(row)} AS counts OFFSET 0) AS summed)"""
 
 
-def add(writes: Writes, tallies: Iterable[Tally]) -> None:
+def add(writes: Writes, deltas: Iterable[Delta]) -> None:
     """The statement must also hold a share of each array's lock."""
-    writes.add_rows(_ADD, [tally._asdict() for tally in tallies])
+    writes.add_rows(_ADD, [delta._asdict() for delta in deltas])
 
 
-async def take(connection: SqlConnection, keys: Collection[int]) -> list[Tally]:
-    """Deletes and returns the tallies of arrays that an earlier statement has locked."""
+async def take(connection: SqlConnection, keys: Collection[int]) -> list[Delta]:
+    """Deletes and returns the deltas of arrays that an earlier statement has locked."""
     return await connection.fetch(_TAKE, keys=integers(keys)) if keys else []
