@@ -87,6 +87,7 @@ class AttemptsClient:
         self._bot_id = settings.name
         self._metadata = bearer(settings.token)
         self._next_call: _SharedCall | None = None
+        self._unanswered: set[asyncio.Task[_Replies]] = set()
         self._one_call_at_a_time = asyncio.Lock()
         self._large_reports = Batcher(self._send_reports, _MAX_BATCH_BYTES)
         self._appends = Batcher(self._send_appends, _MAX_BATCH_BYTES)
@@ -95,7 +96,7 @@ class AttemptsClient:
         """Puts the claim in the next call at once."""
         call = self._next_call
         if call is None or len(call.claims) >= _MAX_BATCH_ITEMS:
-            call = self._next_call = _SharedCall(self._send_shared)
+            call = self._open_call()
         entry = call.claims.add()
         entry.attempt_token = claim.token
         entry.payload.CopyFrom(claim.payload)
@@ -116,7 +117,7 @@ class AttemptsClient:
         if size_bytes <= _SMALL_BYTES:
             call = self._next_call
             if call is None or max(len(call.reports), len(call.claims)) >= _MAX_BATCH_ITEMS:
-                call = self._next_call = _SharedCall(self._send_shared)
+                call = self._open_call()
             position, entry = len(call.reports), call.reports.add()
             entry.attempt.CopyFrom(attempt)
             entry.result.CopyFrom(result)
@@ -129,6 +130,17 @@ class AttemptsClient:
 
     async def append(self, append: Append) -> None:
         await _store(self._appends, append)
+
+    async def until_quiet(self) -> None:
+        """Waits until no claim or small report is under way."""
+        while self._unanswered:
+            await asyncio.wait(self._unanswered)
+
+    def _open_call(self) -> _SharedCall:
+        call = self._next_call = _SharedCall(self._send_shared)
+        self._unanswered.add(call.replies)
+        call.replies.add_done_callback(self._unanswered.discard)
+        return call
 
     async def _send_shared(self, call: _SharedCall) -> _Replies:
         async with self._one_call_at_a_time:

@@ -7,10 +7,11 @@ from typing import TypeVar
 Reply = TypeVar("Reply")
 
 _UNHURRIED_SECONDS = 0.05
-"""How long news may wait while the bot has leases ahead to go on with."""
-# An update gets this long for its reply before news cancels it, and longer for each lease in it.
+"""How long an update may wait while the bot has work to go on with."""
 _REPLY_SECONDS = 0.005
-_REPLY_SECONDS_PER_LEASE = 0.00002
+"""How long an update has for its reply, before news cancels it."""
+_SECONDS_PER_LEASE = 0.00005
+"""Both are longer for a bot with many leases, since each update lists them all."""
 _NEVER = float("inf")
 
 
@@ -32,12 +33,12 @@ class UpdatePacer:
         If more news falls due first, it cancels the call and returns None.
         """
         self._due_at = self._least_delay = _NEVER
-        return await self._until_due(call, _REPLY_SECONDS + leases * _REPLY_SECONDS_PER_LEASE)
+        return await self._until_due(call, _REPLY_SECONDS + leases * _SECONDS_PER_LEASE)
 
-    async def rest(self) -> None:
-        """Lets completions gather for the next update."""
-        self.send_soon()
-        await self._until_due(asyncio.Event().wait(), 0)
+    async def rest(self, until: Awaitable[object], leases: int) -> None:
+        """Puts the next update off for a while, unless news falls due."""
+        self._send_within(_UNHURRIED_SECONDS + leases * _SECONDS_PER_LEASE)
+        await self._until_due(until, 0)
 
     def _send_within(self, seconds: float) -> None:
         if seconds < self._least_delay:

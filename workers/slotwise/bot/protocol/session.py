@@ -228,8 +228,11 @@ class BotLoop:
         elif was_retiring and self._is_retiring:
             log.info("leaving, as there has been no work", bot=self._settings.name)
             self.drain()
-        # Either way, new claims go out before the next update does.
-        await (self._pacer.rest() if self._lines.waiting else asyncio.sleep(0))
+        if self._lines.waiting:
+            await self._pacer.rest(asyncio.Event().wait(), len(self._leases))
+        else:
+            # More leases would only wait for the call under way, which may also bring news.
+            await self._pacer.rest(self._services.attempts.until_quiet(), len(self._leases))
 
     def _describe(self, session: bots_pb2.BotSession) -> None:
         session.name, session.bot_id = self._session_name, self._settings.name
