@@ -13,9 +13,8 @@ from slotwise.bot.load import LoadMeter
 from slotwise.bot.output import OutputBudget
 from slotwise.bot.protocol.attempts_client import AttemptsClient
 from slotwise.bot.protocol.backend_link import BackendLink
+from slotwise.bot.protocol.book import LeaseBook
 from slotwise.bot.protocol.health import SetupHealth
-from slotwise.bot.protocol.lease import ABANDONED, LeaseHandler, LeaseServices, stop_for
-from slotwise.bot.protocol.lines import Lines
 from slotwise.bot.protocol.pacing import UpdatePacer
 from slotwise.bot.retries import RETRIED_CODES, Backoff
 from slotwise.bot.settings import BotSettings
@@ -25,7 +24,7 @@ from slotwise.common.ids import instance_name
 from slotwise.common.version import VERSION
 from slotwise.remoteworkers import bots_pb2
 from slotwise.remoteworkers.worker_pb2 import Worker
-from slotwise.v1.scheduling_pb2 import Eviction, Revocation
+from slotwise.v1.scheduling_pb2 import Eviction
 from slotwise.v1.task_pb2 import Attempt
 
 log = structlog.get_logger()
@@ -59,55 +58,48 @@ class BotLoop:
         self._metadata = bearer(settings.token)
         self._backend = BackendLink(api, settings)
         self._pacer = UpdatePacer()
-        self._leases: dict[str, LeaseHandler] = {}
-        self._completed: list[LeaseHandler] = []
-        """The leases that are listed as COMPLETED, until the backend drops them."""
-        self._lines = Lines(self._leases, self._start, self._note_given_back)
-        self._low_water = 0
-        """When no more leases ahead than this are left, the bot asks for more at once."""
+        self._attempts = AttemptsClient(api, settings)
         self._health = SetupHealth(runner, self._note_status)
-        self._services = LeaseServices(
-            AttemptsClient(api, settings),
+        self._leases = LeaseBook(
+            self._attempts,
             runner,
             budget or OutputBudget(),
             self._health,
-            self._pacer.send_now,
-            self._lines.pass_room_on,
-            self._note_completed,
+            self._pacer,
             settings.address,
         )
         self._session_name = ""
-        self._is_resuming = False
-        """The session is an earlier bot's, and is kept only until its results are delivered."""
-        self._working: dict[LeaseHandler, asyncio.Task[None]] = {}
         self._takeovers: deque[float] = deque(maxlen=_MAX_TAKEOVERS)
         self._leaving = asyncio.Event()
-        self._busy_at = time.monotonic()
         self._is_retiring = False
         """It has been idle for long enough, and leaves if the backend has no lease for it."""
-        self._eviction: StopRequest | None = None
+
+    @property
+    def _is_resuming(self) -> bool:
+        """Whether the session is an earlier bot's, kept only until its results are delivered."""
+        return bool(self._leases.restart_error)
 
     def attempts(self) -> Iterator[ClaimedAttempt]:
-        return (lease.attempt for lease in self._working if lease.attempt)
+        return (lease.attempt for lease in self._leases.working if lease.attempt)
 
     def drain(self) -> None:
         """Takes no new work, and makes `run` return once the rest is done."""
-        log.info("draining", leases=len(self._leases))
+        log.info("draining", leases=len(self._leases.listed))
         self._leaving.set()
         self._note_status()
 
     def evict(self) -> None:
         """Drains, and evicts the running tasks. A second call cuts their grace period short."""
         message = f"the bot {self._settings.name} was stopped"
-        self._eviction = StopRequest(
+        self._leases.eviction = StopRequest(
             Attempt.EVICTED,
             message,
             Eviction(cause=Eviction.DRAINED, message=message),
-            max_grace_seconds=0 if self._eviction else float("inf"),
+            max_grace_seconds=0 if self._leases.eviction else float("inf"),
             ends_gang=True,
         )
-        for lease in self._working:
-            lease.stop(self._eviction)
+        for lease in self._leases.working:
+            lease.stop(self._leases.eviction)
         self.drain()
 
     def resume(self, attempts: Sequence[ClaimedAttempt]) -> None:
@@ -117,13 +109,10 @@ class BotLoop:
         """
         if attempts:
             log.info("delivering results from before the restart", count=len(attempts))
-            self._session_name, self._is_resuming = attempts[-1].session, True
+            self._session_name = attempts[-1].session
+            self._leases.restart_error = f"bot {self._settings.name} restarted"
         for attempt in attempts:
-            offer = bots_pb2.Lease(id=attempt.lease_id, placement=attempt.placement)
-            lease = LeaseHandler(offer, attempt.session, self._services, attempt)
-            self._start(lease)
-            if attempt.session == self._session_name:
-                self._leases[offer.id] = lease
+            self._leases.resume(attempt, self._session_name)
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._lose_patience())]
@@ -136,14 +125,15 @@ class BotLoop:
             for task in tasks:
                 task.cancel()
             await self._abandon_leases()
-            for task in self._working.values():
+            for task in self._leases.working.values():
                 task.cancel()
             await self._backend.close()
 
     async def _retire_when_idle(self, seconds: float) -> None:
         """Asks for no more leases. A farewell at once would lose any that is on its way."""
         while not self._leaving.is_set():
-            idle_seconds = 0 if self._working or self._leases else time.monotonic() - self._busy_at
+            is_busy = self._leases.working or self._leases.listed
+            idle_seconds = 0 if is_busy else time.monotonic() - self._leases.busy_at
             if idle_seconds < seconds:
                 await asyncio.sleep(seconds - idle_seconds)
             elif idle_seconds > seconds + _IDLE_PATIENCE_SECONDS:
@@ -161,11 +151,11 @@ class BotLoop:
         deadline, before = time.monotonic() + _PATIENCE_SECONDS, None
         while time.monotonic() < deadline:
             await asyncio.sleep(_PATIENCE_SECONDS / 100)
-            progress = [lease.delivered_bytes for lease in self._working]
-            is_draining = self._working and not self._eviction
+            progress = [lease.delivered_bytes for lease in self._leases.working]
+            is_draining = self._leases.working and not self._leases.eviction
             if progress != before or self._commands_running() or is_draining:
                 deadline, before = time.monotonic() + _PATIENCE_SECONDS, progress
-        log.warning("leaving without the farm's answer", undelivered=len(self._working))
+        log.warning("leaving without the farm's answer", undelivered=len(self._leases.working))
 
     async def _poll(self) -> None:
         backoff = Backoff("the bot's session")
@@ -185,8 +175,8 @@ class BotLoop:
                     await backoff.wait(error.details())
                 else:
                     raise InputError(f"the farm refused this bot: {error.details()}") from None
-        if self._working:
-            await asyncio.wait(self._working.values())
+        if self._leases.working:
+            await asyncio.wait(self._leases.working.values())
 
     async def _open(self) -> None:
         request = bots_pb2.CreateBotSessionRequest(parent=instance_name(self._settings.pool))
@@ -194,45 +184,39 @@ class BotLoop:
         reply = await self._backend.stub.CreateBotSession(
             request, metadata=self._metadata, timeout=_CREATE_TIMEOUT_SECONDS
         )
-        self._session_name, self._is_resuming = reply.name, False
-        self._busy_at, self._is_retiring = time.monotonic(), False
+        self._session_name, self._leases.restart_error = reply.name, ""
+        self._leases.busy_at, self._is_retiring = time.monotonic(), False
         if reply.replaced_another:
             self._takeovers.append(time.monotonic())
         log.info("joined", bot=self._settings.name, session=reply.name)
-        self._absorb(reply, [])
+        self._leases.absorb(reply, self._session_name, [])
 
     async def _update(self) -> None:
         request = bots_pb2.UpdateBotSessionRequest(name=self._session_name)
         session = request.bot_session
         self._describe(session)
-        add_entry = session.leases.add
-        for name, lease in self._leases.items():
-            entry = add_entry()
-            entry.CopyFrom(lease.entry)
-            entry.id = name
-        completed = self._completed[:]
+        leases = self._leases
+        completed = leases.list_in(session)
         is_ending = self._leaving.is_set() or self._is_resuming
-        is_farewell = is_ending and len(completed) == len(self._leases)
+        is_farewell = is_ending and len(completed) == len(leases.listed)
         was_retiring = self._is_retiring
         session.hold = not (is_farewell or was_retiring)
-        self._low_water = self._lines.waiting // 2
         call = self._backend.stub.UpdateBotSession(
             request, metadata=self._metadata, timeout=_POLL_TIMEOUT_SECONDS
         )
-        if not (reply := await self._pacer.reply_unless_news(call, len(self._leases))):
+        if not (reply := await self._pacer.reply_unless_news(call, len(leases.listed))):
             return
-        self._absorb(reply, completed)
-        self._low_water = self._lines.waiting // 2
-        if is_farewell and not self._leases:
+        leases.absorb(reply, self._session_name, completed)
+        if leases.working:
+            self._is_retiring = False
+        if is_farewell and not leases.listed:
             self._session_name = ""
         elif was_retiring and self._is_retiring:
             log.info("leaving, as there has been no work", bot=self._settings.name)
             self.drain()
-        if self._lines.waiting:
-            await self._pacer.rest(asyncio.Event().wait(), len(self._leases))
-        else:
-            # More leases would only wait for the call under way, which may also bring news.
-            await self._pacer.rest(self._services.attempts.until_quiet(), len(self._leases))
+        # Leases ahead keep the bot busy. Without them, more leases would only wait for the API.
+        until = asyncio.Event().wait() if leases.lines.waiting else self._attempts.until_quiet()
+        await self._pacer.rest(until, len(leases.listed))
 
     def _describe(self, session: bots_pb2.BotSession) -> None:
         session.name, session.bot_id = self._session_name, self._settings.name
@@ -251,83 +235,10 @@ class BotLoop:
         else:
             session.status = bots_pb2.OK
 
-    def _absorb(self, reply: bots_pb2.BotSession, completed: list[LeaseHandler]) -> None:
-        """Applies the backend's reply to an update that listed these leases as COMPLETED."""
-        leases, listed = self._leases, {offer.id: offer for offer in reply.leases[:]}
-        # The backend may offer a task that was given back to the same bot again, at once.
-        dropped = {
-            lease
-            for lease in completed
-            if lease.id not in listed
-            or (lease.entry.given_back and listed[lease.id].state != bots_pb2.COMPLETED)
-        }
-        ahead = []
-        for name, offer in listed.items():
-            lease = leases.get(name)
-            if lease is None or lease in dropped:
-                lease = leases[name] = LeaseHandler(offer, self._session_name, self._services)
-                if not self._accept(lease):
-                    ahead.append(lease)
-            elif offer.state == bots_pb2.CANCELLED:
-                self._revoke(lease, offer.revocation)
-        for name in leases.keys() - listed.keys():
-            if leases[name] not in dropped:
-                self._revoke(leases[name], Revocation(cause=Revocation.ABANDONED))
-        # A lease ahead may be behind one that this reply drops.
-        self._lines.add(ahead)
-        for lease in dropped:
-            self._lines.forget(lease)
-            if leases[lease.id] is lease:
-                del leases[lease.id]
-        self._completed = [lease for lease in self._completed if lease not in dropped]
-
-    def _accept(self, lease: LeaseHandler) -> bool:
-        """Starts a new lease or gives it back. Returns False if it belongs in a line instead."""
-        offer = lease.offer
-        is_revoked = offer.state == bots_pb2.CANCELLED
-        if self._is_resuming:
-            # The earlier bot may have claimed it, so not even a lease ahead can be given back.
-            lease.fail(f"bot {self._settings.name} restarted")
-        elif offer.behind or (is_revoked and offer.revocation.cause == Revocation.TAKEN_BACK):
-            if not (is_revoked or self._leaving.is_set() or self._health.trouble):
-                return False
-            self._lines.give_back(lease)
-            return True
-        elif self._eviction:
-            lease.stop(self._eviction)
-        if is_revoked:
-            lease.revoke(stop_for(offer.revocation))
-        self._start(lease)
-        return True
-
-    def _revoke(self, lease: LeaseHandler, revocation: Revocation) -> None:
-        if self._lines.is_waiting(lease):
-            self._lines.give_back(lease)
-        elif revocation.cause != Revocation.TAKEN_BACK:
-            lease.revoke(stop_for(revocation))
-            self._lines.give_back_behind(lease)
-
-    def _start(self, lease: LeaseHandler) -> None:
-        self._working[lease] = lease.begin()
-        self._is_retiring = False
-
-    def _note_completed(self, lease: LeaseHandler) -> None:
-        del self._working[lease]
-        self._busy_at = time.monotonic()
-        if self._leases.get(lease.id) is lease:
-            self._completed.append(lease)
-        if self._lines.waiting > self._low_water and self._lines.is_busy_after(lease):
-            self._pacer.send_soon()
-        else:
-            self._pacer.send_now()
-
-    def _note_given_back(self, lease: LeaseHandler) -> None:
-        self._completed.append(lease)
-        self._pacer.send_now()
-
     def _note_status(self) -> None:
-        """A bot whose status changes, for whatever cause, keeps no lease ahead."""
-        self._lines.give_back_all()
+        self._leases.takes_leases_ahead = not (self._leaving.is_set() or self._health.trouble)
+        if not self._leases.takes_leases_ahead:
+            self._leases.lines.give_back_all()
         self._pacer.send_now()
 
     async def _on_session_over(self, error: grpc.aio.AioRpcError) -> None:
@@ -341,15 +252,9 @@ class BotLoop:
 
     async def _abandon_leases(self) -> None:
         """Ends every lease's command. The results still go to the service, as late ones."""
-        self._lines.give_back_all()
-        for lease in self._leases.values():
-            self._lines.forget(lease)
-        self._leases.clear()
-        self._completed.clear()
-        for lease in self._working:
-            lease.stop(ABANDONED)
+        self._leases.abandon()
         while self._commands_running():
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _commands_running(self) -> bool:
-        return any(lease.command_running for lease in self._working)
+        return any(lease.command_running for lease in self._leases.working)
