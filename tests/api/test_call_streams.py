@@ -10,7 +10,9 @@ from grpc import StatusCode
 from slotwise.client import AsyncClient, SlotwiseError, Task
 from slotwise.common.call_streams import streamed
 from slotwise.common.channels import MAX_CARRIED_CALLS, bearer, open_async_channel
+from slotwise.common.ids import instance_name, reservation_name
 from slotwise.db.notifications import Listener
+from slotwise.dispatch.backend_client import BackendClient
 from slotwise.remoteworkers import reservations_pb2 as pb
 from slotwise.remoteworkers.reservations_pb2_grpc import ReservationsStub
 from slotwise.server.call_streams import ServedStream
@@ -19,6 +21,7 @@ from slotwise.server.rpc import RpcServer, allow, as_refusal
 from slotwise.server.settings import ListenSettings
 from slotwise.server.tokens import Authenticator, Role, create_token, revoke_token
 from slotwise.v1.admin_pb2 import Token
+from slotwise.v1.batch_reservations_pb2 import BatchGetReservationsRequest
 from slotwise.v1.call_streams_pb2 import CarriedCall, CarriedCalls, CarriedReplies
 from slotwise.v1.call_streams_pb2_grpc import CallStreamsStub
 from slotwise.v1.tasks_pb2 import EnqueueTaskRequest, WaitTaskRequest
@@ -349,8 +352,8 @@ async def test_a_caller_that_reads_no_replies_gets_no_more_calls_started(monkeyp
     assert len(started) == 100
 
 
-async def test_a_clients_submits_go_on_a_stream_after_the_first_few(make_farm, monkeypatch):
-    farm, spies = make_farm(backends=0, workers=0, bots=0), []
+async def test_submits_and_a_workers_batches_soon_go_on_streams(make_farm, monkeypatch):
+    farm, spies = make_farm(workers=0, bots=0), []
 
     def spied(*arguments):
         spies.append(Spy(open_async_channel(*arguments)))
@@ -365,6 +368,13 @@ async def test_a_clients_submits_go_on_a_stream_after_the_first_few(make_farm, m
         with pytest.raises(SlotwiseError) as caught:
             await client.enqueue(Task(command=["true"], queue="nowhere"))
     assert caught.value.field == "task.queue"
+
+    names = [reservation_name("default", "unknown")]
+    request = BatchGetReservationsRequest(parent=instance_name("default"), names=names)
+    async with open_async_channel(farm.leader().address) as channel:
+        backend = BackendClient(spy := Spy(channel), farm.admin_token)
+        await spy.until_carried(lambda: backend.get(request))
+        assert [reply.code for reply in await backend.get(request)] == [StatusCode.NOT_FOUND]
 
 
 async def test_no_call_hangs_on_a_server_that_is_frozen_or_killed(make_farm):
