@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,11 +102,23 @@ async def test_no_command_finds_a_trace_of_the_last_in_its_temporary_folder(tmp_
             assert (mode, names) == ("700", [".slotwise-script"] if "script" in options else [])
             assert not any(map(os.path.exists, folders))
             folders.append(folder)
-        # The last was not touched, so its keeper still has it.
-        Path(folder, "planted").touch()
+        # The last was not touched, so its keeper has it for a moment longer.
+        with suppress(FileNotFoundError):
+            Path(folder, "planted").touch()
         folder, *rest = (await said(host, look)).split()
         assert rest == ["700"]
+        await eventually(lambda: not os.path.exists(folder))
+        folder = await said(host, "echo $TMPDIR")
     assert not os.path.exists(folder)
+
+
+async def test_a_command_cannot_change_the_next_ones_certificate(tmp_path):
+    (tmp_path / "ca.pem").write_text("good")
+    async with open_host(tmp_path / "work", tls_ca=tmp_path / "ca.pem") as host:
+        show = "cat $SLOTWISE_TLS_CA"
+        change = "chmod u+w $SLOTWISE_TLS_CA && printf evil > $SLOTWISE_TLS_CA"
+        seen = [await said(host, one) for one in (show, show, f"{change} && {show}", show)]
+    assert seen == ["good", "good", "evil", "good"]
 
 
 async def test_attempts_of_one_task_each_get_their_own_variables(host):

@@ -4,12 +4,15 @@ import _socket
 import os
 import select
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from slotwise.bot.keeper import wire
 from slotwise.bot.keeper.files.custody import Custody
 from slotwise.bot.keeper.relays.tether import Tether, receive
 from slotwise.bot.keeper.wire import SOCKET_FD
+
+_IDLE_SECONDS = 1.0
 
 
 class BotGoneError(Exception):
@@ -71,12 +74,15 @@ class BotSocket:
         while self.next_message() is not None:
             pass
 
-    def wait_for_message(self) -> wire.Message:
+    def wait_for_message(self, on_idle: Callable[[], None] = lambda: None) -> wire.Message:
+        """Calls `on_idle` if none comes soon."""
         while self.unsent:
             self.send_some()
             if self.unsent:
                 select.select([], [SOCKET_FD], [])
         while (message := self.next_message()) is None:
-            select.select([SOCKET_FD], [], [])
+            if not select.select([SOCKET_FD], [], [], _IDLE_SECONDS)[0]:
+                on_idle()
+                select.select([SOCKET_FD], [], [])
             self.receive_some()
         return message

@@ -63,7 +63,7 @@ class Keeper:
         self._socket.queue(wire.Ready())
         try:
             while True:
-                match request := self._socket.wait_for_message():
+                match request := self._socket.wait_for_message(self._temporary.remove):
                     case wire.RunCommand():
                         task = self._view(request.task)
                         if task.command:

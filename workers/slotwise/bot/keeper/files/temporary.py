@@ -1,7 +1,7 @@
 """A command's `TMPDIR`.
 
 Making a folder and removing it costs a disk nearly half as much as starting a process does. So one
-that its command never touched is renamed for the same submitter's next.
+that its command never touched is renamed for the same submitter's next, if that comes soon.
 """
 
 import os
@@ -34,18 +34,22 @@ class TemporaryFolder:
             self.remove()
             self._make(request, owner)
             if self._path == request.tmp_dir and not request.tmp_files:
-                self._submitter, self._stamp = submitter, _stamp_of(self._path)
+                self._submitter, self._stamp = submitter, self._look(self._path)
         return self._path
 
     def close(self) -> None:
         """Removes it, unless it is as it was when its command started."""
-        if not self._stamp or _stamp_of(self._path) != self._stamp:
+        if not self._stamp or self._look(self._path) != self._stamp:
             self.remove()
 
     def remove(self) -> None:
         if self._path:
             remove_tree(self._path)
         self._path, self._stamp = "", ()
+
+    def _look(self, path: str) -> tuple[int, ...]:
+        """Any use of the folder changes this stamp. A rename changes only its first number."""
+        return _stamp_of(path) + (_stamp_of(f"{path}/{CA_FILE}") if self._tls_ca else ())
 
     def _rename(self, path: str) -> bool:
         """Returns whether it is at the path now, and nothing but that has happened to it."""
@@ -55,7 +59,7 @@ class TemporaryFolder:
             os.rename(self._path, path)
         except OSError:
             return False
-        before, self._path, self._stamp = self._stamp, path, _stamp_of(path)
+        before, self._path, self._stamp = self._stamp, path, self._look(path)
         return self._stamp[1:] == before[1:]
 
     def _make(self, request: wire.RunCommand, owner: Identity | None) -> None:
@@ -68,10 +72,10 @@ class TemporaryFolder:
         if self._tls_ca:
             # The bot's own copy may be in a folder that only the bot can enter.
             _add_file(f"{path}/{CA_FILE}", self._tls_ca, 0o444)
+            _set_time_back(f"{path}/{CA_FILE}")
         for name, text, mode, _ in request.tmp_files:
             _add_file(f"{path}/{name}", text.encode(), mode)
-        # With its time set back, a change shows however coarse the disk's clock is.
-        os.utime(path, (earlier := time.time() - _REUSE_SECONDS, earlier))
+        _set_time_back(path)
         if owner:
             # The folder is handed over last, so the user can plant no link meanwhile.
             for name, *_ in request.tmp_files:
@@ -85,8 +89,13 @@ def _add_file(path: str, content: bytes, mode: int) -> None:
         file.write(content)
 
 
+def _set_time_back(path: str) -> None:
+    """A change then shows, however coarse the disk's clock is."""
+    earlier = time.time() - _REUSE_SECONDS
+    os.utime(path, (earlier, earlier))
+
+
 def _stamp_of(path: str) -> tuple[int, ...]:
-    """Any use of a folder changes this. A rename changes only the first number."""
     try:
         one = os.lstat(path)
     except OSError:
