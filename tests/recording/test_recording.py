@@ -42,12 +42,16 @@ HOST = Host(
 SHARE = HostShare("h", (Record("gpu", 0.46),), (("gpu", (3,)),))
 RUNNING = events.RunningJob(JOB, Allocation((SHARE,), (Record("lic", 1),)), 4, "other", ("g",))
 SNAPSHOT = events.Snapshot(FARM, (HOST,), (JOB,), (RUNNING,), ("q",), {"lic": 1}, {"k": [1.5]})
+SNAPSHOT = dataclasses.replace(SNAPSHOT, lined_up=("id",))
 EVENTS = [
     events.HostSet(HOST),
     events.JobEnded("a", finished=False),
     events.JobAdded(JOB),
     events.HostRemoved("h"),
     events.JobEnded("b"),
+    events.JobsLinedUp(("c", "d")),
+    events.JobEnded("id", heir="c"),
+    events.JobReturned("d"),
     events.MemberEnded("id", "h"),
     events.JobRetimed("id", 90_000),
     events.FarmApplied(FARM),
