@@ -21,7 +21,8 @@ class DatabaseClock:
         return time.monotonic() < self._trusted_until
 
     def now(self) -> float:
-        return time.monotonic() + self._offset
+        """In whole microseconds, which is all that a column keeps."""
+        return round(time.monotonic() + self._offset, 6)
 
     def set(self, database_time: float, asked_at: float) -> None:
         """Takes the time that a statement has just given. `asked_at` is on the steady clock."""

@@ -289,5 +289,5 @@ def seconds_of(time: Timestamp | Duration) -> float:
 
 
 def set_time(timestamp: Timestamp, seconds: float) -> None:
-    timestamp.seconds = whole = int(seconds)
-    timestamp.nanos = int((seconds - whole) * 1e6) * 1000
+    """Rounds to a microsecond, as the database does, so a time is the same once it is stored."""
+    timestamp.seconds, timestamp.nanos = divmod(round(seconds * 1e6) * 1000, 10**9)
