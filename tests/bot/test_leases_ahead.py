@@ -215,6 +215,17 @@ async def test_a_large_report_holds_up_no_claim_and_keeps_no_lease_past_its_time
     await peer.has_started("c")
 
 
+async def test_completions_gather_until_half_of_the_leases_ahead_are_used(peer, monkeypatch):
+    monkeypatch.setattr(pacing, "_UNHURRIED_SECONDS", 600)
+    await peer.line_up("abcde")
+    peer.end("a")
+    await peer.has_started("b")
+    peer.end("b")
+    await peer.completion("a")
+    first = next(update for update in peer.updates if update.leases)
+    assert [one.id for one in first.leases if one.state == bots_pb2.COMPLETED] == ["a", "b"]
+
+
 def test_on_a_real_farm_short_tasks_take_over_a_slot_in_turn(make_farm, tmp_path):
     bench = Bench(make_farm(bots=0, settings={"SLOTWISE_CLAIM_WITHIN": "10m"}), tmp_path)
     bench.add_bot(slots=1)
