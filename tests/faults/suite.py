@@ -14,7 +14,8 @@ from random import Random
 
 from google.protobuf.empty_pb2 import Empty
 
-from slotwise.client import Client
+from slotwise.client import Client, SlotwiseError
+from slotwise.client.retries import is_transient
 from slotwise.local.postgres_programs import find_programs
 from slotwise.v1.pools_pb2 import ApplyFarmRequest, GetPoolUsageRequest
 from tests.faults import faults, injector, leases_ahead, promises
@@ -28,7 +29,7 @@ _SLOTS = 12
 _STUCK_SECONDS = 120
 """A healed farm whose backlog stands still for this long has failed to drain."""
 _SLOW_COMMAND_SECONDS = 1800
-_MAX_AUDIT_REST_SECONDS = 45
+_MAX_AUDIT_REST_SECONDS = 60
 _CANCELLERS = 4
 _CLOCK_SECONDS = 0.25
 _PROGRESS_SECONDS = 20
@@ -228,17 +229,28 @@ class _Suite:
         count, found, rest_seconds = 0, [], 0
         while not self._has_healed.wait(rest_seconds):
             began = time.monotonic()
-            for invariant in self._client.admin.CheckState(Empty()).invariants:
+            invariants = self._check_once()
+            for invariant in invariants:
                 for text in (f"{invariant.name}: {one}" for one in invariant.violations):
                     # The store may be down just now.
                     if text not in found and "it can't be checked" not in text:
                         found.append(text)
                         self._say(f"BROKEN: {text}")
-            count += 1
+            count += bool(invariants)
             # A check reads every task, and should leave the machine to the farm most of the time.
-            rest_seconds = min(1 + 5 * (time.monotonic() - began), _MAX_AUDIT_REST_SECONDS)
+            rest_seconds = min(1 + 8 * (time.monotonic() - began), _MAX_AUDIT_REST_SECONDS)
         self._report.figures["checks under faults"] = count
         return found
+
+    def _check_once(self):
+        """Gives up at a fault. Late in a long run, repeats would follow each other with no rest."""
+        try:
+            with Client(self._farm.server, self._farm.admin_token, retry_seconds=0) as client:
+                return client.admin.CheckState(Empty()).invariants
+        except SlotwiseError as error:
+            if not is_transient(error):
+                raise
+            return []
 
     def _keep(self, everything):
         folder = self._options.keep or Path(tempfile.mkdtemp(prefix="slotwise-faults-kept-"))
