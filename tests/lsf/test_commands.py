@@ -120,9 +120,10 @@ def test_bkill_with_sigkill_gives_no_grace(slotwise):
 def test_bkill_by_name_takes_the_last_job_and_with_0_all(slotwise):
     jobs = [bsub(slotwise, "-H", "-J", name, "true") for name in ("x", "x", "x", "y")]
     slotwise("bkill", "-J", "", 0, code=255)
+    assert "say which jobs" in slotwise("bkill", "-g", "//", 0, code=255).err
     slotwise("bkill", "-s", "USR1", jobs[0], code=255)
     assert re.findall(r"\d+", slotwise("bkill", "-J", "x").out) == jobs[2:3]
-    assert re.findall(r"\d+", slotwise("bkill", "-J", "x", 0).out) == jobs[:2]
+    assert re.findall(r"\d+", slotwise("bkill", "-J", "x", 0).out) == [jobs[1], jobs[0]]
 
 
 def test_the_links_act_as_their_commands_and_replace_nothing(slotwise, farm):

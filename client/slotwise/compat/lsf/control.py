@@ -42,7 +42,8 @@ def bkill(words: Sequence[str]) -> int:
         action = partial(_cancel, force=name == "KILL" or "-r" in options)
     else:
         action = {"STOP": _stop, "CONT": _resume}.get(name) or partial(_signal, name=name)
-    return _act_on_jobs(options, arguments, action)
+    # Newest first, or the end of one job would start another that waits for it.
+    return _act_on_jobs(options, arguments, action, newest_first=True)
 
 
 def bstop(words: Sequence[str]) -> int:
@@ -95,16 +96,19 @@ def _requeue(client: Client, job: Task, *, hold: bool) -> str:
     return "requeued"
 
 
-def _act_on_jobs(options: Options, arguments: list[str], action: Action) -> int:
+def _act_on_jobs(
+    options: Options, arguments: list[str], action: Action, *, newest_first: bool = False
+) -> int:
     ids = [task_id for text in arguments if text != "0" for task_id in expand_id(text)]
     given = [last(options, name) for name in FILTERS if name in options]
     # An empty value, from an unset variable, would otherwise match every job.
-    if not all(given) or last(options, "-g") == "/" or not (arguments or given):
+    is_every_group = "-g" in options and not last(options, "-g").strip("/")
+    if not all(given) or is_every_group or not (arguments or given):
         raise InputError("say which jobs: ids, 0 for all of yours, or a name after -J, -q or -u")
     with connect() as client:
         if not ids:
-            jobs = find_jobs(client, options)
-            for job in jobs if arguments else jobs[-1:]:
+            jobs = find_jobs(client, options)[0 if arguments else -1 :]
+            for job in reversed(jobs) if newest_first else jobs:
                 ids += _chosen_parts(client, job, options)
         if not ids:
             say("No matching job found" if given else "No unfinished job found")
