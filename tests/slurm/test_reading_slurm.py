@@ -127,3 +127,8 @@ def test_a_step_is_dealt_over_the_nodes(line, tasks):
     nodes = [Node(0, "a", range(4), range(1)), Node(1, "b", range(2), range(1))]
     request = read_request(SRUN.parse(line.split())[0], {}, nodes)
     assert [share.tasks for share in lay_out(request, nodes)] == tasks
+
+
+def test_a_job_for_a_huge_number_of_nodes_is_refused_before_they_are_listed():
+    with pytest.raises(InputError, match="at most 100,000 nodes"):
+        read_needs(SBATCH.parse(["-n", "999999999", "--ntasks-per-node=1"])[0])

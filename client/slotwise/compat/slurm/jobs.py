@@ -237,7 +237,7 @@ def find_jobs(
         for job in _lines(client, task, with_ended=bool(ended_within_seconds), folds=folds)
         if not has_ended(job.task) or job.task.end_time.seconds + 1 >= since
     )
-    return [job for job in jobs if is_in_place(job, options)]
+    return list(_in_places(jobs, options))
 
 
 def find_tasks(
@@ -268,13 +268,15 @@ def find_tasks(
     ]
 
 
-def is_in_place(job: Job, options: Options) -> bool:
+def _in_places(jobs: Iterable[Job], options: Options) -> Iterator[Job]:
     partitions, qos = listed(options, "--partition"), listed(options, "--qos")
-    hosts = expand_hosts(",".join(options.get("--nodelist", [])))
+    hosts = set(expand_hosts(",".join(options.get("--nodelist", []))))
     return (
-        (not partitions or job.task.queue in partitions)
+        job
+        for job in jobs
+        if (not partitions or job.task.queue in partitions)
         and (not qos or (job.label("qos") or "normal") in qos)
-        and (not hosts or not set(hosts).isdisjoint(job.hosts))
+        and (not hosts or not hosts.isdisjoint(job.hosts))
     )
 
 

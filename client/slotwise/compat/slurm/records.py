@@ -3,7 +3,6 @@
 import os
 import re
 
-from slotwise.client import Task
 from slotwise.common.arrays import MAX_ARRAY_SIZE
 from slotwise.common.ids import DEFAULT
 from slotwise.compat.slurm import SLURM
@@ -52,12 +51,13 @@ def job_record(job: Job) -> Record:
         {"Command": job.label("command") or _NULL},
         {"WorkDir": job.folder},
         {"Comment": job.label("comment") or _NULL},
-        {"StdErr": _file(job, task, task.stderr_file.path)},
-        {"StdOut": _file(job, task, task.stdout_file.path)},
+        {"StdErr": _file(job, task.stderr_file.path)},
+        {"StdOut": _file(job, task.stdout_file.path)},
     ]
 
 
-def _file(job: Job, task: Task, template: str) -> str:
+def _file(job: Job, template: str) -> str:
+    task = job.task
     facts = {"number": job.array_id, "index": job.index, "name": task.name, "user": task.user}
     facts |= {"host": job.attempt.bot or "%N", "percent": "%"}
 

@@ -8,7 +8,7 @@ from slotwise.client import SliceSpec
 from slotwise.common.errors import InputError, naming, quoted
 from slotwise.common.units import parse_mebibytes
 from slotwise.compat.options import Options, last, last_given
-from slotwise.compat.slurm.hostlists import expand_hosts
+from slotwise.compat.slurm.hostlists import MAX_HOSTS, expand_hosts
 from slotwise.compat.slurm.ids import split_list
 from slotwise.compat.slurm.syntax import count
 
@@ -191,6 +191,8 @@ def _shape(options: Options, gpus: Gpus) -> Shape:
     if per_node and tasks > per_node * (most or tasks):
         raise InputError(f"{tasks} tasks do not fit on {most} nodes with {per_node} on each")
     shape = _tiled(Shape(tasks, cpus, ()), min(least, tasks), min(most, tasks), per_node)
+    if shape.least_nodes > MAX_HOSTS:
+        raise InputError(f"a job may ask for at most {MAX_HOSTS:,} nodes")
     fewest_tasks = min(shape.tasks_by_node, default=1)
     return shape._replace(
         cpus_per_task=max(cpus, math.ceil(count(options, "--mincpus") / fewest_tasks))

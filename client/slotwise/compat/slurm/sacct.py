@@ -177,7 +177,8 @@ def _find(options: Options) -> list[Job]:
         raise InputError("--jobs needs an id")
     if not (ids or last_given(options, "--user", "--allusers")):
         options = options | {"--me": [""]}
-    start = _moment(options, "--starttime") or (1 if ids else _moment({"": ["today"]}, ""))
+    midnight = parse_moment("today", datetime.now()).timestamp()
+    start = _moment(options, "--starttime") or (1 if ids else midnight)
     end = _moment(options, "--endtime") or float("inf")
     with connect() as client:
         found = jobs.find_jobs(
