@@ -1,3 +1,4 @@
+import json
 import shlex
 from datetime import datetime
 
@@ -127,6 +128,14 @@ def test_retry_offers_a_command_that_adds_the_skipped_dependants_and_no_second_r
     again, dependant = slotwise(*offered).out.split()
     assert again == done.out.strip()
     assert slotwise.json("wait", dependant)[0]["retry_of"] == second
+
+
+def test_retry_names_the_tasks_that_it_made_although_another_id_is_refused(slotwise):
+    failed = slotwise.submit("false")
+    slotwise("wait", failed, code=1)
+    done = slotwise("retry", "--json", failed, 99999999, code=1)
+    assert [task["retry_of"] for task in json.loads(done.out)] == [failed]
+    assert "task 99999999" in done.err
 
 
 def test_an_unknown_id_prints_no_data(slotwise):

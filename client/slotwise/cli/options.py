@@ -1,18 +1,22 @@
-"""Sets of options that several commands share, each declared once as a dataclass."""
+"""The arguments that several commands share: ids of tasks, and filters."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from slotwise.client import task_filter
+from slotwise.client import SlotwiseError, task_filter
 from slotwise.client.following import canonical_id
+from slotwise.client.retries import is_transient
 from slotwise.common.errors import InputError
+from slotwise.terminal.output import say
 from slotwise.v1.tasks_pb2 import TaskFilter
+
+Result = TypeVar("Result")
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="Such as 12, or 12[7].")]
 IdsArgument = Annotated[
@@ -48,6 +52,17 @@ def read_ids(arguments: list[str]) -> list[str]:
     if not words and "-" not in arguments:
         raise InputError("the task id is empty")
     return list(dict.fromkeys(map(canonical_id, words)))
+
+
+def for_each_id(ids: list[str], act: Callable[[str], Result]) -> Iterator[tuple[str, Result]]:
+    """Acts on each task, and gives its id with the result. A refusal does not stop the rest."""
+    for task_id in ids:
+        try:
+            yield task_id, act(task_id)
+        except SlotwiseError as error:
+            if len(ids) == 1 or is_transient(error):
+                raise
+            say(f"error: task {task_id}: {error}")
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import Filters, IdsArgument, expand_options, read_ids
-from slotwise.client import Client, SlotwiseError, Task
-from slotwise.client.retries import is_transient
+from slotwise.cli.options import Filters, IdsArgument, expand_options, for_each_id, read_ids
+from slotwise.client import Client, Task
 from slotwise.common.errors import InputError
 from slotwise.common.signals import signal_name
 from slotwise.terminal.connect import connect
@@ -119,18 +118,10 @@ def requeue(
 def _change_each(
     arguments: list[str], change: Callable[[Client, str], Task], done: str, as_json: bool
 ) -> None:
-    """Makes the change to each task. One that is refused does not stop the rest."""
     ids = read_ids(arguments)
     changed = []
     with connect() as client:
-        for task_id in ids:
-            try:
-                task = change(client, task_id)
-            except SlotwiseError as error:
-                if len(ids) == 1 or is_transient(error):
-                    raise
-                say(f"error: task {task_id}: {error}")
-                continue
+        for _, task in for_each_id(ids, partial(change, client)):
             changed.append(task)
             if not as_json:
                 say(" ".join(task.notes) or f"{done} task {task.id}.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import IdsArgument, read_ids
+from slotwise.cli.options import IdsArgument, for_each_id, read_ids
 from slotwise.client import Client, Task
 from slotwise.client.submitting import new_request_id
 from slotwise.terminal.connect import connect
@@ -27,15 +27,15 @@ def retry(
     """Submit an ended task again, and print its new id. Of an array, only what did not succeed."""
     ids = read_ids(ids)
     request_id = request_id or new_request_id()
-    created: list[Task] = []
+    created: list[list[Task]] = []
     with connect() as client:
-        for task_id in ids:
-            tasks = _retry(client, task_id, dependants, request_id)
-            created += tasks
+        for _, tasks in for_each_id(ids, lambda one: _retry(client, one, dependants, request_id)):
+            created.append(tasks)
             if not as_json:
                 print(*(task.id for task in tasks), sep="\n", flush=True)
     if as_json:
-        print_json_list(map(task_json, created))
+        print_json_list(task_json(task) for tasks in created for task in tasks)
+    raise typer.Exit(0 if len(created) == len(ids) else 1)
 
 
 def _retry(client: Client, task_id: str, with_dependants: bool, request_id: str) -> list[Task]:
