@@ -32,6 +32,7 @@ def test_a_dead_letter_is_listed_and_retrying_it_submits_its_ended_task_again(de
     assert desk.farm.cli("dead-letters").stdout.endswith("refused ?[2J\n")
     (letter,) = desk.farm.json("dead-letters", "list")
     assert letter["task_id"] == task
+    assert desk.farm.cli("dead-letters", "--json", "list").stdout.startswith("[")
 
     desk.until_succeeded(desk.farm.cli("dead-letters", "retry", letter["id"]).stdout.strip())
 

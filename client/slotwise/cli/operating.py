@@ -1,7 +1,7 @@
 """What the operators' commands share."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated
 
 import typer
 from google.protobuf.duration_pb2 import Duration
@@ -13,22 +13,9 @@ from slotwise.v1.pools_pb2 import MaintenanceWindow
 
 PoolOption = Annotated[str, typer.Option(envvar="SLOTWISE_POOL", help="The pool.")]
 
-PAGE_SIZE = 1000
-
 
 def duration(text: str | None) -> Duration | None:
     return None if text is None else to_duration(parse_duration(text))
-
-
-def pages(call: Callable[[Any], Any], request: Any) -> Iterator[Any]:
-    """Every reply of a listing."""
-    request.page_size = PAGE_SIZE
-    while True:
-        reply = call(request)
-        yield reply
-        if not reply.next_page_token:
-            return
-        request.page_token = reply.next_page_token
 
 
 def format_amounts(amounts: Mapping[str, float]) -> str:
@@ -52,3 +39,8 @@ def chosen_pool(context: typer.Context, pool: str) -> str:
     if context.parent and not (source and source.name == "COMMANDLINE"):
         return str(context.parent.params["pool"])
     return pool
+
+
+def wants_json(context: typer.Context, *, json: bool) -> bool:
+    """Whether a subcommand got `--json`, before its name or after."""
+    return json or bool(context.parent and context.parent.params.get("json"))

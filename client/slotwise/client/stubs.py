@@ -13,10 +13,22 @@ from slotwise.common.channels import bearer, open_channel
 
 # If only the reply was lost, a second call would make a second token or task.
 _NEVER_REPEATED = ("/CreateToken", "/RetryDeadLetter")
+_PAGE_SIZE = 1000
+
+
+def pages(call: Callable[[Any], Any], request: Any) -> Iterator[Any]:
+    """Every reply of a listing, such as `client.pools.ListBots`."""
+    request.page_size = _PAGE_SIZE
+    while True:
+        reply = call(request)
+        yield reply
+        if not reply.next_page_token:
+            return
+        request.page_token = reply.next_page_token
 
 
 class RetryingChannel:
-    """Has as much of `grpc.Channel` as the stubs of Pools and Admin use."""
+    """Has as much of `grpc.Channel` as the generated stubs use."""
 
     def __init__(self, connection: Connection, policy: RetryPolicy) -> None:
         self._channel = open_channel(connection.server, connection.tls_ca)

@@ -9,6 +9,7 @@ import grpc
 
 from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.connection import default_pool
+from slotwise.client.stubs import pages
 from slotwise.v1 import pools_pb2
 from slotwise.v1.tasks_pb2 import TaskFilter
 
@@ -45,13 +46,8 @@ def find_job(client: Client, task_id: str) -> Task | None:
 
 
 def all_bots(client: Client) -> Iterator[pools_pb2.Bot]:
-    request = pools_pb2.ListBotsRequest(pool=default_pool(), page_size=1000)
-    while True:
-        page = client.pools.ListBots(request)
+    for page in pages(client.pools.ListBots, pools_pb2.ListBotsRequest(pool=default_pool())):
         yield from page.bots
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
 
 
 def read_farm(client: Client) -> "Farm":

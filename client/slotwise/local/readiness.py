@@ -1,10 +1,13 @@
 """Whether a farm can take work yet."""
 
+from functools import partial
+
 from google.protobuf.empty_pb2 import Empty
 
 from slotwise.client.blocking import Client
 from slotwise.client.errors import SlotwiseError
 from slotwise.client.retries import is_transient
+from slotwise.client.stubs import pages
 from slotwise.v1.pools_pb2 import Bot, ListBotsRequest
 
 _CALL_TIMEOUT_SECONDS = 5
@@ -24,11 +27,6 @@ def awaited_role(client: Client, bots: set[str], pool: str = "") -> str | None:
 
 
 def _online_bots(client: Client, pool: str) -> set[str]:
-    request = ListBotsRequest(pool=pool)
-    online: set[str] = set()
-    while True:
-        page = client.pools.ListBots(request, timeout=_CALL_TIMEOUT_SECONDS)
-        online.update(bot.name for bot in page.bots if bot.state != Bot.OFFLINE)
-        if not page.next_page_token:
-            return online
-        request.page_token = page.next_page_token
+    list_bots = partial(client.pools.ListBots, timeout=_CALL_TIMEOUT_SECONDS)
+    replies = pages(list_bots, ListBotsRequest(pool=pool))
+    return {bot.name for reply in replies for bot in reply.bots if bot.state != Bot.OFFLINE}

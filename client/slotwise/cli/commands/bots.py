@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.operating import PoolOption, chosen_pool, describe_window, pages
+from slotwise.cli.operating import PoolOption, chosen_pool, describe_window, wants_json
+from slotwise.client.stubs import pages
 from slotwise.common.amounts import amounts_of
 from slotwise.common.ids import DEFAULT
 from slotwise.common.units import format_amount
@@ -53,7 +54,7 @@ def remove(
         reply = client.pools.RemoveBots(
             RemoveBotsRequest(pool=chosen_pool(context, pool), bots=names)
         )
-    if _wants_json(context, json=json):
+    if wants_json(context, json=json):
         print_json({"removed": list(reply.removed)})
     else:
         say(f"Removed {', '.join(reply.removed)}." if reply.removed else "None of them is offline.")
@@ -64,7 +65,7 @@ def demand(context: typer.Context, pool: PoolOption = DEFAULT, json: JsonOption 
     """Show what more bots could serve, leaving out work that waits for anything else."""
     with connect() as client:
         reply = client.pools.GetUnmetDemand(GetUnmetDemandRequest(pool=chosen_pool(context, pool)))
-    if _wants_json(context, json=json):
+    if wants_json(context, json=json):
         print_json(reply)
         return
     rows = (
@@ -72,11 +73,6 @@ def demand(context: typer.Context, pool: PoolOption = DEFAULT, json: JsonOption 
         for name in sorted(reply.unmet)
     )
     print_table(("RESOURCE", "FOR BOTS LIKE THESE", "FOR ANOTHER KIND"), rows)
-
-
-def _wants_json(context: typer.Context, *, json: bool) -> bool:
-    """Whether `--json` came before the subcommand's name or after."""
-    return json or bool(context.parent and context.parent.params["json"])
 
 
 def _amount(resource: str, amount: float) -> str:
