@@ -82,6 +82,7 @@ def test_files_read_alike_however_they_were_saved(read, content):
         ),
         ("- {name: 12, command: a}\n- {command: a, after: 12}", "both an id and a name"),
         ("command: a".encode("utf-16"), "line 1 is not UTF-8"),
+        (b"\xef\xbb\xbfcommand: a\n\xe9", "line 2 is not UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(read, content, cause):

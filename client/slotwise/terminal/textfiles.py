@@ -1,5 +1,6 @@
 """Reading the lists and scripts that users hand to a command."""
 
+import codecs
 import re
 import shlex
 import sys
@@ -18,8 +19,9 @@ def read_text(path: str, max_bytes: int) -> str:
             content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise InputError(f"{file_name(path)} is over the limit of {max_bytes // 2**20} MiB")
+    content = content.removeprefix(codecs.BOM_UTF8)
     try:
-        text = content.decode("utf-8-sig")
+        text = content.decode()
         bad_offset = content.find(b"\0")
     except UnicodeDecodeError as error:
         bad_offset = error.start
