@@ -4,13 +4,12 @@ The farm is 20 hosts of 8 slots and 64G. The tasks arrive together, and run for 
 """
 
 import argparse
-import json
 import random
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.core import Row
+from benchmarks.core import Row, print_rows
 from slotwise.farmfile.model import Farm
 from slotwise.scheduler.events import Host, Job, Shape, Snapshot
 from slotwise.sim.engine import simulate
@@ -104,12 +103,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=2000)
     parser.add_argument("--quick", action="store_true", help="leave out ten times as many")
     options = parser.parse_args()
-    for row in rows(options.tasks, tenfold=not options.quick):
-        if options.json:
-            print(json.dumps(row._asdict()), flush=True)
-        else:
-            goal = f"  (goal: {row.goal})" if row.goal else ""
-            print(f"{row.name:<52}{row.value:>8.2f} {row.unit}{goal}", flush=True)
+    print_rows(rows(options.tasks, tenfold=not options.quick), as_json=options.json)
 
 
 if __name__ == "__main__":

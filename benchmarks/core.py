@@ -8,7 +8,7 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -196,18 +196,23 @@ def backlog_rows(many: int) -> Iterator[Row]:
     yield Row(f"restore, for each of {many:,} pending", restore_large, "µs")
 
 
+def print_rows(rows: Iterable[Row], *, as_json: bool) -> None:
+    for row in rows:
+        if as_json:
+            print(json.dumps(row._asdict()), flush=True)
+        else:
+            goal = f"  (goal: {row.goal})" if row.goal else ""
+            print(f"{row.name:<52}{row.value:>10,.2f} {row.unit}{goal}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one object a line")
     parser.add_argument("--quick", action="store_true", help="100,000 pending, not a million")
     options = parser.parse_args()
     many = 100_000 if options.quick else 1_000_000
-    for row in itertools.chain(backlog_rows(many), plain_rows(), placement_rows(), blocked_rows()):
-        if options.json:
-            print(json.dumps(row._asdict()), flush=True)
-        else:
-            goal = f"  (goal: {row.goal})" if row.goal else ""
-            print(f"{row.name:<52}{row.value:>10,.1f} {row.unit}{goal}", flush=True)
+    rows = itertools.chain(backlog_rows(many), plain_rows(), placement_rows(), blocked_rows())
+    print_rows(rows, as_json=options.json)
 
 
 if __name__ == "__main__":

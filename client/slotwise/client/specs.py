@@ -26,7 +26,7 @@ from slotwise.v1.task_pb2 import Dependency, Slice, Task
 Seconds = str | float | timedelta
 """A length of time, such as `"1h30m"` or `90`."""
 Strings = str | Sequence[str]
-PathLike = str | os.PathLike[str]
+PathLike = o.PathLike
 
 # The panels of `--help`.
 PLACE, LIMIT, FLOW, WORLD = "Where it runs", "Limits", "Many tasks", "Environment and files"

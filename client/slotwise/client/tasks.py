@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from slotwise.common.errors import InputError, quoted
-from slotwise.common.suspension import SUSPENDED, shown_state
+from slotwise.common.suspension import SUSPENDED
 from slotwise.v1.task_pb2 import Task
 
 STATE_NAMES = [name for name, number in Task.State.items() if number]
@@ -33,10 +33,6 @@ def has_ended(task: Task) -> bool:
 
 def succeeded(task: Task) -> bool:
     return task.state == Task.SUCCEEDED
-
-
-def state_name(task: Task) -> str:
-    return shown_state(task)
 
 
 def is_array(task: Task) -> bool:

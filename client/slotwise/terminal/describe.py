@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from slotwise.client import Task
-from slotwise.client.tasks import STATE_NAMES, is_array, state_name
-from slotwise.common.suspension import SUSPENDED, element_counts
+from slotwise.client.tasks import STATE_NAMES, is_array
+from slotwise.common.suspension import SUSPENDED, element_counts, shown_state
 from slotwise.common.units import format_duration
 from slotwise.terminal.output import to_json
 from slotwise.v1.task_pb2 import Attempt, Dependency
@@ -80,4 +80,4 @@ def _details(task: Task) -> list[str]:
 
 def outcome(task: Task) -> str:
     more = detail(task)
-    return f"Task {task.id} {state_name(task)}" + (f": {more}" if more else "")
+    return f"Task {task.id} {shown_state(task)}" + (f": {more}" if more else "")

@@ -30,7 +30,7 @@ def run_inside(
 ) -> int | None:
     """Runs a further process in a task, on this process's streams, and returns its exit code."""
     terminal = own_terminal() if tty else None
-    interactive = interactive and not _is_stdin_null()
+    interactive = interactive and not is_stdin_null()
     # A batch task that reaches into itself, as a launcher does, has nobody to try again for it.
     resumable = not (interactive or tty) and task_id == os.environ.get("SLOTWISE_TASK_ID")
     with client.exec(
@@ -82,7 +82,7 @@ def _read_stdin() -> bytes:
             select.select([STDIN], [], [])
 
 
-def _is_stdin_null() -> bool:
+def is_stdin_null() -> bool:
     with suppress(OSError):
         return os.path.samestat(os.fstat(STDIN), os.stat(os.devnull))
     return False

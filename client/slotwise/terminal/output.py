@@ -84,12 +84,14 @@ def print_json_list(items: Iterable[object]) -> None:
     print("[]" if opening == "[" else "\n]")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, has_headings: bool = True
+) -> None:
     """Aligned columns of plain text. Rows are printed as they come, so any number will do."""
     lines = ([printable(str(cell)) for cell in row] for row in itertools.chain([headings], rows))
     first = list(itertools.islice(lines, _ROWS_THAT_SET_WIDTHS))
     widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-    for line in itertools.chain(first, lines):
+    for line in itertools.chain(first if has_headings else first[1:], lines):
         sys.stdout.write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n")
 
 

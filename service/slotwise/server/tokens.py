@@ -23,7 +23,6 @@ from slotwise.db.database import OUTAGE_ERRORS, Database
 from slotwise.db.notifications import Channel, Listener
 from slotwise.farmfile.load import load_farm
 from slotwise.server import store
-from slotwise.server.checks import check_start_time
 from slotwise.server.errors import RefusedError, invalid, not_found
 from slotwise.v1 import admin_pb2
 from slotwise.v1.stored_pb2 import Claims
@@ -125,10 +124,10 @@ async def create_token(
 def _expiry(wanted: admin_pb2.Token) -> datetime | None:
     if not wanted.HasField("expire_time"):
         return None
-    check_start_time(wanted.expire_time, "token.expire_time")
-    if not 0 < wanted.expire_time.ToNanoseconds() / 1e9 - time.time() <= MAX_DURATION_SECONDS:
+    seconds = wanted.expire_time.seconds + wanted.expire_time.nanos / 1e9
+    if not 0 < seconds - time.time() <= MAX_DURATION_SECONDS:
         raise invalid("token.expire_time", "it must be in the next 100 years")
-    return wanted.expire_time.ToDatetime(UTC)
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 async def _unknown_namespaces(database: Database, namespaces: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slotwise.client import has_ended, task_filter
-from slotwise.client.tasks import state_name
+from slotwise.common.suspension import shown_state
 from tests.support.farm import destroy, running_farm
 from tests.support.shell import REPOSITORY, missing
 
@@ -84,7 +84,7 @@ def _run(farm, front_end, name, folder):
         "exit_code": process.returncode,
         "output": (home / "output").read_text(errors="replace"),
         "tasks": [
-            {"name": task.name, "state": state_name(task), "mem_limit_mib": task.mem_limit_mib}
+            {"name": task.name, "state": shown_state(task), "mem_limit_mib": task.mem_limit_mib}
             for task in reversed(tasks)
         ],
     }

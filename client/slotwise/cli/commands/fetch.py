@@ -8,9 +8,10 @@ import typer
 from slotwise.cli.options import AttemptOption, IdArgument
 from slotwise.client import has_ended, task_filter
 from slotwise.client.following import canonical_id
-from slotwise.client.tasks import is_array, state_name
+from slotwise.client.tasks import is_array
 from slotwise.common.errors import InputError, printable
 from slotwise.common.ids import array_index, parse_task_id
+from slotwise.common.suspension import shown_state
 from slotwise.terminal.connect import connect
 from slotwise.terminal.notices import say_notices
 from slotwise.terminal.output import JsonOption, print_json_list, say
@@ -46,7 +47,7 @@ def fetch(
             paths = client.fetch(task, folder, attempt=attempt or 0, overwrite=overwrite)
         say_notices(client, [task], attempt)
     if not paths and not has_ended(task):
-        raise InputError(f"task {task_id} is {state_name(task)}; `slotwise wait {task_id}` first")
+        raise InputError(f"task {task_id} is {shown_state(task)}; `slotwise wait {task_id}` first")
     if not paths:
         raise InputError(f"task {task_id} collected no file for {', '.join(task.collect)}")
     if as_json:

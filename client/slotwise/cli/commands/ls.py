@@ -8,8 +8,8 @@ import typer
 from slotwise.cli.options import Filters, expand_options
 from slotwise.client import Task
 from slotwise.client.following import canonical_id
-from slotwise.client.tasks import state_name
 from slotwise.common.errors import InputError
+from slotwise.common.suspension import shown_state
 from slotwise.terminal.connect import connect
 from slotwise.terminal.describe import command_line, detail, run_time, shortened, task_json
 from slotwise.terminal.output import JsonOption, format_time, print_json_list, print_table, say
@@ -52,7 +52,7 @@ def ls(
 def _row(task: Task) -> tuple[str, ...]:
     return (
         task.id,
-        state_name(task),
+        shown_state(task),
         task.user,
         task.queue,
         format_time(task.create_time),

@@ -10,7 +10,6 @@ from slotwise.cli.options import IdArgument
 from slotwise.client import Client, SlotwiseError, Task
 from slotwise.client.following import canonical_id
 from slotwise.client.specs import OPTIONS
-from slotwise.client.tasks import state_name
 from slotwise.common.amounts import amounts_of
 from slotwise.common.notices import notices_of
 from slotwise.common.scratch import by_folder
@@ -62,7 +61,7 @@ def _memory(size_bytes: int) -> str:
 def _progress(task: Task) -> Fields:
     yield "Task", task.id
     yield "Name", task.name
-    yield "State", state_name(task)
+    yield "State", shown_state(task)
     yield "Detail", describe.detail(task)
     yield "Command", describe.command_line(task)
     yield "User", task.user

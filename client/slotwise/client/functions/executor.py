@@ -15,9 +15,9 @@ from slotwise.client.asynchronous import AsyncClient
 from slotwise.client.errors import BatchError, FunctionError, SlotwiseError
 from slotwise.client.functions import packing
 from slotwise.client.specs import PathLike, TaskSpec, to_message
-from slotwise.client.tasks import state_name
 from slotwise.common.batching import Batcher
 from slotwise.common.errors import InputError
+from slotwise.common.suspension import shown_state
 from slotwise.v1.task_pb2 import Attempt, Task
 
 Arguments = ParamSpec("Arguments")
@@ -194,7 +194,7 @@ class Executor(concurrent.futures.Executor):
             stderr = (stderr + piece.data)[-_STDERR_SHOWN:] if piece.stream == "stderr" else stderr
         code = f"exit code {task.exit_code}" if task.exit_code else ""
         details = (
-            f"it ended {state_name(task)}",
+            f"it ended {shown_state(task)}",
             code,
             task.message,
             stderr.decode(errors="replace"),

@@ -12,10 +12,10 @@ from slotwise.compat.jobs import UNFINISHED, find_job
 from slotwise.compat.lsf import LSF
 from slotwise.compat.lsf.details import detail_lines
 from slotwise.compat.lsf.fields import ALIASES, FIELDS, field_text, stat
-from slotwise.compat.lsf.jobs import FILTERS, chosen_elements, expand_id, find_jobs, print_table
+from slotwise.compat.lsf.jobs import FILTERS, chosen_elements, expand_id, find_jobs
 from slotwise.compat.options import Options, Syntax, last
 from slotwise.terminal.connect import connect
-from slotwise.terminal.output import print_json, say
+from slotwise.terminal.output import print_json, print_table, say
 
 SYNTAX = Syntax(
     "bjobs",

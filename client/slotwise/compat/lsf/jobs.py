@@ -3,12 +3,12 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from slotwise.client import Client, Task, task_filter
 from slotwise.client.tasks import is_array
 from slotwise.common.arrays import parse_array
-from slotwise.common.errors import InputError, printable, quoted
+from slotwise.common.errors import InputError, quoted
 from slotwise.compat.jobs import farm_user, recent_jobs
 from slotwise.compat.options import Options, last
 
@@ -68,12 +68,3 @@ def expand_id(text: str) -> Iterator[str]:
 
 def default_queues() -> list[str]:
     return os.environ.get("LSB_DEFAULTQUEUE", "").split()
-
-
-def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], *, has_headings: bool = True
-) -> None:
-    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines if has_headings else lines[1:]:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -6,9 +6,9 @@ from typing import TypeVar
 from slotwise.client.connection import default_pool
 from slotwise.common.errors import InputError, quoted
 from slotwise.compat.jobs import all_bots
-from slotwise.compat.lsf.jobs import print_table
 from slotwise.compat.options import Syntax
 from slotwise.terminal.connect import connect
+from slotwise.terminal.output import print_table
 from slotwise.v1.pools_pb2 import Bot, GetPoolUsageRequest, PoolUsage
 
 Named = TypeVar("Named", Bot, PoolUsage.Queue)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from slotwise.common.errors import InputError
 from slotwise.compat.jobs import all_bots, read_farm
 from slotwise.compat.lsf.configuration import CLUSTER, UNIT_SETTING, conf_folder, site_unit
-from slotwise.compat.lsf.jobs import default_queues, print_table
+from slotwise.compat.lsf.jobs import default_queues
 from slotwise.compat.lsf.resources import default_scope
 from slotwise.compat.options import Syntax
 from slotwise.terminal.connect import connect
+from slotwise.terminal.output import print_table
 
 
 def badmin(words: Sequence[str]) -> int:

@@ -11,7 +11,7 @@ from slotwise.client import Output, Relay
 from slotwise.common.relays import CHUNK_BYTES
 from slotwise.compat.options import Options, last
 from slotwise.compat.slurm.filenames import NO_INDEX, fill_pattern
-from slotwise.terminal.interactive import CLIENT_CLOSED
+from slotwise.terminal.interactive import CLIENT_CLOSED, is_stdin_null
 from slotwise.terminal.labels import labelled
 
 
@@ -78,11 +78,7 @@ def _file_name(pattern: str, env: Mapping[str, str]) -> str:
 
 def input_source(options: Options) -> str:
     """Returns the value of `--input`, which is `none` if stdin is known to be empty."""
-    source = last(options, "--input")
-    with suppress(OSError):
-        if not source and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-            return "none"
-    return source
+    return last(options, "--input") or ("none" if is_stdin_null() else "")
 
 
 def feed(relays: list[Relay], envs: list[dict[str, str]], source: str) -> None:
