@@ -194,7 +194,9 @@ def test_the_list_of_work_has_each_task_once_across_its_pages(site):
     assert sorted(item.task_id for item in items) == sorted(f"{n}[{i}]" for n in ids for i in "123")
     limited = page(limit="each_user", scope=items[0].user)
     assert (limited.running, limited.pending, limited.held["slots"]) == (2, 0, first.held["slots"])
-    assert not page(queue="default").items and not page(limit="each_user", scope="nobody").items
+    assert (
+        not page(queue="default").items and not page(limit="each_user", scope="no-such-user").items
+    )
     for task_id in ids:
         client.wait(client.cancel(task_id).id)
 
