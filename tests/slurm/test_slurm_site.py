@@ -109,6 +109,16 @@ def test_a_huge_array_is_one_line_and_an_empty_filter_cancels_nothing(slurm):
     assert slurm("squeue", "-h", "-j", job, "-o", "%i %r").out == f"{job}_[0-99999%5] JobHeldUser\n"
 
 
+def test_a_cancel_by_name_takes_each_name_given_and_no_task_without_one(slurm, site):
+    first, second = (submit(slurm, "-H", "-J", name) for name in ("first", "second"))
+    unnamed = site.client().submit(Task(command=["true"], hold=True))
+    slurm("scancel", "-n", "first,")
+    slurm("scancel", "-n", "second", second, "-n", "third")
+    states = [site.client().get(one).state for one in (first, second, unnamed)]
+    assert states == [Task.CANCELLED, Task.CANCELLED, Task.WAITING]
+    slurm("scancel", unnamed)
+
+
 def test_accounts_need_no_registering(slurm):
     assert slurm("sacctmgr", "-n", "-s", "list", "user", "alice", "format=account%256").out == ""
     assert slurm("sshare", "-U", "--format", "Account%256", "--noheader").out == ""

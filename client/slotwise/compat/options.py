@@ -56,7 +56,8 @@ class Syntax:
         arguments: list[str] = []
         while words:
             found, rest = self.parse(words)
-            options |= found
+            for name, values in found.items():
+                options[name] = [*options.pop(name, []), *values]
             starts = (at for at, word in enumerate(rest) if at and word.startswith("-"))
             end = next(starts, len(rest))
             arguments, words = arguments + rest[:end], rest[end:]

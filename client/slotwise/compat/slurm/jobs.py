@@ -244,7 +244,8 @@ def find_tasks(
     client: Client, options: Options, ids: Sequence[str], ended_within_seconds: float = 0
 ) -> list[Task]:
     """The same, with each array as one task, and with no regard to partitions or nodes."""
-    names = [name for text in options.get("--name", []) for name in text.split(",")]
+    # Unlike other lists' items, a name may hold spaces.
+    names = [name for text in options.get("--name", []) for name in text.split(",") if name]
     users, accounts = _users(client, options), listed(options, "--account")
     found: Iterable[Task | None]
     if ids:
