@@ -59,3 +59,9 @@ async def launch(empty_url):
 @pytest.fixture
 async def backend(launch):
     return await launch()
+
+
+@pytest.fixture
+async def patient(launch):
+    """A backend that blames no bot for the minutes that a test skips."""
+    return await launch(session_timeout=3600, ack_timeout=3600)

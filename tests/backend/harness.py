@@ -1,7 +1,6 @@
 """A backend in the test's own event loop, and the clients that talk to it over gRPC."""
 
 import asyncio
-import socket
 from datetime import timedelta
 
 import grpc
@@ -19,6 +18,7 @@ from slotwise.v1 import (
     pools_pb2,
     pools_pb2_grpc,
 )
+from tests.support.ports import free_port
 from tests.support.sql import AdHocDatabase
 from tests.support.waiting import eventually
 
@@ -45,9 +45,7 @@ def seconds(count):
 
 
 def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def name_of(reservation_id):
@@ -269,6 +267,13 @@ class Running(Client):
         await super().close()
         await self.stop()
         await self.database.close()
+
+    async def skip(self, seconds):
+        """Moves the leader's clocks forward, and returns once it has acted on what fell due."""
+        leader = self.backend.current.leader
+        leader.term.advance_to(leader.term.now_ms() + seconds * 1000)
+        leader.term._lapsed_ms -= seconds * 1000
+        await leader.change(lambda _: None)
 
     def look(self, question):
         """Reads the leader's memory."""

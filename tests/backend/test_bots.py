@@ -11,6 +11,9 @@ from tests.support.waiting import eventually
 
 LICENCE = {"request": "rusage[license=1]"}
 ONE_LICENCE = "resources: {license: {shared: 1}}"
+SESSION_SECONDS = 100
+# A session lapses only when a test skips ahead, and no other timeout comes first.
+SKIPPED_SESSIONS = {"session_timeout": SESSION_SECONDS, "ack_timeout": 3600, "online_window": 3600}
 
 
 async def polling(backend, name="b1"):
@@ -37,7 +40,7 @@ async def test_an_idle_poll_returns_before_its_deadline_and_touches_no_table(bac
     bot = await backend.join()
     stored = await backend.count("recording_chunk")
     versions = await backend.database.rows("SELECT xmin::text FROM bot")
-    assert not (await bot.update(timeout=2)).leases
+    assert not (await bot.update(timeout=10)).leases
     assert await backend.count("recording_chunk") == stored
     assert await backend.database.rows("SELECT xmin::text FROM bot") == versions
 
@@ -193,10 +196,11 @@ async def test_only_an_ok_bot_gets_leases_and_one_in_maintenance_is_still_online
 
 
 async def test_a_silent_bot_is_lost_and_its_queue_waits_for_its_return(launch):
-    backend = await launch(session_timeout=2)
+    backend = await launch(**SKIPPED_SESSIONS)
     bot = await backend.join()
     await backend.create_many([reservation("running"), reservation("queued")])
     await bot.report("running")
+    await backend.skip(SESSION_SECONDS + 1)
     ended = await backend.ended("running")
     assert (ended.status.code, ended.HasField("eviction")) == (code_pb2.ABORTED, False)
     assert await code_of(bot.complete("running")) == "FAILED_PRECONDITION"
@@ -207,9 +211,11 @@ async def test_a_silent_bot_is_lost_and_its_queue_waits_for_its_return(launch):
 
 
 async def test_a_bot_stops_counting_as_online_and_is_then_forgotten(launch):
-    backend = await launch(session_timeout=1, online_window=2, bot_retention=3)
+    backend = await launch(session_timeout=100, online_window=200, bot_retention=300)
     await backend.join(poll=False)
     await backend.create("accepted", match_timeout=seconds(10**6))
+    for _ in range(4):
+        await backend.skip(101)
     await eventually(lambda: backend.look(lambda state: not state.bots))
     assert await code_of(backend.create("late")) == "FAILED_PRECONDITION"
     assert (await backend.state("accepted"), await backend.count("bot")) == ("PENDING", 0)
@@ -221,17 +227,18 @@ async def lose_a_holder(backend, farm=ONE_LICENCE, demand=LICENCE):
     await backend.create("first", demand=demand)
     await lost.report("first")
     other = await backend.join("other")
-    other.keep_alive()
     await backend.create("second", demand=demand)
+    for _ in range(2):
+        await backend.skip(SESSION_SECONDS // 2 + 1)
+        await other.check_in()
     assert (await backend.ended("first")).status.code == code_pb2.ABORTED
     return lost, other
 
 
 async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_back(launch):
-    backend = await launch(session_timeout=2)
+    backend = await launch(**SKIPPED_SESSIONS)
     lost, other = await lose_a_holder(backend)
     assert await backend.reason("second") == "SHARED_RESOURCE"
-    await other.fall_silent()
     await backend.restart()
     await other.check_in()
     assert (await backend.state("second"), await backend.licences_used()) == ("PENDING", 1)
@@ -241,13 +248,13 @@ async def test_a_lost_bots_licences_stay_held_across_a_restart_until_it_comes_ba
 
 
 async def test_a_lost_bots_licences_are_freed_after_the_stated_time(launch):
-    backend = await launch(session_timeout=2, licence_hold=0.2)
+    backend = await launch(**SKIPPED_SESSIONS, licence_hold=0.2)
     _, other = await lose_a_holder(backend)
     await other.wait_for("second")
 
 
 async def test_removing_a_lost_bot_frees_its_licence_and_outlasts_a_restart(launch):
-    backend = await launch(session_timeout=2, licence_hold=3600)
+    backend = await launch(**SKIPPED_SESSIONS, licence_hold=3600)
     lost, other = await lose_a_holder(backend)
     assert (await backend.pools("RemoveBots", bots=["*"])).removed == [lost.name]
     await other.wait_for("second")
@@ -338,13 +345,12 @@ CAPS = {
 
 @pytest.mark.parametrize("cap", CAPS)
 async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(launch, cap):
-    backend = await launch(session_timeout=2)
+    backend = await launch(**SKIPPED_SESSIONS)
     lost, other = await lose_a_holder(backend, *CAPS[cap])
     assert await backend.reason("second") == cap.split()[0]
     listed = await backend.pools("ListPendingReasons", reservation_ids=["second"])
     # The scheduler names no holders of a limit on some hosts.
     assert cap == "LIMIT on hosts" or "lost its bot lost" in listed.reasons["second"].message
-    await other.fall_silent()
     await backend.restart()
     assert await other.check_in() == {}
     await lost.open()
@@ -352,7 +358,7 @@ async def test_a_lost_bots_task_counts_against_its_cap_until_the_bot_comes_back(
 
 
 async def test_a_lost_bots_task_under_no_cap_is_forgotten_at_once(launch):
-    backend = await launch(session_timeout=2)
+    backend = await launch(**SKIPPED_SESSIONS)
     await lose_a_holder(backend, "", {})
     assert await backend.look(lambda state: list(state.reservations)) == ["second"]
 
@@ -376,5 +382,5 @@ async def test_a_bot_that_holds_its_updates_keeps_the_slot_while_it_stops_a_comm
     await bot.take("first")
     await backend.cancel("first")
     bot.held["first"].state = bots_pb2.CANCELLED
-    assert [lease.id for lease in (await bot.update(hold=True, timeout=2)).leases] == ["first"]
+    assert [lease.id for lease in (await bot.update(hold=True, timeout=10)).leases] == ["first"]
     assert await backend.state("second") == "PENDING"

@@ -105,7 +105,7 @@ async def test_a_killed_leader_that_restarts_on_its_address_leads_at_once(spawn,
 
 
 async def test_a_frozen_leader_is_replaced_and_on_waking_says_nothing_stale(spawn, launch):
-    process, leader = await spawn(leader_timeout="1500ms")
+    process, leader = await spawn(leader_timeout="5s")
     bot = await busy_bot(leader)
     process.send_signal(signal.SIGSTOP)
     successor = await launch()
@@ -193,7 +193,7 @@ async def test_a_failed_commit_is_forgotten_and_memory_is_rebuilt(backend):
 
 
 async def test_an_outage_longer_than_the_session_timeout_loses_no_session(launch, postgres_url):
-    backend = await launch(session_timeout=1.5, leader_timeout=0.6, online_window=1.5)
+    backend = await launch(session_timeout=6, leader_timeout=4, online_window=6)
     bot = await busy_bot(backend)
     name = conninfo_to_dict(backend.settings.database_url)["dbname"]
     with psycopg.connect(postgres_url, autocommit=True) as admin:
@@ -204,7 +204,7 @@ async def test_an_outage_longer_than_the_session_timeout_loses_no_session(launch
             )
             await eventually(lambda: backend.backend.current.active is None)
             assert await code_of(bot.check_in()) == "UNAVAILABLE"
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(6)
         finally:
             admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
     await eventually(backend.is_serving)
@@ -212,7 +212,7 @@ async def test_an_outage_longer_than_the_session_timeout_loses_no_session(launch
 
 
 async def test_time_without_a_leader_does_not_count_against_a_bot_that_has_left(launch):
-    backend = await launch(online_window=1.5)
+    backend = await launch(online_window=60)
     bot = await backend.join()
     bot.message.status = bots_pb2.BOT_TERMINATING
     await bot.update()
@@ -269,10 +269,10 @@ def wait_in_a_tick(url, condition):
 
 
 async def test_a_long_tick_costs_neither_the_term_nor_a_bot(launch, empty_url):
-    backend = await launch(leader_timeout=1, session_timeout=2)
+    backend = await launch(leader_timeout=4, session_timeout=8)
     bot = await busy_bot(backend)
     leader = backend.backend.current.leader
-    await leader.change(lambda _: wait_in_a_tick(empty_url, "expires_at > %s + interval '4s'"))
+    await leader.change(lambda _: wait_in_a_tick(empty_url, "expires_at > %s + interval '13s'"))
     await assert_nothing_was_lost(bot, backend)
     assert backend.backend.current.leader is leader
 

@@ -88,31 +88,31 @@ async def test_losing_a_member_of_a_ready_gang_stops_the_others(backend):
     assert await backend.reconciled() == ["g"]
 
 
-async def test_a_gang_that_is_not_ready_in_time_is_evicted_without_waiting_for_the_absent(backend):
-    await backend.apply("scheduler: {ready_timeout: 1s}")
-    first, absent = await gang(backend)
+async def test_a_gang_that_is_not_ready_in_time_is_evicted_without_waiting_for_the_absent(patient):
+    await patient.apply("scheduler: {ready_timeout: 100s}")
+    first, absent = await gang(patient)
     await first.take("g")
+    await patient.skip(200)
     revocation = await first.revocation("g")
     assert revocation.cause == Revocation.EVICTED
     assert revocation.eviction.cause == Eviction.GANG_NOT_READY
     await first.complete("g")
-    ended = await backend.get("g")
+    ended = await patient.get("g")
     assert (ended.status.code, ended.eviction) == (code_pb2.ABORTED, revocation.eviction)
     assert f"no answer from {absent.name}" in ended.status.message
-    await backend.create("next", requested_bot_id=absent.name)
-    assert await backend.state("next") == "PENDING"
+    await patient.create("next", requested_bot_id=absent.name)
+    assert await patient.state("next") == "PENDING"
     await absent.take("next")
 
 
-async def test_a_ready_gang_outlasts_the_ready_timeout(backend):
-    await backend.apply("scheduler: {ready_timeout: 1s}")
-    first, second = await gang(backend)
+async def test_a_ready_gang_outlasts_the_ready_timeout(patient):
+    await patient.apply("scheduler: {ready_timeout: 100s}")
+    first, second = await gang(patient)
     await first.complete("g", gang_ready=True)
     await second.take("g")
-    await backend.create("clock", demand=TWO_HOSTS, queuing_timeout=seconds(1.1))
-    await backend.ended("clock")
+    await patient.skip(200)
     await second.complete("g")
-    assert (await backend.get("g")).status.code == code_pb2.OK
+    assert (await patient.get("g")).status.code == code_pb2.OK
 
 
 async def test_losing_a_member_before_the_gang_is_ready_evicts_it(backend):

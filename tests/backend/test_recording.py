@@ -195,14 +195,15 @@ async def test_a_wait_that_is_over_is_explained_from_the_recording(
     bot = await backend.join(slots=2)
     for task in "12":
         await backend.create(f"r{task}", demand={"request": "rusage[vcs=1]", "task_id": task})
-    await asyncio.sleep(0.02)
-    waiting = datetime.now(UTC)
-    await asyncio.sleep(0.02)
+    await backend.skip(1)
+    # The leader's clock lags this one by as long as the database took to tell it the time.
+    waiting = datetime.fromtimestamp(backend.backend.current.leader.term.now_ms() / 1000, UTC)
+    await backend.skip(1)
     await bot.complete("r1")
     why = await backend.pools("ExplainWait", "user", task_id="2", trace_time=waiting)
     (span,) = why.timeline
     assert (why.reason, span.reason, list(span.holders)) == (*["SHARED_RESOURCE"] * 2, ["1"])
-    assert span.duration.ToMilliseconds() >= 40
+    assert span.duration.ToMilliseconds() >= 2000
     assert "vcs: 1 of 1 in use" in why.trace
 
 

@@ -126,8 +126,9 @@ async def test_a_reservation_that_waits_for_a_bot_runs_when_one_joins(backend):
 
 @pytest.mark.parametrize("limit", ["queuing_timeout", "expire_time"])
 async def test_a_wait_that_is_too_long_ends_deadline_exceeded(backend, limit):
-    value = seconds(0.1) if limit == "queuing_timeout" else datetime.now(UTC) + seconds(0.1)
+    value = seconds(100) if limit == "queuing_timeout" else datetime.now(UTC) + seconds(100)
     await backend.create("r", match_timeout=FOR_EVER, demand={"user": "u"}, **{limit: value})
+    await backend.skip(200)
     assert (await backend.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
 
 
@@ -136,37 +137,38 @@ async def test_equal_match_and_queuing_timeouts_end_as_an_expiry(backend):
     assert (await backend.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
 
 
-async def test_a_run_that_is_too_long_ends_but_keeps_its_room_until_the_bot_stops(backend):
-    bot = await backend.join()
+async def test_a_run_that_is_too_long_ends_but_keeps_its_room_until_the_bot_stops(patient):
+    bot = await patient.join()
     poll = bot.update()
-    await backend.create("r", execution_timeout=seconds(0.5))
+    await patient.create("r", execution_timeout=seconds(100))
     await poll
     await bot.report("r")
-    await backend.create("next")
-    assert (await backend.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
+    await patient.create("next")
+    await patient.skip(200)
+    assert (await patient.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
     await bot.revocation("r")
-    assert await backend.state("next") == "PENDING"
+    assert await patient.state("next") == "PENDING"
     assert [lease.id for lease in (await bot.complete("r")).leases] == ["next"]
-    assert (await backend.get("r")).status.code == code_pb2.DEADLINE_EXCEEDED
+    assert (await patient.get("r")).status.code == code_pb2.DEADLINE_EXCEEDED
 
 
-async def test_the_expire_time_also_ends_a_run(backend):
-    await backend.join()
-    await backend.create("r", expire_time=datetime.now(UTC) + seconds(0.3))
-    assert (await backend.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
+async def test_the_expire_time_also_ends_a_run(patient):
+    await patient.join()
+    await patient.create("r", expire_time=datetime.now(UTC) + seconds(100))
+    await patient.skip(200)
+    assert (await patient.ended("r")).status.code == code_pb2.DEADLINE_EXCEEDED
 
 
-async def test_our_own_reservation_outlives_its_backstops_while_the_bot_reports_it(backend):
-    bot = await backend.join()
-    soon = datetime.now(UTC) + seconds(0.1)
-    await backend.create(
-        "r", demand={"user": "u"}, execution_timeout=seconds(0.1), expire_time=soon
+async def test_our_own_reservation_outlives_its_backstops_while_the_bot_reports_it(patient):
+    bot = await patient.join()
+    soon = datetime.now(UTC) + seconds(100)
+    await patient.create(
+        "r", demand={"user": "u"}, execution_timeout=seconds(100), expire_time=soon
     )
     await bot.take("r")
-    await backend.create("clock", queuing_timeout=seconds(0.3))
-    await backend.ended("clock")
+    await patient.skip(200)
     await bot.complete("r")
-    assert (await backend.ended("r")).status.code == code_pb2.OK
+    assert (await patient.ended("r")).status.code == code_pb2.OK
 
 
 async def test_a_cancel_before_a_bot_takes_it_ends_it_with_nothing_to_reconcile(backend):

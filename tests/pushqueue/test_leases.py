@@ -84,9 +84,9 @@ async def test_a_locked_item_is_passed_over_without_waiting(database):
 
 
 async def test_an_item_returns_when_its_lease_ends_and_not_before(database):
-    await push_items(database, [enqueue("short"), enqueue("long")])
-    await take(database, batch_size=1, lease_seconds=0.05)
+    await push_items(database, [enqueue("long"), enqueue("short")])
     await take(database, batch_size=1)
+    await take(database, batch_size=1, lease_seconds=0.05)
 
     (again,) = await eventually(lambda: take(database))
 
