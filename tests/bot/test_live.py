@@ -35,7 +35,7 @@ runpy.run_module("slotwise.cli", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def farm(new_farm):
-    with new_farm(bots=0, settings={"SLOTWISE_SESSION_TIMEOUT": "6s"}) as own:
+    with new_farm(bots=0) as own:
         own.client().pools.ApplyFarm(ApplyFarmRequest(text=FARM_FILE))
         yield own
 
@@ -196,7 +196,8 @@ def test_a_bot_killed_and_restarted_at_once_leaves_nothing_behind(bench, keeper_
     assert not any(map(is_running, pids))
 
 
-def test_a_bot_frozen_past_its_lease_stops_the_old_attempts_and_rejoins(bench):
+def test_a_bot_frozen_past_its_lease_stops_the_old_attempts_and_rejoins(make_farm, tmp_path):
+    bench = Bench(make_farm(bots=0, settings={"SLOTWISE_SESSION_TIMEOUT": "10s"}), tmp_path)
     bot = bench.add_bot()
     once, retried = bench.submit(sh(SLEEPERS)), bench.submit(sh(SLEEPERS), retries=1)
     pids = bench.pids(4)

@@ -104,7 +104,7 @@ def test_a_result_outlives_a_bot_that_never_heard_of_it(bench):
     assert bench.wait(task_id).state == Task.SUCCEEDED
     assert_whole(bench, task_id)
     assert bench.run(["true"]).state == Task.SUCCEEDED
-    assert not outbox(bench, bot)
+    wait_until(lambda: not outbox(bench, bot))
 
 
 def test_a_result_that_waits_outlives_both_the_bot_and_its_keeper(bench):

@@ -1,9 +1,11 @@
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.farm import SLOTWISE
+from tests.support.time_limits import run_out_of_time
 from tests.support.waiting import wait_until
 
 
@@ -37,9 +39,18 @@ def test_run_of_a_task_that_was_skipped_at_once_says_so(slotwise):
     assert "SKIPPED" in slotwise("run", "--after", failed, "true", code=125).err
 
 
-def test_a_timed_out_command_that_exits_0_is_no_success(slotwise):
-    script = "trap 'exit 0' TERM; sleep 60 & wait"
-    assert "TIMED_OUT" in slotwise("run", "--time-limit", "1s", "sh", "-c", script, code=125).err
+def test_a_timed_out_command_that_exits_0_is_no_success(slotwise, farm, tmp_path):
+    script = "trap 'exit 0' TERM; touch $SLOTWISE_TASK_ID.ready; sleep 100 & wait"
+
+    def time_it_out():
+        (ready,) = wait_until(lambda: list(tmp_path.glob("*.ready")))
+        run_out_of_time(farm.client(), ready.stem)
+
+    with ThreadPoolExecutor(1) as thread:
+        timing_out = thread.submit(time_it_out)
+        done = slotwise("run", "--time-limit", "1h", "sh", "-c", script, code=125)
+    timing_out.result()
+    assert "TIMED_OUT" in done.err
 
 
 def test_run_shows_every_attempt_and_logs_shows_one(slotwise):

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -76,9 +76,17 @@ class Host:
 
         wait_until(has_it)
 
+    def of_each_process(self, read):
+        """What `read` gives for each of the bot's processes that does not end meanwhile."""
+        found = []
+        for process in psutil.Process(self.bot.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found.append(read(process))
+        return found
+
     def programs(self):
         """The names of the bot's processes, other than its keepers."""
-        names = [one.name() for one in psutil.Process(self.bot.pid).children(recursive=True)]
+        names = self.of_each_process(psutil.Process.name)
         return sorted(name for name in names if not name.startswith("python"))
 
 
@@ -154,8 +162,7 @@ def test_signals_suspension_exec_and_cancel(host):
     assert on_terminal == (b"11 22\r\n", b"", 0)
 
     def stopped():
-        everyone = psutil.Process(host.bot.pid).children(recursive=True)
-        return sum(one.status() == psutil.STATUS_STOPPED for one in everyone)
+        return host.of_each_process(psutil.Process.status).count(psutil.STATUS_STOPPED)
 
     client.suspend(task_id)
     wait_until(lambda: stopped() == 2)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from tests.support.farm import run_cli
+from tests.support.time_limits import run_out_of_time
 from tests.support.waiting import wait_until
 
 HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"
@@ -180,8 +181,7 @@ def test_a_job_that_is_ended_says_why_in_its_report_and_in_bjobs(slotwise, farm)
     }
     wait_until(lambda: len(list(Path().glob("started.*"))) == 2)
     slotwise("bkill", killed)
-    used_seconds = time.time() - farm.client().get(late).start_time.seconds
-    farm.client().move(late, time_limit=used_seconds + 2)
+    run_out_of_time(farm.client(), late)
     farm.client().wait_all(jobs.values())
     for reason, job in jobs.items():
         assert f"\n{reason}: job killed" in Path(job).read_text()

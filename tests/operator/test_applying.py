@@ -1,5 +1,7 @@
 import itertools
 
+from tests.support.waiting import wait_until
+
 VCS = "rusage[vcs=1]"
 TWO_LICENCES = "resources: {vcs: {shared: 2}}\n"
 
@@ -99,7 +101,8 @@ def test_removing_a_limit_and_a_resource_that_are_held_and_adding_them_back_leak
     desk.until_succeeded(desk.submit("true"))
 
     apply(desk, text)
-    assert in_use() == [1, 1]
+    # A bot gives its room back only after the result is stored.
+    wait_until(lambda: in_use() == [1, 1])
     desk.open("b")
     desk.until_succeeded(b)
     desk.until_idle()

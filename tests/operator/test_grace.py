@@ -4,6 +4,7 @@ import pytest
 
 from slotwise.client import SlotwiseError, Task
 from slotwise.client.specs import SliceSpec
+from tests.support.time_limits import run_out_of_time
 from tests.support.waiting import wait_until
 
 FARM = """
@@ -40,9 +41,12 @@ def test_the_default_grace_keeps_to_a_lower_cap(desk):
 
 def test_a_moved_task_gets_the_grace_that_its_new_queue_allows(desk):
     desk.configure(FARM)
-    task_id = desk.submit(DEAF, queue="patient", grace="365d", time_limit="1s", hold=True)
+    task_id = desk.submit(DEAF, queue="patient", grace="365d", hold=True)
+
     assert "a grace of 1s" in desk.farm.cli("move", task_id, "--queue", "brief").stderr
     desk.client.release(task_id)
+    wait_until((desk.folder / "began").exists)
+    run_out_of_time(desk.client, task_id)
     assert ending(desk, task_id) == ("TIMED_OUT", KILLED)
 
 
@@ -67,8 +71,10 @@ def test_a_task_with_the_longest_of_every_duration_runs(desk):
 @pytest.mark.parametrize("array", [None, "1"])
 @pytest.mark.parametrize("begun_by", [None, "cancel", "time limit"])
 def test_a_forced_cancel_leaves_no_grace(desk, begun_by, array):
-    limit = "1s" if begun_by == "time limit" else None
-    task_id = deaf(desk, grace="10m", time_limit=limit, array=array)
+    task_id = deaf(desk, grace="10m", array=array)
+    running = f"{task_id}[1]" if array else task_id
+    if begun_by == "time limit":
+        run_out_of_time(desk.client, running)
     if begun_by == "cancel":
         desk.client.cancel(task_id)
     if begun_by:
@@ -76,8 +82,8 @@ def test_a_forced_cancel_leaves_no_grace(desk, begun_by, array):
 
     desk.farm.cli("cancel", "--force", task_id)
 
-    expected = "TIMED_OUT" if limit else "CANCELLED"
-    assert ending(desk, f"{task_id}[1]" if array else task_id)[0] == expected
+    expected = "TIMED_OUT" if begun_by == "time limit" else "CANCELLED"
+    assert ending(desk, running)[0] == expected
 
 
 def test_a_forced_cancel_by_filter_reaches_tasks_that_are_being_cancelled(desk):

@@ -6,7 +6,7 @@ import pytest
 from slotwise.client.specs import TaskSpec
 from slotwise.common.errors import InputError
 from slotwise.common.moments import parse_past
-from slotwise.v1.pools_pb2 import Bot, ListBotsRequest
+from slotwise.v1.pools_pb2 import Bot, GetPoolUsageRequest, ListBotsRequest
 from slotwise.v1.tasks_pb2 import ExplainTaskRequest, ListTasksRequest
 from tests.support.waiting import wait_until
 
@@ -31,6 +31,7 @@ def test_why_explains_a_wait_while_it_lasts_and_after_it_is_over(desk):
     desk.until_pending_for(task, "QUEUE_STOPPED")
     desk.open("licence")
     desk.until_succeeded(holder)
+    wait_until(lambda: not desk.client.pools.GetPoolUsage(GetPoolUsageRequest()).shared[0].used)
     desk.farm.cli("queues", "resume", "default")
     desk.until_succeeded(task)
 
@@ -94,7 +95,7 @@ def test_what_is_no_moment_is_refused_with_examples(in_berlin, text):
 
 
 def test_why_and_ls_name_the_frozen_bot_that_a_task_was_given_to(make_farm):
-    farm = make_farm()
+    farm = make_farm(settings={"SLOTWISE_POLL_GAP": "1h", "SLOTWISE_ACK_TIMEOUT": "1h"})
     (bot,) = farm.all("bot")
     client = farm.client()
     client.wait(client.submit(TaskSpec(["true"])), timeout=60)

@@ -42,18 +42,27 @@ def status(farm, **options):
     return json.loads(done.stdout)
 
 
+def until_unhealthy(farm, role, cause):
+    """A server reuses its last probe for a moment, and a slow probe gives another cause."""
+
+    def says_so():
+        done = farm.cli("health", role.address, check=False)
+        return done.returncode == 1 and cause in done.stderr
+
+    wait_until(says_so)
+
+
 def assert_all_say(farm, cause):
     report = wait_until(lambda: (one := status(farm)) and cause in str(one["warnings"]) and one)
     assert not report["healthy"]
     for role in (*farm.all("api"), *farm.all("backend")):
-        done = farm.cli("health", role.address, check=False)
-        assert done.returncode == 1 and cause in done.stderr
-    assert cause in fetch(farm.dashboard, "/", token=farm.admin_token).text
+        until_unhealthy(farm, role, cause)
+    wait_until(lambda: cause in fetch(farm.dashboard, "/", token=farm.admin_token).text)
 
 
 def assert_recovers(farm):
     wait_until(lambda: status(farm)["healthy"])
-    farm.cli("health", farm.server)
+    wait_until(lambda: farm.cli("health", farm.server, check=False).returncode == 0)
     assert farm.cli("run", "--", "echo", "back").stdout == "back\n"
 
 
@@ -109,7 +118,7 @@ def test_every_server_obeys_sigterm_while_the_database_is_frozen():
             wait_until(lambda role=role: "gone silent" in role.output())
         for role in servers:
             role.send(signal.SIGTERM)
-        assert [role.process.wait(8) for role in servers] == [0, 0, 0]
+        assert [role.process.wait(PATIENCE_SECONDS) for role in servers] == [0, 0, 0]
 
 
 @needs_small_disk

@@ -23,7 +23,7 @@ def farm(own_farm):
 def assert_warns(farm, words):
     wait_until(lambda: any(words in one for one in farm.json("status")["warnings"]))
     assert "needs attention" in farm.cli("status").stdout
-    assert words in fetch(farm.dashboard, "/", token=farm.admin_token).text
+    wait_until(lambda: words in fetch(farm.dashboard, "/", token=farm.admin_token).text)
 
 
 def waiting_task(farm, **options):

@@ -42,6 +42,14 @@ def health(farm, role, *options):
     return farm.cli("health", *options, role.address, check=False)
 
 
+def until_it_blames_the_standby(farm, *command):
+    def does():
+        done = farm.cli(*command, check=False)
+        return done.returncode == 1 and "leads to a standby" in done.stderr
+
+    wait_until(does)
+
+
 def assert_recovered(farm, task, primary):
     (farm.folder / "gate").touch()
     wait_until(lambda: '"healthy": true' in farm.cli("status", "--json", check=False).stdout)
@@ -52,7 +60,7 @@ def assert_recovered(farm, task, primary):
     servers = [role for role in farm.roles if role.kind != "bot"]
     wait_until(lambda: len(primary.sql(LISTENERS)) == len(servers))
     assert all(role.alive for role in farm.roles)
-    assert [health(farm, role).stderr for role in servers if role.address] == ["", ""]
+    wait_until(lambda: [health(farm, role).stderr for role in servers if role.address] == ["", ""])
     farm.cli("check")
 
 
@@ -69,11 +77,9 @@ def test_the_old_primary_returns_as_a_standby_before_the_address_moves(pair):
 
             wait_until(lambda: "stopped leading" in farm.all("backend")[0].output())
             for role in (*farm.all("api"), *farm.all("backend")):
-                done = health(farm, role)
-                assert done.returncode == 1 and "leads to a standby" in done.stderr
+                until_it_blames_the_standby(farm, "health", role.address)
                 assert health(farm, role, "--alive").returncode == 0
-            status = farm.cli("status", check=False)
-            assert status.returncode == 1 and "leads to a standby" in status.stderr
+            until_it_blames_the_standby(farm, "status")
 
             behind_address[0] = new.address
             assert_recovered(farm, task, new)

@@ -34,7 +34,7 @@ def slow():
 @pytest.fixture(scope="module")
 def farm(new_farm, mail, chat, slow):
     settings = {"MAIL_URL": mail.url, "CHAT_URL": chat.url, "SLOW_URL": slow.url}
-    settings |= {"SLOTWISE_QUEUE_LEASE": "2s", "no_proxy": "*"}
+    settings |= {"no_proxy": "*"}
     with new_farm(bots=0, settings=settings) as farm:
         farm.add_bot(slots=8)
         farm.client().pools.ApplyFarm(ApplyFarmRequest(text=FARM_FILE))

@@ -44,8 +44,10 @@ def test_demand_brings_a_bot_that_works_leaves_and_is_removed(make_farm, tmp_pat
     assert "is not offline" in farm.cli("bots", "remove", "cloud-1", check=False).stderr
     assert json.loads(farm.cli("bots", "--json", "remove", "cloud-*").stdout) == {"removed": []}
 
+    # The bot would leave in a pause between that task's attempts, if it had no other work.
+    client.wait(fails)
     (tmp_path / "go").touch()
-    client.wait_all([licensed, fails])
+    client.wait(licensed)
     wait_until(lambda: not bot.alive)
     assert bot.process.returncode == 0
     assert value(api, "slotwise_tasks_ended_total", pool="default", state="SUCCEEDED") >= 3

@@ -143,11 +143,15 @@ def test_a_channel_that_does_not_answer_delays_nothing_else(farm, ann, slow, cha
 
 
 def test_notices_outlive_a_worker_that_dies_while_sending(farm, ann, mail, chat):
+    # Under so short a lease a slow worker may send a notice twice, which the other tests forbid.
+    (worker,) = farm.all("worker")
+    worker.env["SLOTWISE_QUEUE_LEASE"] = "2s"
+    worker.restart()
+    del worker.env["SLOTWISE_QUEUE_LEASE"]
     mail.open.clear()
     chat.open.clear()
     run(ann, notify=["mail", "chat"])
     wait_until(lambda: mail.seen and chat.seen)
-    (worker,) = farm.all("worker")
     worker.kill()
     mail.refusals.append("451 4.4.2 the connection was lost")
     chat.refusals.append(503)

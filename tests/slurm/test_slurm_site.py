@@ -152,9 +152,16 @@ def test_a_step_can_have_a_terminal_or_end_at_its_first_failure(slurm, site):
 def test_a_step_with_a_terminal_keeps_its_time_limit(slurm, site, monkeypatch):
     monkeypatch.setattr(running, "parse_limit", lambda text: 0.2 * int(text))
     monkeypatch.setattr(running, "_GRACE_SECONDS", 0.2)
+    keep_limit, deaf = running.Step._keep_limit, Path("deaf").absolute()
+
+    def keep_limit_once_deaf(step, ended):
+        wait_until(deaf.exists)
+        keep_limit(step, ended)
+
+    monkeypatch.setattr(running.Step, "_keep_limit", keep_limit_once_deaf)
     job = submit(slurm, line="sleep 600")
     wait_until(lambda: site.client().get(job).state == Task.RUNNING)
-    step = ("sh", "-c", "trap '' TERM; sleep 600")
+    step = ("sh", "-c", "trap '' TERM; touch deaf; sleep 600")
     done = slurm("srun", "--jobid", job, "--pty", "-t", "1", *step, code=137)
     assert "is out of time" in done.err
 

@@ -122,7 +122,8 @@ def test_a_share_of_a_gpu_is_shown_as_it_is(site):
     client = site.client()
     task = client.submit(TaskSpec(["sleep", "600"], gpus=0.25))
     wait_until(lambda: client.get(task).attempts)
-
+    # An earlier test's task may hold its slot for a moment after its result.
+    wait_until(lambda: client.pools.ListWork(ListWorkRequest()).running == 1)
     for path, words in {
         "/": "0.25 of 2",
         "/bots": "0.25 of 2 gpu",

@@ -49,14 +49,15 @@ def test_the_api_reports_the_stored_state(site):
     )
     api = site.add_api(env={"SLOTWISE_METRICS_LISTEN": address})
     wait_until(lambda: value(address, "slotwise_state_read_timestamp_seconds"))
-    site.sql("DELETE FROM dead_letter; DELETE FROM push_queue WHERE pool = 'p'")
-    client.cancel(held)
-
-    assert value(address, "slotwise_tasks", state="WAITING") == 7
-    assert value(address, "slotwise_push_queue_items") >= 1
-    assert value(address, "slotwise_push_queue_age_seconds") >= 3600
-    assert value(address, "slotwise_dead_letters") == 1
-    assert value(address, "slotwise_pool_has_leader", pool="default") == 1
+    try:
+        assert value(address, "slotwise_tasks", state="WAITING") == 7
+        assert value(address, "slotwise_push_queue_items") >= 1
+        assert value(address, "slotwise_push_queue_age_seconds") >= 3600
+        assert value(address, "slotwise_dead_letters") == 1
+        assert value(address, "slotwise_pool_has_leader", pool="default") == 1
+    finally:
+        site.sql("DELETE FROM dead_letter; DELETE FROM push_queue WHERE pool = 'p'")
+        client.cancel(held)
     assert api.stop() == 0
 
 

@@ -2,7 +2,7 @@
 
 import signal
 import subprocess
-import time
+import sys
 from pathlib import Path
 
 from steps import FRONT_END, wait_until
@@ -18,8 +18,24 @@ rule endless:
     output: "nor-this"
     shell: "touch started; sleep 600"
 """)
+# Interrupted during a poll, Snakemake cancels nothing. This makes a file exist between its polls.
+WATCHED = """
+from pathlib import Path
+from snakemake.cli import main
+from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
+
+async def sleep(self, real=RemoteExecutor.sleep):
+    Path("between-polls").touch()
+    await real(self)
+    Path("between-polls").unlink()
+
+RemoteExecutor.sleep = sleep
+main()
+"""
+
 log = Path("log")
-command = ["snakemake", "--executor", FRONT_END, "--jobs", "2", "--keep-going", "never", "nor-this"]
+options = ["--executor", FRONT_END, "--jobs", "2", "--keep-going"]
+command = [sys.executable, "-c", WATCHED, *options, "never", "nor-this"]
 with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as snakemake:
 
     def has_failed_and_started():
@@ -27,9 +43,7 @@ with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=st
         return REPORTED_FAILURE in log.read_text() and Path("started").exists()
 
     wait_until(has_failed_and_started)
-    # It reports the failure from inside a poll, during which it would cancel nothing. The end of a
-    # poll leaves no trace to wait for, and the next one is many seconds away.
-    time.sleep(6)
+    wait_until(Path("between-polls").exists)
     snakemake.send_signal(signal.SIGINT)
 print(log.read_text())
 assert snakemake.returncode != 0
