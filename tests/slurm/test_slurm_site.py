@@ -111,7 +111,7 @@ def test_a_huge_array_is_one_line_and_an_empty_filter_cancels_nothing(slurm):
 
 def test_a_cancel_by_name_takes_each_name_given_and_no_task_without_one(slurm, site):
     first, second = (submit(slurm, "-H", "-J", name) for name in ("first", "second"))
-    unnamed = site.client().submit(Task(command=["true"], hold=True))
+    unnamed = slurm.submit("--hold", "--", "true")
     slurm("scancel", "-n", "first,")
     slurm("scancel", "-n", "second", second, "-n", "third")
     states = [site.client().get(one).state for one in (first, second, unnamed)]
