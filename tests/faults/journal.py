@@ -1,6 +1,5 @@
 """One file that the commands and the faults append to, so its lines are in the order of events."""
 
-import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ class Run:
     first: int
     last: int
     finished: bool = False
-    started_by: float = math.inf
-    """The first time of day that was written after its start."""
     signs_while_suspended: int = 0
 
     @property
@@ -42,11 +39,8 @@ class Journal:
         self._append(f"resuming {task_id} {attempt}")
 
     def note_time(self):
-        """Commands write no times, since that would cost each a process."""
-        with self.path.open("ab", buffering=0) as file:
-            # Read after the line is begun, the time is later than all that comes before it.
-            file.write(b"clock\n")
-            file.write(b"time %.3f\n" % time.time())
+        """For whoever holds the journal against the logs. No check reads it."""
+        self._append(f"time {time.time():.3f}")
 
     def _append(self, line):
         with self.path.open("a") as file:
@@ -55,7 +49,6 @@ class Journal:
     def read(self):
         """The runs, and the numbers of the lines that each note is on."""
         runs, latest, notes, suspended = [], {}, defaultdict(list), set()
-        timed = before_clock = 0
         for number, line in enumerate(self.path.read_text().splitlines()):
             event, *words = line.split()
             key = tuple(words[:4])
@@ -70,16 +63,10 @@ class Journal:
                     run = latest[key]
                     run.last, run.finished = number, event == "end"
                     run.signs_while_suspended += key[:2] in suspended
-                case "clock":
-                    before_clock = len(runs)
-                case "time":
-                    for run in runs[timed:before_clock]:
-                        run.started_by = float(words[0])
-                    timed = before_clock
                 case "suspended":
                     suspended.add(key)
                 case "resuming":
                     suspended.remove(key)
-                case _:
+                case "note":
                     notes[" ".join(words)].append(number)
         return runs, notes

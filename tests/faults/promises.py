@@ -34,12 +34,8 @@ class Evidence:
     stranded: list = field(default_factory=list)
 
     @cached_property
-    def _started_by(self):
-        times = {}
-        for run in self.runs:
-            key = (run.task_id, run.attempt)
-            times[key] = max(run.started_by, times.get(key, 0))
-        return times
+    def _started(self):
+        return {(run.task_id, run.attempt) for run in self.runs}
 
     def attempt(self, run):
         attempts = self.tasks[run.task_id].attempts if run.task_id in self.tasks else ()
@@ -48,16 +44,13 @@ class Evidence:
     def was_cancelled(self, task_id):
         return task_id.partition("[")[0] in self.cancel_replies
 
-    def lost_a_bot(self, task_id, attempt):
-        """Whether a fault took away one of its bots, after it was leased and before it ended."""
-        started_by = self._started_by.get((task_id, attempt.number))
-        end = _seconds(attempt.end_time)
-        if attempt.HasField("run_time"):
-            # The farm then gives its claim plus that length, though the bot may have heard of the
-            # claim any time later. The bot had heard by the time that the command started.
-            end = (started_by or math.inf) + _seconds(attempt.run_time)
+    def lost_a_bot(self, task, attempt):
+        """Whether a fault took away one of its bots, after it was leased and before its result."""
+        # An attempt's own end is its command's, and the result may have been on its way for long.
+        later = task.attempts[attempt.number :]
+        end = _seconds(later[0].start_time if later else task.end_time)
         # A claim can commit long after its bot died, and so can the last claim of a gang.
-        is_plain = started_by and len(attempt.allocation.hosts) == 1
+        is_plain = (task.id, attempt.number) in self._started and len(attempt.allocation.hosts) == 1
         start = _seconds(attempt.start_time if is_plain else attempt.queue_time)
         return any(
             began <= end and start <= ended
@@ -162,7 +155,7 @@ def nothing_is_over_committed(evidence):
 def servers_cost_no_command(evidence):
     for task in evidence.tasks.values():
         for attempt in task.attempts:
-            if attempt.state in _EXITED or evidence.lost_a_bot(task.id, attempt):
+            if attempt.state in _EXITED or evidence.lost_a_bot(task, attempt):
                 continue
             if attempt.state == Attempt.SETUP_FAILED and "No space left" in attempt.message:
                 continue

@@ -89,12 +89,12 @@ def stranded(frozen_at_line, restarted_at):
     }
 
 
-def ran_for_a_second(started_by, outage):
-    """Its claim committed at 10, and then its bot was lost."""
+def given_up(outage, runs=(RUN,)):
+    """It was queued at 5 and claimed at 10, its command ended at 11, and its task at 40."""
     tasks = ended(Task.BOT_DIED, Attempt.BOT_DIED)
     (attempt,) = tasks["1"].attempts
-    attempt.start_time.seconds, attempt.run_time.seconds, attempt.end_time.seconds = 10, 1, 11
-    runs = [replace(RUN, started_by=started_by)]
+    attempt.queue_time.seconds, attempt.start_time.seconds, attempt.end_time.seconds = 5, 10, 11
+    tasks["1"].end_time.seconds = 40
     return DIED | {"tasks": tasks, "runs": runs, "bot_outages": {"bot1": [outage]}}
 
 
@@ -133,9 +133,11 @@ def ran_for_a_second(started_by, outage):
         (relayed(b"b", error="it broke"), "relays"),
         (relayed(b"a", exit_code=0), "relays"),
         (relayed(b"ab"), "relays"),
-        (ran_for_a_second(started_by=100, outage=(100.5, 102)), ""),
-        (ran_for_a_second(started_by=100, outage=(101.5, 102)), "4"),
-        (ran_for_a_second(started_by=100, outage=(5, 9)), "4"),
+        (given_up(outage=(20, 45)), ""),
+        (given_up(outage=(41, 45)), "4"),
+        (given_up(outage=(6, 9)), "4"),
+        (given_up(outage=(6, 9), runs=[]), ""),
+        (given_up(outage=(1, 4), runs=[]), "4"),
     ],
 )
 def test_doctored_evidence_breaks_the_promise_that_it_is_about(change, broken):
@@ -144,13 +146,12 @@ def test_doctored_evidence_breaks_the_promise_that_it_is_about(change, broken):
     assert "".join(name.removeprefix("promise ") for name in names) == broken
 
 
-def test_the_journal_times_starts_and_counts_signs_of_life_in_a_suspension(tmp_path):
+def test_the_journal_counts_signs_of_life_in_a_suspension(tmp_path):
     journal = Journal(tmp_path / "journal")
     lines = (
-        *("start 1 1 0 7 bot1 1", "clock", "start 2 1 0 8 bot1 1", "time 5", "alive 1 1 0 7"),
+        *("start 1 1 0 7 bot1 1", "start 2 1 0 8 bot1 1", "time 5", "alive 1 1 0 7"),
         *("suspended 1 1", "alive 1 1 0 7", "alive 2 1 0 8", "resuming 1 1", "end 1 1 0 7"),
-        *("clock", "time 6"),
     )
     journal.path.write_text("\n".join(lines))
     runs, _ = journal.read()
-    assert [(run.started_by, run.signs_while_suspended) for run in runs] == [(5, 1), (6, 0)]
+    assert [run.signs_while_suspended for run in runs] == [1, 0]
