@@ -7,7 +7,7 @@ import time
 import psycopg
 
 from slotwise.client import TaskSpec
-from tests.faults.rig import running_postgres
+from tests.faults.database import running_servers
 from tests.support.farm import running_farm
 from tests.support.waiting import wait_until
 
@@ -68,7 +68,7 @@ def main():
     tasks = parser.parse_args().tasks
     if tasks < FEWEST_TASKS:
         parser.error(f"--tasks must be {FEWEST_TASKS} or more")
-    with running_postgres() as postgres, running_farm(postgres.url, bots=2) as farm:
+    with running_servers() as (postgres, _), running_farm(postgres.url, bots=2) as farm:
         hold_a_snapshot(farm, tasks)
 
 
