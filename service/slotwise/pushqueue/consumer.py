@@ -27,7 +27,6 @@ POLL_SECONDS = 1.0
 FIRST_BACKOFF_SECONDS = 0.2
 MAX_BACKOFF_SECONDS = 30.0
 _MAX_PAUSE_SECONDS = 2.0
-_LINGER_SECONDS = 0.01
 _GATHER_SECONDS_PER_ITEM = 0.003
 _MAX_GATHER_SECONDS = 0.1
 _SHUTDOWN_GRACE_SECONDS = 2.0
@@ -113,17 +112,8 @@ class Consumer:
                 self._database_down = True
                 rest_seconds = FIRST_BACKOFF_SECONDS
             await wait_for(self._wake, rest_seconds)
-            await self._linger()
-
-    async def _linger(self) -> None:
-        """Waits a moment for a batch to end, since most new items are for a lane that is busy."""
-        if (seconds := self._gather_until - time.monotonic()) > 0:
-            await asyncio.sleep(seconds)
-        under_way = [batch.handling for batch in self._batches.values()]
-        if under_way and not any(handling.done() for handling in under_way):
-            await asyncio.wait(
-                under_way, timeout=_LINGER_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
+            if (seconds := self._gather_until - time.monotonic()) > 0:
+                await asyncio.sleep(seconds)
 
     async def _turn(self) -> None:
         now = time.monotonic()
