@@ -10,12 +10,15 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from google.protobuf.empty_pb2 import Empty
+from google.rpc import code_pb2
 
 from slotwise.client.errors import SlotwiseError
 from slotwise.client.specs import TaskSpec
 from slotwise.common.channels import bearer, open_channel
 from slotwise.v1 import admin_pb2, files_pb2, pools_pb2, tasks_pb2
 from slotwise.v1.admin_pb2_grpc import AdminStub
+from slotwise.v1.call_streams_pb2 import CarriedCalls
+from slotwise.v1.call_streams_pb2_grpc import CallStreamsStub
 from slotwise.v1.files_pb2_grpc import FilesStub
 from slotwise.v1.pools_pb2_grpc import PoolsStub
 from slotwise.v1.scheduling_pb2 import Demand
@@ -69,6 +72,7 @@ def world(new_farm, tmp_path_factory):
                 Pools=PoolsStub(channel),
                 Admin=AdminStub(channel),
                 Files=FilesStub(channel),
+                CallStreams=CallStreamsStub(channel),
             )
 
 
@@ -124,6 +128,7 @@ ABOUT_THEIRS = {
     ],
 }
 TESTED_BELOW = {
+    "CallStreams/CarryCalls",
     "Tasks/DeleteTask",
     "Admin/GetUsage",
     "Pools/CheckDemand",
@@ -183,6 +188,15 @@ def test_the_explanation_of_ones_own_task_names_no_holder_from_another_namespace
         told = ask(world, rpc, request, world.confined)
         assert "SHARED_RESOURCE" in told
         assert not re.search(r"77000[123]\b|hush|theirs", told)
+
+
+def test_a_carried_call_is_confined_like_a_plain_one(world):
+    request = tasks_pb2.GetTaskRequest(id=world.ended.id).SerializeToString()
+    calls = CarriedCalls()
+    calls.calls.add(id=1, method="/slotwise.v1.Tasks/GetTask", request=request)
+    for token, code in (world.free, code_pb2.OK), (world.confined, code_pb2.NOT_FOUND):
+        messages = world.CallStreams.CarryCalls(iter([calls]), metadata=bearer(token))
+        assert [reply.code for message in messages for reply in message.replies] == [code]
 
 
 def test_a_task_of_another_namespace_cannot_be_deleted(world):
