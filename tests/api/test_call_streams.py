@@ -43,6 +43,9 @@ class Scripted:
         failures = {"bad": invalid("name", "no"), "busy": overloaded("later"), "bug": KeyError()}
         if request.name in failures:
             raise failures[request.name]
+        if request.name == "cut off":
+            (awaited := asyncio.Future()).cancel()
+            await awaited
         if request.name == "hold":
             self.held.append(call)
             try:
@@ -154,13 +157,13 @@ async def test_a_carried_call_is_refused_exactly_as_a_plain_one(link, database):
     async def refusals(stub):
         calls = [
             (stub.GetReservation, pb.GetReservationRequest(name=name))
-            for name in ("bad", "busy", "bug")
+            for name in ("bad", "busy", "bug", "cut off")
         ] + [(stub.CancelReservation, pb.CancelReservationRequest())]
         return [await failure(send(request, metadata=link.metadata)) for send, request in calls]
 
     plain = ReservationsStub(link.channel)
     assert await refusals(link.stub) == (expected := await refusals(plain))
-    assert len({code for code, _, _ in expected}) == 4
+    assert len({code for code, _, _ in expected}) == 5
 
     await revoke_token(database, link.token.id)
     link.authenticator.distrust()

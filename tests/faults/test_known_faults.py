@@ -4,10 +4,14 @@ import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from slotwise.client import Client, TaskSpec, succeeded, task_filter
+from slotwise.common.channels import bearer, open_channel
 from slotwise.db.notifications import Channel, Listener
+from slotwise.v1.pools_pb2 import ListBotsRequest
+from slotwise.v1.pools_pb2_grpc import PoolsStub
 from slotwise.v1.task_pb2 import Attempt, Task
 from tests.bot.support import is_running, numbers_in, sh, until_exists
 from tests.faults.network import Harm
@@ -152,3 +156,16 @@ def test_every_role_exits_cleanly_on_sigterm_even_if_nothing_answers(rig):
         }
     for role in rig.farm.roles:
         role.start()
+
+
+def test_a_question_that_is_with_a_frozen_leader_ends_when_another_takes_over(rig):
+    pools, request = rig.farm.client().pools, ListBotsRequest()
+    pools.ListBots(request)
+    leader = rig.leader()
+    with open_channel(rig.farm.server) as channel, frozen(rig, leader):
+        metadata = bearer(rig.farm.admin_token)
+        stuck = PoolsStub(channel).ListBots.future(request, metadata=metadata, timeout=60)
+        wait_until(lambda: rig.leader() not in (leader, None))
+        pools.ListBots(request)
+        # On a very slow machine, it only ever meets the new leader.
+        assert stuck.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.OK)

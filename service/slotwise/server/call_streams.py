@@ -132,11 +132,6 @@ class ServedStream:
         except Exception as error:
             if self._forget(call_id):
                 self._send(self._refusal(call_id, error))
-        except asyncio.CancelledError:
-            # If the call is still open, what was cancelled is something that it waited for.
-            if self._forget(call_id):
-                self._send(_failure(call_id, grpc.StatusCode.UNAVAILABLE, "the call was cut off"))
-            raise
         else:
             if self._forget(call_id):
                 self._respond(call_id, response)

@@ -1,5 +1,6 @@
 """Refusals, as `google.rpc` statuses with details that a program can read."""
 
+import asyncio
 from dataclasses import dataclass
 
 import grpc
@@ -78,3 +79,22 @@ class reading:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, InputError):
             raise invalid(self.field, str(error)) from None
+
+
+@dataclass(slots=True)
+class if_cut_off:
+    """Refuses with `message` when something that the task waits for is cancelled, but not the task.
+
+    Closing a channel does that to its calls. gRPC would leave the task's own caller unanswered.
+    """
+
+    message: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if task and not task.cancelling():
+                raise unavailable(self.message) from None

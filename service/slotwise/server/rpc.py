@@ -28,7 +28,14 @@ from slotwise.common.process import raise_open_file_limit
 from slotwise.db.database import OUTAGE_ERRORS
 from slotwise.db.storage import StorageProbe, outage_cause
 from slotwise.server.call_streams import ServedStream
-from slotwise.server.errors import RefusedError, denied, invalid, overloaded, unavailable
+from slotwise.server.errors import (
+    RefusedError,
+    denied,
+    if_cut_off,
+    invalid,
+    overloaded,
+    unavailable,
+)
 from slotwise.server.health import HealthService
 from slotwise.server.settings import ListenSettings
 from slotwise.server.token_watch import TokenWatch
@@ -55,6 +62,7 @@ _CALLS_ALWAYS_ALLOWED = 20
 _LIGHT_BYTES = 2**16
 _MACHINES = (Role.BOT, Role.WORKER)
 _SHUTDOWN_GRACE_SECONDS = 2
+_IF_CUT_OFF = if_cut_off("the call was cut off; try again")
 
 _REFUSALS = Counter("slotwise_rpc_refusals", "Calls that ended in an error.", ["code"])
 
@@ -327,7 +335,8 @@ class RpcServer:
     async def _admit(
         self, handle: Callable[..., Any], secret: str, seconds_left: float | None
     ) -> Call:
-        caller = await self._authenticator.caller(secret)
+        with _IF_CUT_OFF:
+            caller = await self._authenticator.caller(secret)
         check_role(handle, caller)
         return Call(caller, seconds_left)
 
@@ -340,7 +349,8 @@ class RpcServer:
         self._open_calls += weight
         self._open_calls_by_user[user] += weight
         try:
-            yield
+            with _IF_CUT_OFF:
+                yield
         finally:
             self._open_calls -= weight
             self._open_calls_by_user[user] -= weight

@@ -11,7 +11,7 @@ from slotwise.common.channels import bearer
 from slotwise.common.errors import quoted
 from slotwise.common.ids import DEFAULT
 from slotwise.db.database import Database
-from slotwise.server.errors import RefusedError, invalid, reading, unavailable
+from slotwise.server.errors import RefusedError, if_cut_off, invalid, reading, unavailable
 from slotwise.server.leaders import Leaders
 from slotwise.server.rpc import Call
 from slotwise.tasks.checks import check_text
@@ -56,7 +56,8 @@ class LeaderCaller:
     @contextmanager
     def _passing_errors_on(self, pool: str) -> Iterator[None]:
         try:
-            yield
+            with if_cut_off(f"the pool {pool} has a new leader; try again"):
+                yield
         except grpc.aio.AioRpcError as error:
             if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                 raise _as_own_refusal(error) from None

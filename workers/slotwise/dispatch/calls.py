@@ -13,6 +13,7 @@ from grpc import StatusCode
 from slotwise.common.backoff import doubling_delay
 from slotwise.pushqueue.outcomes import Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import Reservation
+from slotwise.server.errors import RefusedError, if_cut_off
 
 Response = TypeVar("Response")
 
@@ -58,14 +59,12 @@ class CallError(Exception):
 async def answer(call: Awaitable[Response]) -> Response:
     """The response to a gRPC call, or a `CallError`."""
     try:
-        return await call
+        with if_cut_off("the pool has a new leader"):
+            return await call
     except grpc.aio.AioRpcError as error:
         raise CallError(error.code(), error.details() or "") from None
-    except asyncio.CancelledError:
-        # Closing a channel cancels its calls, and that must not pass for the end of this task.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise CallError(StatusCode.UNAVAILABLE, "the pool has a new leader") from None
+    except RefusedError as refusal:
+        raise CallError(refusal.code, refusal.message) from None
 
 
 async def retry_briefly(call: Callable[[], Awaitable[Response]]) -> Response:
