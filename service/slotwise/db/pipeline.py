@@ -94,7 +94,8 @@ class Pipeline:
     def _results(self) -> PQGen[list[PGresult]]:
         pgconn = self._pgconn
         while pgconn.flush():
-            if (yield Wait.RW) & Ready.R:
+            # After a cancel, psycopg resumes this with None.
+            if ((yield Wait.RW) or 0) & Ready.R:
                 pgconn.consume_input()
         results: list[PGresult] = []
         try:
