@@ -118,3 +118,9 @@ def test_a_mistyped_pool_is_refused_and_not_waited_for(desk):
     with pytest.raises(SlotwiseError, match="has ever served the pool 'defualt'") as refusal:
         desk.client.pools.ListBots(ListBotsRequest(pool="defualt"))
     assert not is_transient(refusal.value)
+
+
+def test_a_quota_of_zero_is_not_shown_as_no_quota(desk):
+    desk.configure("queues: {closed: {quota: {slots: 0}}, default: {}}")
+    rows = [line.split() for line in desk.farm.cli("queues").stdout.splitlines()[1:]]
+    assert {row[0]: row[2] for row in rows} == {"closed": "slots=0", "default": "-"}

@@ -68,7 +68,7 @@ def queues(pool: Pool, backlog: Backlog, now_ms: int) -> list[QueueView]:
             order=node.config.order,
             weight=node.config.weight,
             stopped=backlog.why_stopped(backlog.queues[name]) is not None,
-            quota=_amounts({resource: count for resource, count in node.quota.items() if count}),
+            quota=_amounts({r: n for r, n in node.quota.items() if n or r in node.own_quota}),
             used=_amounts({r: n for r, n in use[name].items() if r != TASKS or r in node.limited}),
             borrowed=_amounts(
                 {r: n - node.quota[r] for r, n in use[name].items() if n > node.quota.get(r, n)}
