@@ -113,3 +113,17 @@ def test_a_wait_for_a_licence_does_not_blame_those_who_use_up_a_limit_meanwhile(
     recorder.cycle(0)
     timeline = wait_timeline(joined(recorder.take()), "mine", everything, now_ms=MINUTE)
     assert outline(timeline) == [(0, 1, "SHARED_RESOURCE", ["holder"])]
+
+
+def test_a_new_cause_under_the_same_reason_begins_a_new_span():
+    recorder = Recorder(Core(load_farm("queues: {default: {}}")), 0)
+    recorder.apply(HostSet(Host("h", {"slots": 1}, accepting=False)), 0)
+    for sequence, name in enumerate(["first", "mine"]):
+        recorder.apply(JobAdded(Job(name, Shape(), name, sequence=sequence)), 0)
+    recorder.cycle(0)
+    recorder.apply(HostSet(Host("h", {"slots": 1})), MINUTE)
+    recorder.cycle(MINUTE)
+    timeline = wait_timeline(joined(recorder.take()), "mine", everything, now_ms=9 * MINUTE)
+    assert outline(timeline) == [(0, 1, "HOST_RESOURCES", []), (1, 9, "HOST_RESOURCES", ["first"])]
+    assert "not accepting" in timeline.spans[0].message
+    assert timeline.longest.message.startswith("slots: needs 1")

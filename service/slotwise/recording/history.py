@@ -134,7 +134,8 @@ class _TimelineBuilder:
         self._task = task
         self._visible = visible
         self._open: WaitSpan | None = None
-        self._cycles_in_span = 0
+        self._reported: Why | None = None
+        self._cycles_since_report = 0
         self.timeline = WaitTimeline()
         if task in replay.job_ids:
             self.timeline.notes.append("the task's earlier history is no longer recorded")
@@ -149,17 +150,29 @@ class _TimelineBuilder:
             # A restarted core has no reason for a job until it tries it again.
             self._open = self._open if core.group_of(job_id) else None
             return
-        if not self._open or _cause(why) != _cause(Why(self._open.reason, self._open.message)):
-            self._open = WaitSpan(now_ms, now_ms, why.reason, why.message)
-            self._cycles_in_span = 0
-            spans = self.timeline.spans
-            if spans and spans[-1].start_ms == now_ms:
-                spans.pop()
-            spans.append(self._open)
-        self._cycles_in_span += 1
-        # Holders change as a span goes on; looking at cycles 1, 2, 4, 8... keeps that cheap.
-        if self._cycles_in_span.bit_count() == 1:
-            self._add_holders(self._open, job_id)
+        if not (self._open and self._reported) or _cause(why) != _cause(self._reported):
+            self._reported, self._cycles_since_report = why, 0
+            self._begin_span(why)
+        self._cycles_since_report += 1
+        # Details change as a span goes on; looking at cycles 1, 2, 4, 8... keeps that cheap.
+        if self._cycles_since_report.bit_count() == 1:
+            self._look_closely(job_id)
+
+    def _begin_span(self, why: Why) -> None:
+        now_ms, spans = self._replay.now_ms, self.timeline.spans
+        if spans and spans[-1].start_ms == now_ms:
+            spans.pop()
+        self._open = WaitSpan(now_ms, now_ms, why.reason, why.message)
+        spans.append(self._open)
+
+    def _look_closely(self, job_id: str) -> None:
+        """The scheduler reports only a new reason, and one reason has several causes."""
+        assert self._open
+        told = Why(self._open.reason, self._open.message)
+        fresh = self._replay.core.fresh_reason_of(job_id, self._replay.now_ms)
+        if fresh and fresh.reason == told.reason and _cause(fresh) != _cause(told):
+            self._begin_span(fresh)
+        self._add_holders(self._open, job_id)
 
     def close(self, now_ms: int) -> None:
         if self._open:
