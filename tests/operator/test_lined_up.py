@@ -15,7 +15,10 @@ def test_tasks_that_a_real_bot_holds_ahead_can_be_cancelled_held_and_moved_to_a_
     slow, first, second, held, cancelled = (f"{array}[{index}]" for index in range(9, 14))
     desk.until_running(slow)
     desk.until_pending_for(cancelled, "LINED_UP")
-    assert "the bot bot1 starts it" in farm.cli("why", cancelled).stdout
+    for asked in cancelled, array:
+        why = farm.cli("why", asked).stdout
+        assert "the bot bot1 (last heard " in why
+        assert "no longer waits" not in why
     assert desk.state(first) == "PENDING"
 
     desk.client.cancel(cancelled)

@@ -1651,6 +1651,7 @@ class Explanation(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     ESTIMATED_START_TIME_FIELD_NUMBER: _builtins.int
     ESTIMATE_NOTE_FIELD_NUMBER: _builtins.int
+    IS_OVER_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """The current reason; for a wait that is over, the one that lasted longest."""
     message: _builtins.str
@@ -1661,6 +1662,8 @@ class Explanation(_message.Message):
     """The decision trace as text, if a moment was named."""
     estimate_note: _builtins.str
     """What the estimate rests on, or why there is none."""
+    is_over: _builtins.bool
+    """The task no longer waits. Only `Tasks.ExplainTask` sets this."""
     @_builtins.property
     def ruled_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation.RuledOut]: ...
     @_builtins.property
@@ -1697,10 +1700,11 @@ class Explanation(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         estimated_start_time: _timestamp_pb2.Timestamp | None = ...,
         estimate_note: _builtins.str = ...,
+        is_over: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["estimated_start_time", b"estimated_start_time", "reserved_start_time", b"reserved_start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate_note", b"estimate_note", "estimated_start_time", b"estimated_start_time", "holders", b"holders", "message", b"message", "notes", b"notes", "place_in_queue", b"place_in_queue", "queue", b"queue", "reason", b"reason", "reserved_hosts", b"reserved_hosts", "reserved_start_time", b"reserved_start_time", "ruled_out", b"ruled_out", "timeline", b"timeline", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate_note", b"estimate_note", "estimated_start_time", b"estimated_start_time", "holders", b"holders", "is_over", b"is_over", "message", b"message", "notes", b"notes", "place_in_queue", b"place_in_queue", "queue", b"queue", "reason", b"reason", "reserved_hosts", b"reserved_hosts", "reserved_start_time", b"reserved_start_time", "ruled_out", b"ruled_out", "timeline", b"timeline", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,7 +40,7 @@ def why(
 
 def print_explanation(why: Explanation) -> None:
     print(printable(f"{why.reason}: {why.message}" if why.reason else why.message))
-    is_over = why.timeline and not why.place_in_queue
+    is_over = why.timeline and why.is_over
     print_fields(
         [
             ("Place", f"{why.place_in_queue} in queue {why.queue}" if why.place_in_queue else ""),

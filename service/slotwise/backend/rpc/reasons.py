@@ -92,7 +92,8 @@ def placed_reason(state: PoolState, reservation_id: str) -> PendingReason | None
         return PendingReason(reason="ASSIGNED", message=message + (f": {cause}" if cause else ""))
     if (lease := assignment.leases[0]).line and lease.is_waiting:
         before = lease.line.leases.index(lease)
-        message = f"the bot {lease.host} starts it once {before} short task(s) before it have ended"
+        bot = _with_silence(state, lease.host)
+        message = f"the bot {bot} starts it once {before} short task(s) before it have ended"
         return PendingReason(reason=Reason.LINED_UP, message=message)
     return PendingReason(reason="ASSIGNED", message=_not_started(state, assignment))
 
@@ -100,12 +101,14 @@ def placed_reason(state: PoolState, reservation_id: str) -> PendingReason | None
 def _not_started(state: PoolState, assignment: Assignment) -> str:
     leases = [lease for lease in assignment.leases if lease.charge is Charge.ROOM]
     late = [lease.host for lease in leases if not lease.acknowledged]
-    bots = []
-    for name in late or [lease.host for lease in leases]:
-        silent_seconds = (state.awake_ms - state.bots[name].heard_ms) / 1000
-        bots.append(f"{name} (last heard {format_duration(silent_seconds)} ago)")
+    bots = [_with_silence(state, name) for name in late or [lease.host for lease in leases]]
     since = format_duration((state.now_ms - assignment.started_ms) / 1000)
     return f"it was placed {since} ago, and waits to be started by {_listed(bots)}"
+
+
+def _with_silence(state: PoolState, bot_name: str) -> str:
+    silent_seconds = (state.awake_ms - state.bots[bot_name].heard_ms) / 1000
+    return f"{bot_name} (last heard {format_duration(silent_seconds)} ago)"
 
 
 def _listed(bots: list[str]) -> str:

@@ -112,6 +112,7 @@ class Explainer:
                 raise
             return pools_pb2.Explanation(reason=_NO_BACKEND.reason, message=_NO_BACKEND.message)
         _add_own_part(explanation, task)
+        explanation.is_over = task.state not in (Task.WAITING, Task.PENDING)
         return explanation
 
     async def notes(self, task: Task, call: Call) -> list[str]:
