@@ -27,20 +27,21 @@ _MAX_TAKEN = 5000
 _EACH_ITEM = "generate_series(1, item_count)"
 
 # Rows are found through `= ANY` and LATERAL, never by a free join, so the plan is the same for a
-# queue of any size. `lines` hops through the index from each user of each lane to the next. Users
-# with a backlog split a lane's batch evenly, and those with a few items get theirs on top.
+# queue of any size. `senders` hops through the index from each user of each lane to the next.
+# Users with a backlog split a lane's batch evenly, and those with a few items get theirs on top.
 # The commit waits for no disk, since to lose a lease or a deletion only repeats a delivery.
 EXCHANGE = Query(
     Item,
     f"""
 WITH RECURSIVE
 deleted AS (DELETE FROM push_queue WHERE id = ANY(%(deleted)s::bigint[])),
-lines AS (
+senders AS (
     (SELECT lane, user_name FROM push_queue ORDER BY lane, user_name LIMIT 1)
     UNION ALL
-    SELECT next.* FROM lines, LATERAL (
+    SELECT next.* FROM senders, LATERAL (
         SELECT lane, user_name FROM push_queue
-        WHERE (lane, user_name) > (lines.lane, lines.user_name) ORDER BY lane, user_name LIMIT 1
+        WHERE (lane, user_name) > (senders.lane, senders.user_name)
+        ORDER BY lane, user_name LIMIT 1
     ) AS next
 ),
 taken AS (
@@ -52,22 +53,23 @@ taken AS (
             SELECT lane, user_name, ceil(%(batch_size)s::float8 / greatest(1, count((
                 SELECT {_EACH_ITEM} FROM (
                     SELECT {ITEM_COUNT} AS item_count FROM push_queue
-                    WHERE lane = lines.lane AND user_name = lines.user_name
+                    WHERE lane = senders.lane AND user_name = senders.user_name
                         AND available_at <= now()
                     ORDER BY urgency, available_at, id LIMIT {_FEW_ITEMS + 1}
                 ) AS first OFFSET {_FEW_ITEMS} LIMIT 1
             )) OVER (PARTITION BY lane)))::bigint AS share
-            FROM lines WHERE lane <> ALL(%(closed_lanes)s::text[])
-        ) AS line, LATERAL (
+            FROM senders WHERE lane <> ALL(%(closed_lanes)s::text[])
+        ) AS sender, LATERAL (
             SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
                 SELECT id, row_size / item_count AS size, {_EACH_ITEM} FROM (
                     SELECT id, coalesce(octet_length(body), 0) AS row_size,
                         {ITEM_COUNT} AS item_count
                     FROM push_queue
-                    WHERE lane = line.lane AND user_name = line.user_name AND available_at <= now()
+                    WHERE lane = sender.lane AND user_name = sender.user_name
+                        AND available_at <= now()
                     ORDER BY urgency, available_at, id
-                    LIMIT line.share FOR UPDATE SKIP LOCKED
-                ) AS locked LIMIT line.share
+                    LIMIT sender.share FOR UPDATE SKIP LOCKED
+                ) AS locked LIMIT sender.share
             ) AS first
         ) AS due
         WHERE bytes_before < {_BYTES_PER_USER} ORDER BY bytes_before LIMIT {_MAX_TAKEN}
