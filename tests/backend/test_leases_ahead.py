@@ -1,5 +1,6 @@
 """Leases ahead: who is offered them, how a room passes on, and how they come back."""
 
+import asyncio
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from google.rpc import code_pb2
 from slotwise.backend.invariants import check
 from slotwise.backend.reservations import ahead
 from slotwise.backend.state import lines
+from slotwise.dispatch.statuses import was_waiting_its_turn
 from slotwise.recording.reader import Recording
 from slotwise.recording.replay import Replay
 from slotwise.remoteworkers.bots_pb2 import ACTIVE, CANCELLED, COMPLETED, PENDING, Lease
@@ -243,9 +245,29 @@ async def test_a_lost_bots_line_is_reconciled_and_keeps_its_licence(backend):
     backend.settings.__dict__["session_timeout"] = 0.05
     await backend.restart()
     await eventually(lambda: backend.look(lambda state: not state.bots["b1"].session))
-    assert [(await backend.get(one)).status.code for one in "abc"] == [code_pb2.ABORTED] * 3
+    ended = [await backend.get(one) for one in "abc"]
+    assert [one.status.code for one in ended] == [code_pb2.ABORTED] * 3
+    assert list(map(was_waiting_its_turn, ended)) == [False, True, True]
     assert (await running(backend), await backend.licences_used()) == (["a"], 1)
     assert sorted(await backend.reconciled()) == ["a", "b", "c"]
+
+
+async def test_a_late_update_hides_no_lease_ahead_from_the_open_poll(backend):
+    bot, _ = await busy(backend)
+    current = asyncio.ensure_future(bot.update(hold=True))
+    await eventually(lambda: backend.look(lambda state: state.bots["b1"].poll is not None))
+    bot.held = {"a": Lease(id="a", state=ACTIVE)}
+    await bot.update(hold=True)
+    # The bot would stop a command whose lease is missing.
+    assert [one.id for one in (await current).leases] == ["a", "b", "c"]
+
+
+async def test_a_silent_bot_keeps_its_leases_ahead_for_as_long_as_its_session(launch):
+    backend = await launch(claim_within=3600, ack_timeout=600, session_timeout=3600)
+    bot, _ = await busy(backend)
+    await backend.skip(700)
+    leases = await tell(bot, done("a"), Lease(id="b", state=ACTIVE))
+    assert (leases["b"].state, taken_back(leases)) == (ACTIVE, ["c"])
 
 
 class CarelessBot:

@@ -6,8 +6,9 @@ from structlog.testing import capture_logs
 
 from slotwise.dispatch import reconcile
 from slotwise.remoteworkers import reservations_pb2 as states
+from slotwise.tasks.transitions.expire import MAX_RESUBMITS
 from slotwise.v1.payload_pb2 import TaskPayload, TaskResult
-from slotwise.v1.scheduling_pb2 import Eviction
+from slotwise.v1.scheduling_pb2 import Eviction, Revocation
 from slotwise.v1.task_pb2 import Attempt
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 
@@ -69,6 +70,25 @@ async def test_a_task_evicted_before_it_started_is_queued_again(pipeline, cause,
     assert [one.demand.backoffs for one in pipeline.backend.of(task_id)] == backoffs
     assert pipeline.relay.requests == []
     assert not (await pipeline.get(task_id)).attempts
+
+
+async def test_a_task_that_only_waited_its_turn_outlasts_any_number_of_lost_bots(pipeline):
+    async def lose_its_bot():
+        reservation = pipeline.backend.of(task_id)[-1]
+        pipeline.end(reservation, StatusCode.ABORTED)
+        reservation.status.details.add().Pack(Revocation(cause=Revocation.TAKEN_BACK))
+        await pipeline.announce(reservation)
+        await pipeline.drain()
+
+    task_id, _ = await pipeline.place()
+    for _ in range(MAX_RESUBMITS + 1):
+        await lose_its_bot()
+    assert await pipeline.state(task_id) == "PENDING"
+    assert pipeline.relay.requests == []
+
+    await pipeline.claim(pipeline.backend.of(task_id)[-1])
+    await lose_its_bot()
+    assert await pipeline.state(task_id) == "BOT_DIED"
 
 
 async def test_how_a_reservation_ended_decides_why_its_slice_expires(either_pipeline):

@@ -12,14 +12,20 @@ from slotwise.dispatch.backends import Backends
 from slotwise.dispatch.calls import Reply
 from slotwise.dispatch.reports import Warnings
 from slotwise.dispatch.slices import Slices, expiry
-from slotwise.dispatch.statuses import bot_internal_error, classify, classify_ending, has_ended
+from slotwise.dispatch.statuses import (
+    bot_internal_error,
+    classify,
+    classify_ending,
+    has_ended,
+    was_waiting_its_turn,
+)
 from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.outcomes import DONE, Item, Outcome, Verdict
 from slotwise.remoteworkers.reservations_pb2 import RESERVATION_CANCELLED, Reservation
 from slotwise.tasks.store.change import Change
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.transitions.locking import change_tasks
-from slotwise.tasks.transitions.requeue import end_abandoned_attempt, requeue_evicted_gang
+from slotwise.tasks.transitions.requeue import end_abandoned_attempt, requeue_evicted_gang, resubmit
 from slotwise.v1.payload_pb2 import TaskPayload
 from slotwise.v1.scheduling_pb2 import Eviction
 
@@ -68,7 +74,9 @@ class Reconciler:
             row = rows.get(ending.key)
             if row is None or (row.pool, row.reservation_id) != (pool, ending.reservation_id):
                 continue
-            if row.reapable and not ending.reservation.HasField("eviction"):
+            reservation = ending.reservation
+            is_blameless = reservation.HasField("eviction") or was_waiting_its_turn(reservation)
+            if row.reapable and not is_blameless:
                 unclaimed.append(ending)
             else:
                 interrupted.append(ending)
@@ -120,6 +128,8 @@ def _interrupt(change: Change, ending: _Ending) -> None:
         requeue_evicted_gang(change, key, reservation_id, backoff=never_ready)
         end_abandoned_attempt(change, key, reservation_id, eviction.message, eviction)
     else:
+        if was_waiting_its_turn(reservation):
+            resubmit(change, key, reservation_id)
         cause = bot_internal_error(reservation) or reservation.status.message
         message, answered = cause or "the bot gave no result", reservation.HasField("result")
         end_abandoned_attempt(change, key, reservation_id, message, bot_answered=answered)

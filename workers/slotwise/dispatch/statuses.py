@@ -14,6 +14,7 @@ from slotwise.remoteworkers.reservations_pb2 import (
     Reservation,
 )
 from slotwise.v1.payload_pb2 import TaskResult
+from slotwise.v1.scheduling_pb2 import Revocation
 from slotwise.v1.tasks_pb2 import ExpireSliceRequest
 
 Reason: TypeAlias = ExpireSliceRequest.Reason.ValueType
@@ -80,6 +81,11 @@ def classify_ending(reservation: Reservation) -> tuple[Reason, str] | None:
             return ExpireSliceRequest.BOT_INTERNAL_ERROR, details
         case _:
             return None
+
+
+def was_waiting_its_turn(reservation: Reservation) -> bool:
+    """Whether it ended as a lease ahead on a silent bot, which says nothing against its task."""
+    return any(detail.Is(Revocation.DESCRIPTOR) for detail in reservation.status.details)
 
 
 def has_ended(reservation: Reservation) -> bool:

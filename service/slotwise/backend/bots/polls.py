@@ -51,6 +51,7 @@ def _reply(state: PoolState, bot: Bot, poll: Poll, *, with_news: bool) -> bots_p
     room_bytes = _MAX_OFFER_BYTES if with_news else 0
     claim_within_ms = state.lines.claim_within_ms
     for lease_id, lease in bot.leases.items():
+        listed = lease.listed or lease_id in poll.listed
         if lease.revocation:
             reply.leases.add(id=lease_id, state=bots_pb2.CANCELLED, revocation=lease.revocation)
             lease.revocation_sent |= with_news
@@ -58,12 +59,12 @@ def _reply(state: PoolState, bot: Bot, poll: Poll, *, with_news: bool) -> bots_p
             entry = reply.leases.add(id=lease_id, state=bots_pb2.ACTIVE)
             if not poll.brief:
                 _fill(entry, lease)
-        elif lease.listed and lease.taken_back:
+        elif listed and lease.taken_back:
             reply.leases.add(id=lease_id, state=bots_pb2.CANCELLED, revocation=_TAKEN_BACK)
             lease.revocation_sent |= with_news
-        elif lease.listed and lease.assignment.behind and poll.brief:
+        elif listed and lease.assignment.behind and poll.brief:
             reply.leases.add(id=lease_id, state=bots_pb2.PENDING)
-        elif room_bytes > 0 or lease.listed:
+        elif room_bytes > 0 or listed:
             entry = reply.leases.add(id=lease_id, state=bots_pb2.PENDING)
             room_bytes -= _fill(entry, lease)
             if behind := lease.assignment.behind:

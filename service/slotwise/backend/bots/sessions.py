@@ -187,6 +187,8 @@ def _take_leases(state: PoolState, bot: Bot, message: bots_pb2.BotSession, poll:
                 reported |= not lease.acknowledged
                 lease.acknowledged, lease.unreported_since_ms = True, None
                 lease.taken_back = False
+            elif lease.assignment.behind:
+                lease.unreported_since_ms = None
     for lease, report in sorted(over, key=_turn):
         if bot.leases.get(report.id) is not lease:
             continue
@@ -201,6 +203,7 @@ def _take_leases(state: PoolState, bot: Bot, message: bots_pb2.BotSession, poll:
             listed[lease_id] != bots_pb2.CANCELLED or (lease.revocation and lease.revocation.force)
         ):
             _repeat(state, bot, poll, told=lease.revocation_sent)
+    poll.listed = listed
     if strays:
         poll.strays = tuple(strays)
         _repeat(state, bot, poll, told=set(strays).issubset(bot.strays_told))

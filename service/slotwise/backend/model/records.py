@@ -4,7 +4,7 @@ Assigning to one of a record's `stored_fields` is all that it takes to have it i
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Final, NamedTuple
@@ -80,7 +80,8 @@ class Charge(StrEnum):
     """What a lease still counts against in the scheduler."""
 
     ROOM = "room"
-    """The lease uses its share of the host, and counts against the caps too."""
+    """The lease uses its share of the host, and counts against the caps too. One that waits in a
+    line does so only when its turn has come."""
     CAPS = "licences"
     """Its bot was lost and may still be running the command, which goes on counting against
     licences, limits, quota and its array's throttle."""
@@ -108,7 +109,7 @@ class Lease:
     """The bot has shown that it knows of the lease, if only as PENDING."""
     acknowledged: bool = False
     unreported_since_ms: int | None = None
-    """When the bot's updates began to leave it out, on the awake clock. None while they list it."""
+    """Since when the bot has owed word of it, on the awake clock."""
     line: "Line | None" = None
     taken_back: bool = False
     """It is a lease ahead, and the bot is to give it back unless it has sent its claim."""
@@ -197,6 +198,8 @@ class Poll:
     strays: tuple[str, ...] = ()
     """The ids of leases that the bot lists, but that the backend has not given it."""
     refusal: Exception | None = None
+    listed: Collection[str] = ()
+    """The ids of the leases that its update lists. An older update may yet arrive without them."""
 
 
 class Maintenance(NamedTuple):

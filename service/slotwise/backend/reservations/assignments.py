@@ -69,6 +69,8 @@ def offer_ahead(state: PoolState, reservation: Reservation, line: Line) -> None:
     lease.line = line
     line.leases.append(lease)
     _hand_out(state, assignment)
+    # The bot tells of its claim only later, so its silence alone must not end the lease.
+    lease.unreported_since_ms = None
 
 
 def _hand_out(state: PoolState, assignment: Assignment) -> None:
@@ -271,6 +273,8 @@ def abandon(state: PoolState, lease: Lease, cause: str) -> None:
             _evict_unready(state, assignment, cause)
         else:
             lost = outcome(code_pb2.ABORTED, cause)
+            if lease.is_waiting:
+                lost.status.details.add().Pack(Revocation(cause=Revocation.TAKEN_BACK))
             decide(state, assignment, lost, Revocation(cause=Revocation.PEER_LOST))
         lease.revocation = Revocation(cause=Revocation.ABANDONED)
     _stop_awaiting(state, lease)

@@ -25,7 +25,7 @@ async def isolating_failures(
 
 
 class TransitionRunner:
-    """Runs claims, results and expiries, and answers after the commit."""
+    """Runs claims, output, results and expiries, and answers after the commit."""
 
     def __init__(self, store: TaskStore) -> None:
         self._store = store
