@@ -5,19 +5,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from slotwise.common.waiting import wait_for
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_ENOUGH_CALLERS = 8
 
 
 class Batcher(Generic[Item, Result]):
     """A group commit: items that arrive while one batch is under way share the next.
-
-    An idle system adds no delay. Only after a batch that several callers shared does the next wait,
-    for at most `gather_seconds`, so that the callers who were just answered can join it.
 
     `process` returns one result for each item, in order. A result that is an exception is raised to
     that item's caller alone.
@@ -27,24 +20,15 @@ class Batcher(Generic[Item, Result]):
         self,
         process: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]],
         max_weight: int,
-        gather_seconds: float = 0,
     ) -> None:
         self._process = process
         self._max_weight = max_weight
-        self._gather_seconds = gather_seconds
         self._waiting: deque[tuple[Item, int, asyncio.Future[Result]]] = deque()
         self._draining: asyncio.Task[None] | None = None
-        self._awaited_callers = 0
-        self._gathered = asyncio.Event()
-        self.backlog = 0
-        """The weight of the items that wait for a batch."""
 
     def submit(self, item: Item, weight: int = 1) -> asyncio.Future[Result]:
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, weight, future))
-        self.backlog += weight
-        if self._gather_seconds and self._has_gathered():
-            self._gathered.set()
         if self._draining is None:
             self._draining = asyncio.create_task(self._drain())
         return future
@@ -55,19 +39,8 @@ class Batcher(Generic[Item, Result]):
                 items, futures = self._take()
                 if items:
                     await self._run(items, futures)
-                if self._gather_seconds and len(items) > 1:
-                    await self._gather(min(_ENOUGH_CALLERS, len(self._waiting) + len(items)))
         finally:
             self._draining = None
-
-    async def _gather(self, callers: int) -> None:
-        self._awaited_callers = callers
-        if not self._has_gathered():
-            self._gathered.clear()
-            await wait_for(self._gathered, self._gather_seconds)
-
-    def _has_gathered(self) -> bool:
-        return len(self._waiting) >= self._awaited_callers or self.backlog >= self._max_weight
 
     def _take(self) -> tuple[list[Item], list[asyncio.Future[Result]]]:
         items: list[Item] = []
@@ -75,7 +48,6 @@ class Batcher(Generic[Item, Result]):
         room = self._max_weight
         while self._waiting and (not items or self._waiting[0][1] <= room):
             item, weight, future = self._waiting.popleft()
-            self.backlog -= weight
             if not future.cancelled():
                 room -= weight
                 items.append(item)

@@ -23,7 +23,6 @@ _BYTES_PER_UNIT = 4096
 _DEPENDENCIES_PER_UNIT = 10
 _LIGHT_LOAD = 500
 """The load, in plain tasks, that one user may have in the shared commits at once."""
-_GATHER_SECONDS = 0.003
 
 
 class Submitter:
@@ -35,7 +34,7 @@ class Submitter:
         self._uncommitted_by_user: Counter[str] = Counter()
         self._shared_by_user: Counter[str] = Counter()
         self._commits: Batcher[Submission, None] = Batcher(
-            lambda group: isolating_failures(self._commit, group), PAGE_SIZE, _GATHER_SECONDS
+            lambda group: isolating_failures(self._commit, group), PAGE_SIZE
         )
 
     async def submit(
