@@ -39,6 +39,9 @@ _MAX_BYTES_WITH_RESULT = 2**16
 _PAYLOAD_TYPE = f"/{TaskPayload.DESCRIPTOR.full_name}"
 _FIRST_RECLAIM_SECONDS = 0.01
 _MAX_RECLAIM_SECONDS = 0.25
+_HEAD_START_SECONDS = 0.5
+"""How long an unhealthy bot holds a failed set-up back, so that the backend hears of its status
+first. The task's next try would otherwise come straight back here."""
 
 ABANDONED = StopRequest(
     Attempt.BOT_DIED, "the farm gave up on this attempt", max_grace_seconds=LOST_GRACE_SECONDS
@@ -254,6 +257,8 @@ class LeaseHandler:
         finally:
             self._in_runner = False
         self._services.health.record(result)
+        if result.state == Attempt.SETUP_FAILED and self._services.health.trouble:
+            await asyncio.sleep(_HEAD_START_SECONDS)
         return result
 
     async def _stand_by(self, attempt: ClaimedAttempt) -> None:
