@@ -145,18 +145,19 @@ async def calls_answered_during(slow, api):
 
 
 async def test_costly_requests_do_not_stop_the_server_from_answering_others(own_farm):
-    farm_text = "queues:\n" + "".join(f"  q{n}: {{weight: 2}}\n" for n in range(1000)) + "  ]"
-    interleaved = requests(task(array="1-299999:2,2-300000:2")) * 100
+    farm_text = "queues:\n" + "".join(f"  q{n}: {{weight: 2}}\n" for n in range(4000)) + "  ]"
+    # Each differs, since a task that is like a recent one is not checked again.
+    interleaved = requests(*(task(array=f"1-299999:2,2-{300_000 - 2 * n}:2") for n in range(20)))
     async with open_async_channel(own_farm.server) as channel:
         api = Api(channel, own_farm.admin_token)
         await api.CancelTask(id=(await api.EnqueueTask(task=task(hold=True))).id)
 
         applying = api.ApplyFarm(text=farm_text)
-        assert await calls_answered_during(applying, api) > 5
-        assert "line 1002" in await applying.details()
+        assert await calls_answered_during(applying, api) > 10
+        assert "line 4002" in await applying.details()
         enqueuing = api.BatchEnqueueTasks(requests=[*interleaved, {}], atomic=True)
-        assert await calls_answered_during(enqueuing, api) > 5
-        assert "requests[100].task.command" in await enqueuing.details()
+        assert await calls_answered_during(enqueuing, api) > 10
+        assert "requests[20].task.command" in await enqueuing.details()
 
 
 BACKLOG = 4000
