@@ -29,6 +29,7 @@ def upgrade() -> None:
     _note_bots_of_attempts()
     _add_maintenance_windows()
     _add_array_deltas()
+    _index_arrays()
     _store_last_attempts_with_results()
 
 
@@ -52,6 +53,11 @@ def _add_array_deltas() -> None:
         PRIMARY KEY (key, state, session))
         WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,
             autovacuum_vacuum_cost_delay = 1, vacuum_truncate = false)""")
+
+
+def _index_arrays() -> None:
+    for table in ("task_to_run", "task_result"):
+        op.execute(f"CREATE INDEX ON {table} (key) WHERE array_counts IS NOT NULL")
 
 
 def _add_maintenance_windows() -> None:

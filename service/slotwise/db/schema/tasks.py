@@ -110,6 +110,7 @@ task_to_run = Table(
     # 1 for a suspended task. On an array's own row, how many of its elements are suspended.
     Column("suspended", Integer, nullable=False, default=0, server_default="0"),
     Index(None, "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
+    Index(None, "key", postgresql_where=text("array_counts IS NOT NULL")),
     # Room on each page lets a claim rewrite its row without touching the indexes.
     postgresql_with={**HOT_TABLE, "fillfactor": "70"},
 )
@@ -154,6 +155,7 @@ task_result = Table(
     Column("licences", JSONB),
     *(Column(name, Double) for name in _RATES_BUT_SLOTS),
     Index(None, "state", "key", postgresql_where=text("state <> 'SUCCEEDED'")),
+    Index(None, "key", postgresql_where=text("array_counts IS NOT NULL")),
     Index(
         None,
         "ended_at",

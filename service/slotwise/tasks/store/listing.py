@@ -110,16 +110,46 @@ def _conditions(wanted: TaskFilter, namespaces: Collection[str]) -> list[ColumnE
     return conditions
 
 
-def _in_queue(table: FromClause, queue: str) -> ColumnElement[bool]:
+def _single_matches(table: FromClause, states: set[str], wanted: TaskFilter) -> ColumnElement[bool]:
+    matches: ColumnElement[bool] = table.c.state.in_(sorted(states))
+    if SUSPENDED in states:
+        matches |= table.c.suspended > 0
+    if wanted.queue:
+        matches &= table.c.queue == wanted.queue
+    return table.c.array_counts.is_(None) & matches
+
+
+def _array_matches(table: FromClause, states: set[str], wanted: TaskFilter) -> ColumnElement[bool]:
+    state: ColumnElement[str] = table.c.state
+    counts = cast(table.c.array_counts, JSONB)
+    if table is task_to_run:
+        # An array's own row lags behind its deltas.
+        counts = cast(literal_column(counts_sql(task_to_run.name)), JSONB)
+        if not states >= UNFINISHED:
+            state = cast(literal_column(state_sql(task_to_run.name)), Text)
+    matches: ColumnElement[bool] = state.in_(sorted(states))
+    if SUSPENDED in states:
+        matches |= table.c.suspended > 0
+    if wanted.or_any_element and wanted.states:
+        # An array that succeeded has no other elements, and saying so lets an index serve.
+        matches |= (table.c.state != _SUCCEEDED) & counts.has_any(
+            array(sorted(wanted_states(wanted)))
+        )
+    if wanted.queue:
+        matches &= _has_queue(table, wanted.queue)
+    return table.c.array_counts.is_not(None) & matches
+
+
+def _has_queue(arrays: FromClause, queue: str) -> ColumnElement[bool]:
     """An array is in its own queue, and in that of each of its elements."""
-    key = table.c.key
+    key = arrays.c.key
     has_element = (
         select(element.c.key)
         .where(element.c.key > key, element.c.key <= key + INDEX_MASK, element.c.queue == queue)
         .exists()
         for element in (task_to_run.alias(), task_result.alias())
     )
-    return or_(table.c.queue == queue, table.c.array_counts.is_not(None) & or_(*has_element))
+    return or_(arrays.c.queue == queue, *has_element)
 
 
 def _recent_results(since: datetime) -> FromClause:
@@ -133,40 +163,22 @@ def _recent_results(since: datetime) -> FromClause:
     )
 
 
-def _in_states(
+def _newest(
     table: FromClause,
-    states: set[str],
+    matches: ColumnElement[bool],
     wanted: TaskFilter,
     namespaces: Collection[str],
     before: int,
 ) -> Select[Any]:
-    is_ended = table is task_result
-    if is_recent := is_ended and wanted.HasField("ended_after"):
-        table = _recent_results(wanted.ended_after.ToDatetime(UTC))
+    """The numbers of the table's rows that match, and that also fit the rest of the filter."""
+    is_ended = table is not task_to_run
+    is_recent = is_ended and table is not task_result
     key, bits = table.c.key, literal_column(str(INDEX_BITS), Integer)
-    in_states: ColumnElement[bool] = table.c.state.in_(sorted(states))
-    counts = cast(table.c.array_counts, JSONB)
-    if not is_ended:
-        counts = cast(literal_column(counts_sql(task_to_run.name)), JSONB)
-        if not states >= UNFINISHED:
-            # The state on an array's own row lags behind its deltas.
-            array_state = cast(literal_column(state_sql(task_to_run.name)), Text)
-            is_array = table.c.array_counts.is_not(None)
-            in_states = (~is_array & in_states) | (is_array & array_state.in_(sorted(states)))
-    if SUSPENDED in states and not is_ended:
-        in_states |= table.c.suspended > 0
-    if wanted.or_any_element and wanted.states:
-        # An array that succeeded has no other elements, and saying so lets an index serve.
-        in_states |= (table.c.state != _SUCCEEDED) & counts.has_any(
-            array(sorted(wanted_states(wanted)))
-        )
     query = (
         select(key.op(">>")(bits).label("id"))
         .select_from(table)
-        .where(in_states, key < task_key(before))
+        .where(matches, key < task_key(before))
     )
-    if wanted.queue:
-        query = query.where(_in_queue(table, wanted.queue))
     if wanted.bot:
         query = query.where(_is_on_bot(key.op(">>")(bits), wanted, before))
     texts = (wanted.pool, wanted.namespace, wanted.project, wanted.name, wanted.name_part)
@@ -189,13 +201,18 @@ async def list_tasks(
     """Whole tasks numbered below `before`, newest first. No `namespaces` means all."""
     if wanted.states or wanted.suspended or wanted.queue or wanted.HasField("ended_after"):
         states = wanted_states(wanted)
+        results: FromClause = task_result
+        if wanted.HasField("ended_after"):
+            results = _recent_results(wanted.ended_after.ToDatetime(UTC))
+        # Arrays are sought apart. Their subqueries would make a scan of all rows ten times slower.
         parts = [
-            _in_states(table, its_states, wanted, namespaces, before).limit(limit)
-            for table, its_states in (
+            _newest(table, matches(table, some, wanted), wanted, namespaces, before).limit(limit)
+            for table, some in (
                 (task_to_run, states & {*UNFINISHED, SUSPENDED}),
-                (task_result, states - {*UNFINISHED, SUSPENDED}),
+                (results, states - {*UNFINISHED, SUSPENDED}),
             )
-            if its_states or (wanted.or_any_element and table is task_to_run)
+            if some or (wanted.or_any_element and table is task_to_run)
+            for matches in (_single_matches, _array_matches)
         ]
         number = union_all(*parts).subquery().c.id
         query = select(number)
