@@ -59,6 +59,64 @@ async def test_each_element_of_a_paired_array_waits_for_its_own_and_for_the_arra
             await service.EnqueueTask(task=task(array=array, after=[{"id": other, "paired": True}]))
 
 
+async def failed_pipeline(service):
+    """Three paired arrays and a last task. The first array's elements 2 and 3 have failed."""
+    ids = [await service.submit(array="1-3")]
+    for _ in range(2):
+        ids.append(await service.submit(array="1-3", after=[{"id": ids[-1], "paired": True}]))
+    last = await service.submit(after=[{"id": ids[-1]}])
+    for array in ids:
+        await service.run(f"{array}[1]")
+    for index in 2, 3:
+        await service.run(f"{ids[0]}[{index}]", "FAILED")
+    assert await service.states(*ids, last) == ["FAILED", "SKIPPED", "SKIPPED", "SKIPPED"]
+    return *ids, last
+
+
+async def test_a_retry_takes_paired_arrays_and_what_follows_them_along(service):
+    old = await failed_pipeline(service)
+    asked = {"id": old[0], "with_dependants": True, "request_id": "again"}
+
+    new = (await service.RetryTask(**asked)).tasks
+
+    assert [(one.retry_of, one.array) for one in new] == [
+        *((array, "2-3") for array in old[:3]),
+        (old[3], ""),
+    ]
+    assert [one.after[0].id for one in new[1:]] == [one.id for one in new[:-1]]
+    assert [one.id for one in (await service.RetryTask(**asked)).tasks] == [one.id for one in new]
+    await service.run(f"{new[0].id}[2]")
+    assert await service.states(f"{new[1].id}[2]", f"{new[1].id}[3]") == ["PENDING", "WAITING"]
+    for array, index in (0, 3), (1, 2), (1, 3), (2, 2), (2, 3):
+        await service.run(f"{new[array].id}[{index}]")
+    assert await service.states(new[3].id) == ["PENDING"]
+
+
+async def test_the_retry_of_an_element_takes_only_its_own_partners_along(service):
+    old = await failed_pipeline(service)
+
+    new = (await service.RetryTask(id=f"{old[0]}[3]", with_dependants=True)).tasks
+
+    assert [one.retry_of for one in new] == [f"{array}[3]" for array in old[:3]]
+    for one in new:
+        assert await service.states(f"{one.id}[3]") == ["PENDING"]
+        await service.run(f"{one.id}[3]")
+
+
+async def test_a_paired_arrays_retry_waits_for_the_latest_retry_of_each_partner(service):
+    first, second, *_ = await failed_pipeline(service)
+    with refused("FAILED_PRECONDITION", saying=f"retry {first}[2], which it depends on, first"):
+        await service.RetryTask(id=second)
+    two, three = [(await service.RetryTask(id=f"{first}[{n}]")).tasks[0].id for n in (2, 3)]
+    await service.run(f"{two}[2]")
+
+    again = (await service.RetryTask(id=second)).tasks[0].id
+
+    assert await service.states(f"{again}[2]", f"{again}[3]") == ["PENDING", "WAITING"]
+    await service.run(f"{three}[3]")
+    assert await service.states(f"{again}[3]") == ["PENDING"]
+
+
 async def test_singletons_run_one_at_a_time_however_they_are_submitted(service):
     bob = await service.user("bob")
     await bob.EnqueueTask(task=task(name="nightly"))

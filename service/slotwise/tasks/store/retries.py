@@ -1,11 +1,26 @@
 """What a retry needs to know about the task that it repeats, and about that task's dependants."""
 
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
 from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database
 from slotwise.db.statements import Query
 
 MAX_DEPENDANTS = 10_000
+
+
+class _Retry(NamedTuple):
+    id: int
+    retry_of: int
+
+
+class _Pairing(NamedTuple):
+    on_key: int
+    met: bool | None
+
 
 _DEPENDANTS = """
     SELECT DISTINCT task_key
@@ -15,7 +30,8 @@ _SKIPPED_DEPENDANTS = Query(
     int,
     f"""{_DEPENDANTS}
     WHERE NOT met AND (SELECT state FROM task_result WHERE key = task_key) = 'SKIPPED'
-        AND (SELECT id FROM task WHERE retry_of = task_key LIMIT 1) IS NULL""",
+        AND (SELECT id FROM task WHERE retry_of IN (task_key, task_key & ~{INDEX_MASK}::bigint)
+            LIMIT 1) IS NULL""",
 )
 _DEPENDENT_RETRIES = Query(
     int,
@@ -48,27 +64,52 @@ _MOVED_ELEMENTS = Query(
             <> (coalesce(head.queue_alias, head.queue), head.priority)
     ORDER BY element.key LIMIT %(limit)s::integer""",
 )
-_RETRIES = Query(int, "SELECT id FROM task WHERE retry_of = ANY(%(keys)s::bigint[])")
+_RETRIES = Query(_Retry, "SELECT id, retry_of FROM task WHERE retry_of = ANY(%(keys)s::bigint[])")
+_PAIRINGS = Query(
+    _Pairing,
+    f"""SELECT on_key, met FROM dependency
+    WHERE task_key BETWEEN %(key)s::bigint AND %(last)s::bigint AND task_key & {INDEX_MASK} > 0""",
+)
+_HAS_ENDED = Query(int, "SELECT key FROM task_result WHERE key = ANY(%(keys)s::bigint[])")
 
 
 async def skipped_dependants(database: Database, key: int) -> list[int]:
-    """The tasks that were skipped because of this one, however far down, and not yet retried."""
-    return await _follow(database, _SKIPPED_DEPENDANTS, key)
+    """The tasks that were skipped because of this one, however far down, and not yet retried.
+
+    An array stands for its elements if they are all that kept it from succeeding.
+    """
+    found: set[int] = set()
+    newest = {key}
+    while newest and len(found) < MAX_DEPENDANTS:
+        newest = await _dependants(database, _SKIPPED_DEPENDANTS, newest) - found
+        found |= newest
+        arrays = {head_key(one) for one in newest} - found
+        for array in await database.fetch(_HAS_ENDED, keys=integers(arrays)) if arrays else ():
+            if found.issuperset(await failed_elements(database, array)):
+                newest.add(array)
+        found |= newest
+    whole = (one for one in found if one == head_key(one) or head_key(one) not in found)
+    return sorted(whole)[: MAX_DEPENDANTS - 1]
 
 
 async def dependent_retries(database: Database, key: int) -> list[int]:
     """The retries that wait, or waited, for this task, however far down."""
-    return await _follow(database, _DEPENDENT_RETRIES, key)
-
-
-async def _follow(database: Database, dependants: Query[int], key: int) -> list[int]:
     found: set[int] = set()
     newest = {key}
     while newest and len(found) < MAX_DEPENDANTS:
-        lasts = integers(one if one & INDEX_MASK else last_key(one) for one in newest)
-        newest = set(await database.fetch(dependants, firsts=integers(newest), lasts=lasts)) - found
+        newest = set(map(head_key, await _dependants(database, _DEPENDENT_RETRIES, newest))) - found
         found |= newest
     return sorted(found)[: MAX_DEPENDANTS - 1]
+
+
+async def _dependants(database: Database, query: Query[int], keys: Collection[int]) -> set[int]:
+    return set(
+        await database.fetch(query, firsts=integers(keys), lasts=integers(map(_last_in, keys)))
+    )
+
+
+def _last_in(key: int) -> int:
+    return key if key & INDEX_MASK else last_key(key)
 
 
 async def given_queue(database: Database, key: int) -> str | None:
@@ -89,6 +130,14 @@ async def moved_elements(database: Database, key: int, limit: int) -> list[int]:
     return await database.fetch(_MOVED_ELEMENTS, key=key, last=last_key(key), limit=limit)
 
 
-async def retries_of(database: Database, key: int) -> list[int]:
-    """The ids of the retries of a task, or of an element and its array."""
-    return await database.fetch(_RETRIES, keys=integers({key, head_key(key)}))
+async def pairings(database: Database, key: int) -> dict[int, bool | None]:
+    """The elements that this one, or this array's, were paired with, and whether each was met."""
+    return dict(await database.fetch(_PAIRINGS, key=key, last=_last_in(key)))
+
+
+async def retries_of(database: Database, keys: Collection[int]) -> dict[int, list[int]]:
+    """For each task the ids of its retries, and for an element also those of its array's."""
+    found = defaultdict(list)
+    for retry in await database.fetch(_RETRIES, keys=integers({*keys, *map(head_key, keys)})):
+        found[retry.retry_of].append(retry.id)
+    return {key: [n for one in {key, head_key(key)} for n in found[one]] for key in keys}

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slotwise.common.arrays import ArraySpec
-from slotwise.common.ids import parse_task_id, task_key
+from slotwise.common.ids import (
+    INDEX_MASK,
+    array_index,
+    format_task_id,
+    head_key,
+    parse_task_id,
+    task_key,
+)
 from slotwise.server.errors import RefusedError, invalid
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.views import View
@@ -40,6 +47,10 @@ class NewTask:
     fingerprint: str | None = None
     named: list[tuple[int, "NewTask"]] = field(default_factory=list)
     """Positions in `task.after` that mean another task of the same atomic batch."""
+    partners: dict[int, list[int]] = field(default_factory=dict)
+    """For each paired position in a retry's `task.after`, the keys that its elements wait for."""
+    retried_partners: dict[int, "NewTask"] = field(default_factory=dict)
+    """Those of the partners that the same batch runs again, each with its retry."""
     queue: str = ""
     """The queue of the farm file that `task.queue` stands for."""
     array: ArraySpec | None = None
@@ -165,12 +176,29 @@ def _edges(new: NewTask) -> list[Edge]:
         # An element's index stays, where a retry waits for one element of a retried array.
         dependency.id = str(other.number) + "".join(dependency.id.partition("[")[1:])
     key = task_key(new.number)
-    offsets = [index + 1 for index in new.array.indices()] if new.array and _is_paired(new) else []
     return [
-        Edge(key + offset, parse_task_id(one.id) + offset, one.condition, one.group)
-        for one in new.task.after
-        for offset in (offsets if one.paired else [0])
+        Edge(key + (on_key & INDEX_MASK if one.paired else 0), on_key, one.condition, one.group)
+        for position, one in enumerate(new.task.after)
+        for on_key in (_partners(new, position) if one.paired else [parse_task_id(one.id)])
     ]
+
+
+def _partners(new: NewTask, position: int) -> list[int]:
+    """The element that each one waits for. Those of a retry may be in several arrays."""
+    assert new.array
+    dependency = new.task.after[position]
+    if position not in new.partners:
+        array = parse_task_id(dependency.id)
+        return [array + index + 1 for index in new.array.indices()]
+    keys = [
+        task_key(retry.number, array_index(key))
+        if (retry := new.retried_partners.get(key))
+        else key
+        for key in new.partners[position]
+    ]
+    if len(arrays := set(map(head_key, keys))) == 1:
+        dependency.id = format_task_id(*arrays)
+    return keys
 
 
 def _is_paired(new: NewTask) -> bool:

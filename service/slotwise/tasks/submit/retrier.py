@@ -1,6 +1,8 @@
 """Running an ended task again, and with it the tasks that were skipped because of it."""
 
-from slotwise.common.ids import INDEX_MASK, format_task_id, head_key, parse_task_id, task_key
+from collections import defaultdict
+
+from slotwise.common.ids import array_index, format_task_id, head_key, parse_task_id, task_key
 from slotwise.pushqueue.items import Kind
 from slotwise.pushqueue.store import dead_letters
 from slotwise.server.errors import failed_precondition, not_found
@@ -8,14 +10,18 @@ from slotwise.server.tokens import Caller
 from slotwise.server.turns import in_slices
 from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.queries.views import View
-from slotwise.tasks.store.retries import dependent_retries, skipped_dependants, unmet_dependencies
+from slotwise.tasks.store.retries import (
+    dependent_retries,
+    pairings,
+    skipped_dependants,
+    unmet_dependencies,
+)
 from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.tasks.submit.enqueue import NewTask, digest
-from slotwise.tasks.submit.retry import notes_on_retry, task_to_repeat
+from slotwise.tasks.submit.retry import latest_retries, notes_on_retry, task_to_repeat
 from slotwise.tasks.submit.submitter import Submitter
-from slotwise.v1.task_pb2 import Task
 from slotwise.v1.tasks_pb2 import RetryTaskRequest, RetryTaskResponse
 
 _MAX_DEPENDANTS_BYTES = 64 * 2**20
@@ -32,7 +38,7 @@ class Retrier:
         first = await self._admit(view, request.request_id, caller)
         if view.row.state == TaskState.SKIPPED:
             await self._refuse_if_doomed(
-                await self._finder.in_detail(view, Detail.WHOLE, caller), first.task
+                await self._finder.in_detail(view, Detail.WHOLE, caller), first
             )
         dependants = await self._owned_by(
             await skipped_dependants(self._store.database, view.key), caller
@@ -93,32 +99,73 @@ class Retrier:
         )
         new = await self._submitter.admission.admit(task, request_id, caller, view.spec.task.user)
         new.task.retry_of = format_task_id(view.key)
+        await self._pair_with_latest(view.key, new)
         if request_id:
             # Its dependencies may resolve otherwise when the call is repeated.
             new.fingerprint = digest(f"retry {view.key}".encode())
         return new
 
-    async def _refuse_if_doomed(self, view: View, task: Task) -> None:
+    async def _pair_with_latest(self, key: int, new: NewTask) -> None:
+        """Has each element wait for the latest retry of its partner, unless that one was met."""
+        paired = [(position, one) for position, one in enumerate(new.task.after) if one.paired]
+        if not (paired and new.array):
+            return
+        met = {one for one, was in (await pairings(self._store.database, key)).items() if was}
+        for position, after in paired:
+            partners = [parse_task_id(after.id) + index + 1 for index in new.array.indices()]
+            latest = await latest_retries(self._store, partners, met)
+            new.partners[position] = [latest[one] for one in partners]
+
+    async def _refuse_if_doomed(self, view: View, new: NewTask) -> None:
         original = {one.id for one in view.spec.task.after if not (one.group or one.paired)}
-        unchanged = [parse_task_id(after.id) for after in task.after if after.id in original]
+        unchanged = [parse_task_id(after.id) for after in new.task.after if after.id in original]
         unmet = await unmet_dependencies(self._store.database, view.key)
-        for other in await self._finder.existing([key for key in unchanged if key in unmet]):
-            if not other.live:
-                raise failed_precondition(
-                    f"task {format_task_id(view.key)} would be skipped again; "
-                    f"retry {format_task_id(other.key)}, which it depends on, first"
-                )
+        others = await self._finder.existing([key for key in unchanged if key in unmet])
+        causes = [other.key for other in others if not other.live]
+        if not causes and new.partners:
+            causes = _failed_partners(new, await pairings(self._store.database, view.key))
+        if causes:
+            raise failed_precondition(
+                f"task {format_task_id(view.key)} would be skipped again; "
+                f"retry {format_task_id(causes[0])}, which it depends on, first"
+            )
+
+
+def _failed_partners(new: NewTask, was_met: dict[int, bool | None]) -> list[int]:
+    """For each element a partner that has already failed it, or nothing if one can still run."""
+    failed = {
+        array_index(key): key
+        for keys in new.partners.values()
+        for key in keys
+        if was_met.get(key) is False
+    }
+    return list(failed.values()) if new.array and len(failed) == new.array.size else []
 
 
 def _point_at_each_other(batch: dict[int, NewTask]) -> None:
     """A dependency on a task that is being retried becomes one on its retry."""
+    awaited = {parse_task_id(after.id) for new in batch.values() for after in new.task.after}
+    awaited.update(*(keys for new in batch.values() for keys in new.partners.values()))
+    retries = _retried_elements(batch, awaited) | batch
     for new in batch.values():
         for position, after in enumerate(new.task.after):
-            key = parse_task_id(after.id)
-            other = batch.get(key) or batch.get(head_key(key))
-            if other and not after.paired and (not key & INDEX_MASK or _has_element(other, key)):
+            if after.paired:
+                new.retried_partners |= {
+                    key: retries[key] for key in new.partners[position] if key in retries
+                }
+            elif other := retries.get(parse_task_id(after.id)):
                 new.named.append((position, other))
 
 
-def _has_element(new: NewTask, key: int) -> bool:
-    return new.array is not None and (key & INDEX_MASK) - 1 in new.array
+def _retried_elements(batch: dict[int, NewTask], keys: set[int]) -> dict[int, NewTask]:
+    """The retry of each of the keys that is an element which its array's retry has."""
+    indices = defaultdict(set)
+    for key in keys:
+        if (index := array_index(key)) is not None:
+            indices[head_key(key)].add(index)
+    return {
+        head + index + 1: new
+        for head, some in indices.items()
+        if (new := batch.get(head)) and new.array
+        for index in new.array.among(some)
+    }

@@ -1,5 +1,7 @@
 """Working out the new task that runs an ended one again."""
 
+from collections.abc import Collection, Container
+
 from slotwise.common.arrays import format_indices
 from slotwise.common.errors import quoted
 from slotwise.common.ids import (
@@ -36,13 +38,14 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
         task.array = str(index)
 
     unmet = await retries.unmet_dependencies(store.database, view.key)
+    latest = await latest_retries(store, unmet)
     del task.after[:]
     for dependency in view.spec.task.after:
         if dependency.paired:
             task.after.append(dependency)
         elif (on_key := parse_task_id(dependency.id)) in unmet:
             task.after.append(dependency)
-            task.after[-1].id = format_task_id(await _latest_retry(store, on_key))
+            task.after[-1].id = format_task_id(latest[on_key])
         elif dependency.passes_files:
             task.after.append(dependency)
     for dependency in task.after:
@@ -74,12 +77,21 @@ async def _failed_indices(store: TaskStore, key: int) -> str:
     return format_indices(element - key - 1 for element in failed)
 
 
-async def _latest_retry(store: TaskStore, key: int) -> int:
-    while True:
-        numbers = await retries.retries_of(store.database, key)
-        candidates = [task_key(number, array_index(key)) for number in numbers]
+async def latest_retries(
+    store: TaskStore, keys: Collection[int], met: Container[int] = ()
+) -> dict[int, int]:
+    """For each task, the key of its latest retry or else its own. One in `met` is not passed."""
+    latest = {key: key for key in keys}
+    moving = set(keys)
+    while moving := {key for key in moving if latest[key] not in met}:
+        numbers = await retries.retries_of(store.database, [latest[key] for key in moving])
+        candidates = {
+            key: {task_key(number, array_index(key)) for number in numbers[latest[key]]}
+            for key in moving
+        }
         # A retried array has only the elements that failed.
-        existing = (await read_views(store, candidates)).keys() & candidates if numbers else ()
-        if not existing:
-            return key
-        key = max(existing)
+        existing = (await read_views(store, set().union(*candidates.values()))).keys()
+        newer = {key: max(some) for key in moving if (some := candidates[key] & existing)}
+        latest |= newer
+        moving = set(newer)
+    return latest
