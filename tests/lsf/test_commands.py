@@ -269,3 +269,13 @@ def test_a_name_chooses_elements_and_the_login_name_means_the_caller(slotwise, m
     assert slotwise("bkill", "-J", "part[2]").out == f"Job <{job}[2]> is being terminated\n"
     listed = slotwise("bjobs", "-u", "al", "-J", "part[1-3]", "-noheader", "-o", "name").out
     assert listed.split() == ["part[1]", "part[3]"]
+
+
+def test_bjobs_of_a_host_leaves_out_the_elements_that_are_not_there(slotwise):
+    job = bsub(slotwise, "-J", "spread[1-3]%1", "sleep 600")
+
+    def on_the_host():
+        return slotwise("bjobs", "-m", "bot1", "-J", "spread", "-noheader", "-o", "name").out
+
+    assert wait_until(on_the_host) == "spread[1]\n"
+    slotwise("bkill", job)

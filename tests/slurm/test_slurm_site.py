@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.client import SlotwiseError, Task, task_filter
+from slotwise.common.arrays import parse_array
 from slotwise.compat.slurm.steps import running
 from slotwise.v1.pools_pb2 import StopQueueRequest
 from tests.support.waiting import wait_until
@@ -107,6 +108,30 @@ def test_a_huge_array_is_one_line_and_an_empty_filter_cancels_nothing(slurm):
     for words in (["-n", ""], [""], []):
         assert "No job identification" in slurm("scancel", *words, code=1).err
     assert slurm("squeue", "-h", "-j", job, "-o", "%i %r").out == f"{job}_[0-99999%5] JobHeldUser\n"
+
+
+def test_pending_elements_are_listed_under_their_own_partition(slurm, site):
+    job = submit(slurm, "-H", "-p", "short", "-a", "1-4")
+    site.client().move(f"{job}[3]", queue="long")
+    listed = slurm("squeue", "-h", "-j", job, "-o", "%i %P").out
+    assert listed == f"{job}_[3] long\n{job}_[1-2,4] short\n"
+    assert slurm("squeue", "-h", "-p", "long", "-o", "%i").out == f"{job}_[3]\n"
+
+
+def test_each_element_of_a_busy_array_is_listed_once_and_in_its_own_state(slurm, site):
+    job = submit(slurm, "-o", "/dev/null", "-a", "1-400%8")
+
+    def has_completed():
+        states = {}
+        for line in slurm("sacct", "-nXP", "-j", job, "-o", "jobid,state").out.split():
+            indexes, state = line.removeprefix(f"{job}_").split("|")
+            assert state == "PENDING" or indexes.isdecimal()
+            for index in parse_array(indexes.strip("[]")).indices():
+                assert states.setdefault(index, line) == line
+        assert len(states) == 400
+        return all(line.endswith("COMPLETED") for line in states.values())
+
+    wait_until(has_completed, timeout=120)
 
 
 def test_a_cancel_by_name_takes_each_name_given_and_no_task_without_one(slurm, site):

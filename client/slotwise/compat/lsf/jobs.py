@@ -49,10 +49,11 @@ def named_indexes(options: Options) -> str:
 def chosen_elements(
     client: Client, array: Task, options: Options, states: Sequence[str]
 ) -> Iterator[Task]:
-    """The array's elements that -q and -J choose, in those states or, with none, in any."""
+    """The array's elements that -q, -m and -J choose, in those states or, with none, in any."""
     indexes = named_indexes(options)
     named = set(expand_id(array.id + indexes))
-    where = task_filter(array=array.id, states=states, queue=last(options, "-q"))
+    queue, bot = last(options, "-q"), last(options, "-m")
+    where = task_filter(array=array.id, states=states, queue=queue, bot=bot)
     return (one for one in client.list_tasks(where) if not indexes or one.id in named)
 
 

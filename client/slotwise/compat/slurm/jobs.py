@@ -4,13 +4,14 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
 from slotwise.client import Client, Task, has_ended, task_filter
 from slotwise.client.tasks import is_array
-from slotwise.common.arrays import format_indices, parse_array
+from slotwise.common.arrays import ArraySpec, format_indices, parse_array
 from slotwise.common.errors import InputError, quoted
-from slotwise.compat.jobs import farm_user, recent_jobs
+from slotwise.compat.jobs import UNFINISHED, farm_user, recent_jobs
 from slotwise.compat.options import Options
 from slotwise.compat.slurm.hostlists import compress_hosts, expand_hosts
 from slotwise.compat.slurm.ids import find_task, job_number, split_id, split_list, task_ids
@@ -71,7 +72,7 @@ _PENDING_REASONS = {
     **dict.fromkeys(("HOST_RESOURCES", "TOPOLOGY", "AWAITING_EVICTION", "LINED_UP"), "Resources"),
 }
 _ENDED_REASONS = {"TIMEOUT": "TimeLimit", "NODE_FAIL": "NodeDown", "OUT_OF_MEMORY": "OutOfMemory"}
-_QUEUED = ("WAITING", "PENDING")
+_STARTED = tuple(name for name, state in Task.State.items() if state >= Task.RUNNING)
 _MOST_PENDING_READ = 2000
 _LOOKUPS_AT_ONCE = 16
 _SIGNALLED = range(129, 193)
@@ -291,30 +292,61 @@ def _lines(client: Client, task: Task, *, with_ended: bool, folds: bool) -> Iter
     if not is_array(task):
         yield Job(task)
         return
-    states = {state for state, count in task.array_counts.items() if count}
-    if not with_ended:
-        states &= {"RUNNING", *_QUEUED}
-    if apart := states.difference(_QUEUED) if folds else states:
-        yield from map(Job, client.list_tasks(task_filter(array=task.id, states=list(apart))))
-    if folds and states.intersection(_QUEUED):
-        yield from _pending_elements(client, task)
-
-
-def _pending_elements(client: Client, task: Task) -> Iterator[Job]:
-    """Elements start in order, so those after the first few thousand are taken to be pending."""
-    elements = client.list_tasks(task_filter(array=task.id, states=_QUEUED))
-    first = list(itertools.islice(elements, _MOST_PENDING_READ))
-    elements.close()
-    if not first:
+    if not folds:
+        states = () if with_ended else UNFINISHED
+        yield from map(Job, client.list_tasks(task_filter(array=task.id, states=states)))
         return
     array = parse_array((client.get(task.id) if task.abridged else task).array)
-    indexes = [int(split_id(one.id)[1]) for one in first]
-    if len(first) == _MOST_PENDING_READ:
-        indexes += itertools.dropwhile(indexes[-1].__ne__, array.indices())
-    # Tools read ranges here, but not steps.
-    parts = format_indices(indexes).split(",")
-    text = ",".join(_without_step(part) if ":" in part else part for part in parts)
-    yield Job(first[0], text + f"%{array.throttle}" * bool(array.throttle))
+    # The unfinished are read first, so that one that starts or ends meanwhile is not missed.
+    elements, unread = ({}, []) if has_ended(task) else _first_unfinished(client, task.id, array)
+    if with_ended or unread:
+        where = task_filter(array=task.id, states=_STARTED if with_ended else ["RUNNING"])
+        started = _by_index(client.list_tasks(where))
+        elements = started | {i: one for i, one in elements.items() if i not in started}
+    yield from (Job(one) for one in elements.values() if not _is_pending(one))
+    yield from _pending_lines(elements, unread, task.queue, array.throttle)
+
+
+def _is_pending(task: Task) -> bool:
+    return task.state < Task.RUNNING
+
+
+def _by_index(elements: Iterable[Task]) -> dict[int, Task]:
+    return {int(split_id(one.id)[1]): one for one in elements}
+
+
+def _first_unfinished(
+    client: Client, task_id: str, array: ArraySpec
+) -> tuple[dict[int, Task], list[int]]:
+    """The unfinished elements, until a few thousand are pending; and the indexes after those."""
+    found, pending = [], 0
+    with closing(client.list_tasks(task_filter(array=task_id, states=UNFINISHED))) as elements:
+        for one in elements:
+            found.append(one)
+            if (pending := pending + _is_pending(one)) == _MOST_PENDING_READ:
+                break
+    read = _by_index(found)
+    if pending < _MOST_PENDING_READ:
+        return read, []
+    return read, list(itertools.dropwhile(next(reversed(read)).__ne__, array.indices()))[1:]
+
+
+def _pending_lines(
+    elements: dict[int, Task], unread: list[int], usual_queue: str, throttle: int
+) -> Iterator[Job]:
+    """One line for each partition. Elements start in order, so the unread are taken as pending."""
+    by_queue: dict[str, list[int]] = {}
+    for index, one in elements.items():
+        if _is_pending(one):
+            by_queue.setdefault(one.queue, []).append(index)
+    if by_queue:
+        usual = by_queue.get(usual_queue) or next(reversed(by_queue.values()))
+        usual += (index for index in unread if index not in elements)
+    for indexes in by_queue.values():
+        # Tools read ranges here, but not steps.
+        parts = format_indices(indexes).split(",")
+        text = ",".join(_without_step(part) if ":" in part else part for part in parts)
+        yield Job(elements[indexes[0]], text + f"%{throttle}" * bool(throttle))
 
 
 def _without_step(part: str) -> str:
