@@ -6,6 +6,7 @@ from contextlib import suppress
 import grpc
 import pytest
 
+from slotwise.tasks.queries.finder import TaskFinder
 from slotwise.tasks.transitions import control
 from slotwise.v1.tasks_pb2 import BatchCancelTasksRequest, ReleaseTaskRequest
 from tests.api.support import requests, task
@@ -155,3 +156,36 @@ async def test_a_retry_of_an_array_names_the_elements_whose_move_it_does_not_kee
 
     assert "the priority 100, unlike 1[2];" in whole.notes[0]
     assert (alone.priority, alone.notes) == (7, [])
+
+
+async def test_a_cancel_of_suspended_tasks_takes_only_those_elements(service):
+    array = await service.submit(array="1-3")
+    for index in 1, 2:
+        await service.start(f"{array}[{index}]")
+    await service.SuspendTask(id=f"{array}[1]")
+
+    assert (await service.BatchCancelTasks(filter={"suspended": True})).cancelled == 1
+
+    elements = [await service.get(f"{array}[{index}]") for index in (1, 2, 3)]
+    assert [one.cancel_requested for one in elements] == [True, False, False]
+    assert await service.counts(array) == {"RUNNING": 2, "PENDING": 1}
+
+
+async def test_a_move_names_the_elements_that_are_already_past_the_time_limit(service):
+    array = await service.submit(array="1-2")
+    await service.start(f"{array}[1]")
+    assert not (await service.MoveTask(id=array, time_limit={"seconds": 3600})).notes
+    (note,) = (await service.MoveTask(id=array, time_limit={"nanos": 10**6})).notes
+    assert note.endswith(f"already passed: {array}[1]")
+
+
+async def test_a_listing_leaves_out_what_changed_state_after_it_was_found(service, monkeypatch):
+    array, find = await service.submit(array="1-2"), TaskFinder.find
+
+    async def find_and_start_one(*arguments):
+        found = await find(*arguments)
+        await service.start(f"{array}[1]")
+        return found
+
+    monkeypatch.setattr(TaskFinder, "find", find_and_start_one)
+    assert await service.ids(parent=array, states=["PENDING"]) == [f"{array}[2]"]

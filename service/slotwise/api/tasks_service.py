@@ -174,6 +174,8 @@ class TasksService:
         async with _turn_to_change(view, call):
             await self._control.move(view, request, call.caller)
         task = shown(await self._finder.whole(request.id, call.caller), call.caller)
+        if request.HasField("time_limit") and "RUNNING" in task.array_counts:
+            task.notes.extend(await self._control.time_limit_notes(task, call.caller))
         task.notes.extend(await self._explainer.grace_notes(task))
         return task
 

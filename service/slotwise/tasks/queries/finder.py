@@ -12,7 +12,7 @@ from slotwise.server.turns import turn
 from slotwise.tasks.checks import check_tags, check_text
 from slotwise.tasks.queries.elements import list_elements
 from slotwise.tasks.queries.views import VIEWS_READ_AT_ONCE, View, in_detail, read_views
-from slotwise.tasks.store.listing import list_tasks
+from slotwise.tasks.store.listing import is_in_states, list_tasks, wanted_states
 from slotwise.tasks.store.specs import Detail
 from slotwise.tasks.store.tasks import TaskStore
 from slotwise.v1.task_pb2 import Task
@@ -132,21 +132,23 @@ class TaskFinder:
         size, position = page_size(request.page_size), page_position(request.page_token)
         found = await self.find(request.filter, caller, position, size + 1)
         keys = [key for _, key in found[:size]]
-        views, tasks, left_out = await self._first_that_fit(keys, caller)
+        views, tasks, left_out = await self._first_that_fit(keys, request.filter, caller)
         rest = found[size if left_out is None else keys.index(left_out) :]
         return views, ListTasksResponse(
             tasks=tasks, next_page_token=str(rest[0][0]) if rest else ""
         )
 
     async def _first_that_fit(
-        self, keys: Sequence[int], caller: Caller
+        self, keys: Sequence[int], wanted: TaskFilter, caller: Caller
     ) -> tuple[list[View], list[Task], int | None]:
         """The views and public tasks that fill one reply, and the first key that was left out."""
         views: list[View] = []
         tasks: list[Task] = []
-        room_bytes = _REPLY_BYTES
+        room_bytes, states = _REPLY_BYTES, wanted_states(wanted)
         for start in range(0, len(keys), VIEWS_READ_AT_ONCE):
             for view in await self.existing(keys[start : start + VIEWS_READ_AT_ONCE]):
+                if not _still_matches(view, wanted, states):
+                    continue
                 task = hide_details(view.to_task(), caller)
                 room_bytes -= task.ByteSize()
                 if tasks and room_bytes < 0:
@@ -171,6 +173,17 @@ class TaskFinder:
             return await list_elements(self._store, parent, wanted, position, limit)
         keys = await list_tasks(self._store, wanted, caller.namespaces, position or _NEWEST, limit)
         return [(task_number(key) + 1, key) for key in keys]
+
+
+def _still_matches(view: View, wanted: TaskFilter, states: set[str]) -> bool:
+    """A task may have started, ended or moved between being found and being read."""
+    if not view.is_array:
+        return is_in_states(view.row, states) and wanted.queue in ("", view.row.queue)
+    return (
+        view.row.state in states
+        or bool(wanted.suspended and view.live and view.live.suspended)
+        or (wanted.or_any_element and not states.isdisjoint(view.array_counts))
+    )
 
 
 def check_filter(wanted: TaskFilter) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from slotwise.common.ids import format_task_id, head_key
+from slotwise.common.suspension import SUSPENDED
 from slotwise.server.errors import denied, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
 from slotwise.tasks.checks import MAX_PRIORITY, check_range, check_text, check_time_limit
@@ -19,6 +20,7 @@ from slotwise.tasks.store.rows import (
     UNMADE,
     ArrayRow,
     LiveRow,
+    TaskState,
     is_running,
     unmade,
 )
@@ -36,6 +38,7 @@ from slotwise.v1.tasks_pb2 import MoveTaskRequest, TaskFilter
 _CANCELLED_IN_THE_CALL = 200_000
 # The same for elements that have rows, after any change to their array.
 _PAGES_ALIGNED_IN_THE_CALL = 10
+_ELEMENTS_NAMED = 5
 
 
 class TaskControl:
@@ -81,7 +84,10 @@ class TaskControl:
             elif await self._cancel_array_if_all_in_queue(key, order):
                 page.cancelled += size
             else:
-                page.cancelled += await self._cancel_elements_in_queue(key, order)
+                in_queue = replace(order, states=UNFINISHED)
+                page.cancelled += await self._cancel_elements(key, in_queue)
+        for key in page.partly_suspended:
+            page.cancelled += await self._cancel_elements(key, replace(order, states={SUSPENDED}))
         if page.unmade:
             # Elements are made in order, so once the last of these has a row they all do.
             await apply_to_task(self._store, page.unmade[-1], lambda change, row: None)
@@ -100,16 +106,16 @@ class TaskControl:
         await self.cancel(key, order.force)
         return True
 
-    async def _cancel_elements_in_queue(self, key: int, order: "_CancelOrder") -> int:
-        """Cancels the part of an array that is in the queue, and leaves the rest to run."""
-        order = replace(order, states=UNFINISHED)
+    async def _cancel_elements(self, key: int, order: "_CancelOrder") -> int:
+        """Cancels the part of an array that matches, and leaves the rest to run."""
         cancelled, cursor = 0, key
         while True:
             heads = await self._finder.existing([key])
             while keys := await self._store.elements_after(cursor):
                 cancelled += (await self._cancel_plain(keys, order)).cancelled
                 cursor = keys[-1]
-            if not any(unmade(head.live) and head.row.queue == order.queue for head in heads):
+            more = any(unmade(head.live) and head.row.queue == order.queue for head in heads)
+            if not (more and TaskState.PENDING in order.states):
                 return cancelled
             await expand(self._store, key, follow_up=False)
             # An array may list its indexes in any order, so new rows can come before the cursor.
@@ -158,6 +164,21 @@ class TaskControl:
         if not await self._apply(view.key, partial(move, to=to), partial(check_move, rules, to)):
             raise failed_precondition(f"task {format_task_id(view.key)} has ended")
 
+    async def time_limit_notes(self, array: Task, caller: Caller) -> list[str]:
+        """After a move, names the running elements that were already past the new time limit."""
+        running = TaskFilter(parent=array.id, states=[Task.RUNNING])
+        keys = [key for _, key in await self._finder.find(running, caller, 0, PAGE_SIZE)]
+        # Locking an element gives it its array's limit, if it can take it.
+        async with change_tasks(self._store, keys) as change:
+            kept = [
+                format_task_id(row.key)
+                for row in filter(None, map(change.to_run, keys))
+                if is_running(row) and row.time_limit_ms != array.time_limit.ToMilliseconds()
+            ]
+        names = ", ".join(kept[:_ELEMENTS_NAMED]) + " and more" * (len(kept) > _ELEMENTS_NAMED)
+        note = f"array {array.id} has its new time limit, except where it has already passed"
+        return [f"{note}: {names}"] if kept else []
+
     async def _apply(
         self, key: int, transition: Transition, check: Check | None = None
     ) -> LiveRow | None:
@@ -205,6 +226,8 @@ class _Page:
     cancelled: int = 0
     arrays: list[tuple[int, int]] = field(default_factory=list)
     """The key of each array, and how many of its elements are unfinished."""
+    partly_suspended: list[int] = field(default_factory=list)
+    """The arrays that match only by their suspended elements."""
     unmade: list[int] = field(default_factory=list)
 
 
@@ -215,6 +238,9 @@ def _cancel_plain(change: Change, keys: list[int], order: _CancelOrder) -> _Page
         if row is None:
             if unmade(change.rows.get(head_key(key))):
                 page.unmade.append(key)
+        elif isinstance(row, ArrayRow) and row.state not in states:
+            if SUSPENDED in states and row.suspended:
+                page.partly_suspended.append(key)
         # A task that was found pending may have started since, or moved.
         elif is_in_states(row, states) and not (
             row.cancel_forced if force else row.cancel_requested
