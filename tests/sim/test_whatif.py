@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from slotwise.farmfile.load import load_farm
 from slotwise.recording import frames
 from slotwise.recording.reader import Recording
 from slotwise.recording.recorder import Recorder
@@ -88,6 +89,29 @@ def test_unfinished_tasks_get_a_stated_run_time_in_both_outcomes():
     for note, basis in zip(run.assumptions, ("like tasks", "time limit", "all tasks"), strict=True):
         assert note.startswith("1 task never finished")
         assert basis in note
+
+
+def test_a_task_that_now_starts_before_its_move_stays_under_its_recorded_queue(tmp_path):
+    core = Core(load_farm("queues: {a: {}, b: {}}"))
+    recorder = Recorder(core, 0)
+    recorder.apply(HostSet(Host("h", {"slots": 1})), 0)
+    for name in "first", "moved", "dropped":
+        recorder.apply(JobAdded(Job(name, Shape(queue="a"), name)), 0)
+    recorder.cycle(0)
+    recorder.apply(JobEnded("moved", False), 5000)
+    recorder.apply(JobAdded(Job("moved again", Shape(queue="b"), "moved")), 5000)
+    recorder.apply(JobEnded("dropped", False), 5000)
+    for name, time_ms in ("first", 10_000), ("moved again", 20_000):
+        recorder.apply(JobEnded(name, True), time_ms)
+        recorder.cycle(time_ms)
+    chunks = b"".join(chunk.data for chunk in recorder.take())
+    (tmp_path / "r").write_bytes(frames.header("p") + chunks + frames.end_mark())
+
+    output = slotwise("replay", tmp_path / "r", "--add-hosts", "h:2")
+
+    assert re.search(r"^b +gains +1 ", output.out, re.MULTILINE)
+    assert "(now" not in output.out
+    assert "1 task left the queue unfinished" in output.out + output.err
 
 
 def test_a_report_is_one_page_of_charts_in_which_names_stay_text(tmp_path):

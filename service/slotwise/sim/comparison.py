@@ -27,8 +27,11 @@ class Pair(NamedTuple):
 
     @property
     def queue(self) -> str:
-        before, after = self.before.queue, self.after.queue
-        return before if before == after else f"{before} (now {after})"
+        """It names both only if the farms differ, and not if one run starts it before a move."""
+        before, after = self.before, self.after
+        if before.queue == after.queue or before.given_queue != after.given_queue:
+            return before.queue
+        return f"{before.queue} (now {after.queue})"
 
     @property
     def is_stranded(self) -> bool:

@@ -318,7 +318,7 @@ class _Reader:
             samples[None].append(task.runs_ms)
         medians = {shape: median_low(times) for shape, times in samples.items()}
         usual_grace_ms = median_low(self._graces.values()) if self._graces else 0
-        bases: Counter[str] = Counter()
+        bases: Counter[tuple[str, str]] = Counter()
         for task in reversed(self._tries):
             task.grace_ms = self._graces.get(task, usual_grace_ms)
             if later := task.after_withdrawal:
@@ -328,11 +328,12 @@ class _Reader:
             elif task not in self._timed:
                 basis, runs_ms = _estimate(task.job.shape, medians)
                 task.runs_ms = max(task.runs_ms, runs_ms)
-                bases[basis] += 1
+                has_left = task.withdrawn_at_ms is not None
+                bases["left the queue unfinished" if has_left else "never finished", basis] += 1
         return [
-            f"{count:,} task{'s' * (count > 1)} never finished in the recording; assumed to run "
+            f"{count:,} task{'s' * (count > 1)} {fate} in the recording; assumed to run "
             f"for {basis}, or as long as seen if that is longer"
-            for basis, count in reversed(bases.items())
+            for (fate, basis), count in reversed(bases.items())
         ]
 
 

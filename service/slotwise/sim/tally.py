@@ -39,6 +39,8 @@ class TaskTally:
     evictions: int = 0
     obstacle: str = ""
     """Why it still waited when nothing more could happen."""
+    given_queue: str = ""
+    """The name that it last asked for, which the farm file maps to `queue`."""
 
     @property
     def is_served(self) -> bool:
@@ -94,7 +96,7 @@ class Tally:
 
     def queue(self, task: Task, job: Job, queue: str, now_ms: int) -> None:
         entry = self._enter(task, queue, now_ms, counted=True)
-        entry.queue = queue
+        entry.queue, entry.given_queue = queue, job.shape.queue
         entry.begin_ms = 0 if job.backoffs else job.not_before_ms
         if entry.state != "pending":
             self._move(entry, "pending", now_ms)
