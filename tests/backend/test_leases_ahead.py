@@ -249,6 +249,7 @@ async def test_a_lost_bots_line_is_reconciled_and_keeps_its_licence(backend):
     assert [one.status.code for one in ended] == [code_pb2.ABORTED] * 3
     assert list(map(was_waiting_its_turn, ended)) == [False, True, True]
     assert (await running(backend), await backend.licences_used()) == (["a"], 1)
+    assert [one.bot_lost for one in (await backend.pools("ListWork")).items] == [True, False]
     assert sorted(await backend.reconciled()) == ["a", "b", "c"]
 
 

@@ -1388,9 +1388,14 @@ class WorkItem(_message.Message):
     HELD_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     EXACT_HELD_FIELD_NUMBER: _builtins.int
+    BOT_LOST_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     user: _builtins.str
     queue: _builtins.str
+    bot_lost: _builtins.bool
+    """Its bot was lost. What it held still counts, as the bot may be running it or a task that was
+    lined up behind it.
+    """
     @_builtins.property
     def since_time(self) -> _timestamp_pb2.Timestamp:
         """When it was placed, or queued."""
@@ -1418,10 +1423,11 @@ class WorkItem(_message.Message):
         held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         reason: _scheduling_pb2.PendingReason | None = ...,
         exact_held: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        bot_lost: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "reason", b"reason", "since_time", b"since_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "exact_held", b"exact_held", "held", b"held", "queue", b"queue", "reason", b"reason", "since_time", b"since_time", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "bot_lost", b"bot_lost", "exact_held", b"exact_held", "held", b"held", "queue", b"queue", "reason", b"reason", "since_time", b"since_time", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
