@@ -155,6 +155,17 @@ async def test_the_room_is_kept_for_an_offer_whose_reply_was_lost(backend):
     assert await running(backend) == ["b"]
 
 
+async def test_those_whose_claims_were_refused_are_not_recorded_as_runs(backend):
+    bot, _ = await busy(backend, "abc")
+    refusals = [Lease(id=one, state=COMPLETED, result=RESULT, refused=True) for one in "abc"]
+    await tell(bot, *refusals)
+    run = read_run(Recording(await backend.recording()))
+    assert {
+        task.job.id: task.finishes for task, tally in run.tally.tasks.items() if tally.started
+    } == {"earlier": True, "a": False}
+    assert await running(backend) == []
+
+
 async def test_one_that_is_given_back_waits_in_its_old_place(backend):
     bot, offers = await busy(backend)
     await tell(bot, given_back(offers["b"]), given_back(offers["c"]))

@@ -140,7 +140,7 @@ async def test_a_refused_claim_runs_nothing(peer):
     peer.offer("1")
     lease = await peer.completion("1")
     assert (peer.jobs, lease.settled) == ([], False)
-    assert "refused" in internal_error(lease)
+    assert "refused" in internal_error(lease) and lease.refused
 
 
 async def test_a_lease_is_completed_only_after_its_result_is_stored(peer):

@@ -181,6 +181,7 @@ class Lease(_message.Message):
     CLAIM_WITHIN_FIELD_NUMBER: _builtins.int
     GIVEN_BACK_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
     state: Global___LeaseState.ValueType
     id: _builtins.str
     gang_ready: _builtins.bool
@@ -205,6 +206,8 @@ class Lease(_message.Message):
     """From the server, on a lease ahead: a number that tells it from other offers of the same id.
     The bot repeats it with `given_back`, so that a late update can't give back a later offer.
     """
+    refused: _builtins.bool
+    """From the bot, on a COMPLETED lease: its claim was refused, so nothing ran."""
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...
     @_builtins.property
@@ -247,10 +250,11 @@ class Lease(_message.Message):
         claim_within: _duration_pb2.Duration | None = ...,
         given_back: _builtins.bool = ...,
         offer: _builtins.int = ...,
+        refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "claim_within", b"claim_within", "expire_time", b"expire_time", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "behind", b"behind", "claim_within", b"claim_within", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "given_back", b"given_back", "id", b"id", "offer", b"offer", "payload", b"payload", "placement", b"placement", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded", "behind", b"behind", "claim_within", b"claim_within", "ends_gang", b"ends_gang", "expire_time", b"expire_time", "gang_ready", b"gang_ready", "given_back", b"given_back", "id", b"id", "offer", b"offer", "payload", b"payload", "placement", b"placement", "refused", b"refused", "requirements", b"requirements", "result", b"result", "revocation", b"revocation", "settled", b"settled", "state", b"state", "status", b"status", "succeeded", b"succeeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__succeeded: _TypeAlias = _typing.Literal["succeeded"]  # noqa: Y015
     _WhichOneofArgType__succeeded: _TypeAlias = _typing.Literal["_succeeded", b"_succeeded"]  # noqa: Y015

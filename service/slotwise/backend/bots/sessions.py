@@ -220,7 +220,7 @@ def _turn(ending: tuple[Lease, bots_pb2.Lease]) -> int:
     """Orders the ends in a line, so that its room passes through just the leases that had it."""
     lease, report = ending
     position = lease.line.leases.index(lease) if lease.line else 0
-    return -position if report.given_back else position
+    return -position if report.given_back or report.refused else position
 
 
 def _repeat(state: PoolState, bot: Bot, poll: Poll, *, told: bool) -> None:

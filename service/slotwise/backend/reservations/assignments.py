@@ -241,7 +241,7 @@ def complete(state: PoolState, lease: Lease, report: bots_pb2.Lease) -> None:
         elif lease.rank == 0:
             assignment.outcome = ending
         _stop_awaiting(state, lease, settled=settled)
-    release(state, lease)
+    release(state, lease, has_run=not report.refused)
 
 
 def give_back(state: PoolState, lease: Lease) -> None:
@@ -317,7 +317,7 @@ def _stop_awaiting(state: PoolState, lease: Lease, *, settled: bool = False) -> 
         state.reservations.record_end(lease.reservation, ending, reconcile=not assignment.settled)
 
 
-def release(state: PoolState, lease: Lease) -> None:
+def release(state: PoolState, lease: Lease, *, has_run: bool = True) -> None:
     """Frees what a lease uses, once its bot is known not to be running it."""
     if lease.charge is Charge.NOTHING:
         return
@@ -330,7 +330,8 @@ def release(state: PoolState, lease: Lease) -> None:
     if assignment.charged:
         state.scheduler.tell(MemberEnded(reservation.job.id, lease.host), state.now_ms)
     else:
-        finished = assignment.outcome is not None and assignment.outcome.status.code == code_pb2.OK
+        ending = assignment.outcome
+        finished = has_run and ending is not None and ending.status.code == code_pb2.OK
         if finished and not lease.is_waiting:
             shape, ran_ms = reservation.job.shape, state.now_ms - assignment.has_room_since_ms
             state.run_times.add(shape, ran_ms)

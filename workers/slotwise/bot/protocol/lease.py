@@ -66,7 +66,13 @@ _ACTIVE = bots_pb2.Lease(state=bots_pb2.ACTIVE)
 
 @lru_cache(maxsize=32)
 def _completion(
-    settled: bool, succeeded: bool | None, gang_ready: bool, ends_gang: bool, error: str, code: int
+    settled: bool,
+    succeeded: bool | None,
+    gang_ready: bool,
+    ends_gang: bool,
+    error: str,
+    code: int,
+    refused: bool,
 ) -> bots_pb2.Lease:
     completion = bots_pb2.Lease(
         state=bots_pb2.COMPLETED,
@@ -74,6 +80,7 @@ def _completion(
         succeeded=succeeded,
         gang_ready=gang_ready,
         ends_gang=ends_gang,
+        refused=refused,
     )
     completion.status.code = code
     completion.result.Pack(TaskResult(bot_internal_error=error))
@@ -199,7 +206,7 @@ class LeaseHandler:
                 self._complete(code=code_pb2.CANCELLED)
         except AttemptRefusedError as error:
             log.info("a claim was refused", lease=self.id, cause=str(error))
-            self._complete(error=f"the claim was refused: {error}")
+            self._complete(error=f"the claim was refused: {error}", refused=not self._attempt)
         except Exception as error:
             log.exception("a lease failed", lease=self.id)
             self._complete(error=f"the bot failed: {error!r}")
@@ -354,9 +361,12 @@ class LeaseHandler:
         ends_gang: bool = False,
         error: str = "",
         code: int = code_pb2.OK,
+        refused: bool = False,
     ) -> None:
         ends_gang = self._in_gang and (ends_gang or bool(error))
-        self.entry = _completion(settled, succeeded, self._gang_ready, ends_gang, error, code)
+        self.entry = _completion(
+            settled, succeeded, self._gang_ready, ends_gang, error, code, refused
+        )
         if self._attempt:
             self._attempt.close()
         # The attempt points back here, and without the cycle both are freed at once.
