@@ -110,6 +110,14 @@ def test_bkill_answers_as_lsf_does(slotwise):
     assert slotwise("bkill", 99999999, code=255).err == "Job <99999999>: No matching job found\n"
 
 
+def test_bkill_of_a_range_starts_none_of_its_elements(slotwise):
+    job = bsub(slotwise, "-J", "k[1-20]%1", "touch started.$LSB_JOBINDEX; sleep 600")
+    wait_until(Path("started.1").exists)
+    slotwise("bkill", f"{job}[1-20]")
+    slotwise("wait", job, code=1)
+    assert [one["id"] for one in slotwise.json("ls", job) if one["attempts"]] == [f"{job}[1]"]
+
+
 def test_bkill_with_sigkill_gives_no_grace(slotwise):
     job = bsub(slotwise, "trap 'touch warned' TERM; touch started; while :; do sleep 0.1; done")
     wait_until(Path("started").exists)
@@ -124,7 +132,7 @@ def test_bkill_by_name_takes_the_last_job_and_with_0_all(slotwise):
     assert "say which jobs" in slotwise("bkill", "-g", "//", 0, code=255).err
     slotwise("bkill", "-s", "USR1", jobs[0], code=255)
     assert re.findall(r"\d+", slotwise("bkill", "-J", "x").out) == jobs[2:3]
-    assert re.findall(r"\d+", slotwise("bkill", "-J", "x", 0).out) == [jobs[1], jobs[0]]
+    assert re.findall(r"\d+", slotwise("bkill", "-J", "x", 0).out) == jobs[:2]
 
 
 def test_the_links_act_as_their_commands_and_replace_nothing(slotwise, farm):

@@ -134,6 +134,17 @@ def test_each_element_of_a_busy_array_is_listed_once_and_in_its_own_state(slurm,
     wait_until(has_completed, timeout=120)
 
 
+def test_a_cancel_of_pending_elements_kills_none_that_starts_meanwhile(slurm, site):
+    line = "[ $SLURM_ARRAY_TASK_ID -lt 150 ] || sleep 600"
+    job, client = submit(slurm, "-o", "/dev/null", "-a", "1-200%8", line=line), site.client()
+    wait_until(lambda: client.get(job).array_counts["SUCCEEDED"])
+    slurm("scancel", "-t", "PD", job)
+    elements = list(client.list_tasks(task_filter(array=job)))
+    cancelled = [one for one in elements if one.cancel_requested or one.state == Task.CANCELLED]
+    assert cancelled and not any(one.attempts for one in cancelled)
+    assert not any(one.state == Task.PENDING for one in elements)
+
+
 def test_a_cancel_by_name_takes_each_name_given_and_no_task_without_one(slurm, site):
     first, second = (submit(slurm, "-H", "-J", name) for name in ("first", "second"))
     unnamed = slurm.submit("--hold", "--", "true")

@@ -42,8 +42,8 @@ def bkill(words: Sequence[str]) -> int:
         action = partial(_cancel, force=name == "KILL" or "-r" in options)
     else:
         action = {"STOP": _stop, "CONT": _resume}.get(name) or partial(_signal, name=name)
-    # Newest first, or the end of one job would start another that waits for it.
-    return _act_on_jobs(options, arguments, action, newest_first=True)
+    # Last first, or the end of one job or element would start the next.
+    return _act_on_jobs(options, arguments, action, last_first=True)
 
 
 def bstop(words: Sequence[str]) -> int:
@@ -97,7 +97,7 @@ def _requeue(client: Client, job: Task, *, hold: bool) -> str:
 
 
 def _act_on_jobs(
-    options: Options, arguments: list[str], action: Action, *, newest_first: bool = False
+    options: Options, arguments: list[str], action: Action, *, last_first: bool = False
 ) -> int:
     ids = [task_id for text in arguments if text != "0" for task_id in expand_id(text)]
     given = [last(options, name) for name in FILTERS if name in options]
@@ -107,13 +107,15 @@ def _act_on_jobs(
         raise InputError("say which jobs: ids, 0 for all of yours, or a name after -J, -q or -u")
     with connect() as client:
         if not ids:
-            jobs = find_jobs(client, options)[0 if arguments else -1 :]
-            for job in reversed(jobs) if newest_first else jobs:
+            for job in find_jobs(client, options)[0 if arguments else -1 :]:
                 ids += _chosen_parts(client, job, options)
         if not ids:
             say("No matching job found" if given else "No unfinished job found")
-        done = [_act(client, task_id, action) for task_id in ids]
-    return 0 if done and all(done) else LSF.failure_code
+        step = -1 if last_first else 1
+        answers = [_act(client, task_id, action) for task_id in ids[::step]][::step]
+    for is_done, line in answers:
+        (print if is_done else say)(line)
+    return 0 if answers and all(is_done for is_done, _ in answers) else LSF.failure_code
 
 
 def _chosen_parts(client: Client, job: Task, options: Options) -> list[str]:
@@ -124,15 +126,13 @@ def _chosen_parts(client: Client, job: Task, options: Options) -> list[str]:
     return [job.id] if len(ids) == sum(job.array_counts[state] for state in UNFINISHED) else ids
 
 
-def _act(client: Client, task_id: str, action: Action) -> bool:
+def _act(client: Client, task_id: str, action: Action) -> tuple[bool, str]:
+    """Whether it was done, and the line that says so."""
     try:
         if has_ended(job := client.get(task_id)):
-            say(f"Job <{task_id}>: Job has already finished")
-            return False
-        print(f"Job <{task_id}> is being {action(client, job)}")
+            return False, f"Job <{task_id}>: Job has already finished"
+        return True, f"Job <{task_id}> is being {action(client, job)}"
     except SlotwiseError as error:
         if error.code not in (*_REFUSALS, grpc.StatusCode.FAILED_PRECONDITION):
             raise
-        say(f"Job <{task_id}>: {_REFUSALS.get(error.code, error)}")
-        return False
-    return True
+        return False, f"Job <{task_id}>: {_REFUSALS.get(error.code, error)}"

@@ -27,6 +27,7 @@ SYNTAX = Syntax(
     | {"--jobname": "--name"},
 )
 
+_QUEUED = ("WAITING", "PENDING")
 _REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
 
 
@@ -48,8 +49,7 @@ def scancel(words: Sequence[str]) -> int:
     code = 0
     with connect() as client:
         for step, group in by_step.items():
-            # Last first, or the end of one would start a job that waits for it.
-            for task in sorted(_chosen(client, options, group), key=_age, reverse=True):
+            for task in sorted(_chosen(client, options, group), key=_turn)[::-1]:
                 try:
                     _act(client, task, options, name, step)
                 except SlotwiseError as error:
@@ -61,8 +61,9 @@ def scancel(words: Sequence[str]) -> int:
     return code
 
 
-def _age(task: Task) -> int:
-    return task.create_time.ToMicroseconds()
+def _turn(task: Task) -> tuple[bool, int]:
+    """Pending jobs and new ones go first, or the end of one would start another."""
+    return task.state < Task.RUNNING, task.create_time.ToMicroseconds()
 
 
 def _chosen(client: Client, options: Options, ids: list[str]) -> list[Task]:
@@ -73,10 +74,21 @@ def _chosen(client: Client, options: Options, ids: list[str]) -> list[Task]:
     return [job.task for job in found if job.state in states and not has_ended(job.task)]
 
 
+def _cancel(client: Client, task: Task, options: Options, *, force: bool) -> None:
+    """With `-t PENDING` the server checks the state again, as the job may just have started."""
+    states = jobs.read_states(options, "--state")
+    if task.state < Task.RUNNING and states and "RUNNING" not in states:
+        is_cancelled = client.cancel_matching(task_filter(array=task.id, states=_QUEUED))
+        if is_cancelled or client.get(task.id).state >= Task.RUNNING:
+            return
+    # A filter passes over another user's job in silence, where this says why it is refused.
+    client.cancel(task.id, force=force)
+
+
 def _act(client: Client, task: Task, options: Options, name: str, step: str) -> None:
     """As in Slurm, a signal goes to the steps alone, unless -b or -f says otherwise."""
     if name in ("", "KILL") and step in ("", "batch"):
-        client.cancel(task.id, force=name == "KILL")
+        _cancel(client, task, options, force=name == "KILL")
     elif "--full" in options:
         client.signal(task.id, name)
     elif "--batch" in options or step == "batch":
