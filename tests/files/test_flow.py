@@ -295,6 +295,18 @@ def test_a_checkpoint_survives_an_eviction_and_a_retry_and_goes_to_another_bot(a
     assert said(ann, again) == ["1", "2", "3", "1"]
 
 
+def test_a_rank_that_succeeded_keeps_its_checkpoint_when_another_fails(farm, ann):
+    script = """echo $SLOTWISE_ATTEMPT >> n; cat n
+        [ $SLOTWISE_RANK = 0 -o $SLOTWISE_ATTEMPT = 2 ] || exec sleep 1000"""
+    gang = {"slots": 2, "request": "span[ptile=1]", "launch": "all"}
+    task_id = ann.submit(sh(script, "", checkpoint="n", retries=1, **gang))
+    wait_until(lambda: farm.sql("SELECT 1 FROM checkpoint WHERE key >> 25 = %s", int(task_id)))
+    wait_until(lambda: said(ann, task_id) == ["1", "1"])
+    ann.signal(task_id, "KILL")
+    assert ann.wait(task_id, timeout=120).state == Task.SUCCEEDED
+    assert sorted(said(ann, task_id)) == ["1", "1", "2", "2"]
+
+
 def test_a_checkpoint_is_saved_at_a_time_out(ann):
     spec = sh("exec sleep 1000", inputs="seed", checkpoint="seed", time_limit=0.1)
     (attempt,) = run(ann, spec).attempts

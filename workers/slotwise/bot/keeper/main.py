@@ -200,7 +200,8 @@ class Keeper:
 
             with acting_as(identity):
                 ended = add_collected(ended, task.collect)
-        if task.checkpoint and (ended.ending != wire.EXITED or ended.exit_code or ended.errors):
+        has_failed = ended.ending != wire.EXITED or ended.exit_code or ended.errors
+        if task.checkpoint and (has_failed or task.launch == wire.LAUNCH_ALL):
             from slotwise.bot.keeper.files.checkpoint import add_checkpoint
 
             with acting_as(identity):

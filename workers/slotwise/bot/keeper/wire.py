@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, get_args
 
 SOCKET_FD = 3
 STDIN, STDOUT, STDERR = 0, 1, 2
+LAUNCH_ALL = 2
+"""`Task.ALL`, which a keeper can't import."""
 
 # The values of `CommandEnded.ending`.
 EXITED = "exited"
@@ -179,7 +181,7 @@ class CommandEnded(NamedTuple):
     limit_seconds: float = 0.0
     """The time limit that it ran out of, which may have changed since the claim."""
     checkpoint: tuple[dict[str, Any], ...] = ()
-    """The fields of each `File` of the checkpoint, if the command ended early and left one."""
+    """The fields of each `File` of the checkpoint, if the attempt may fail and it left one."""
     checkpoint_error: str = ""
     left_in_memory: bool = False
     """Whether it left data in a sandbox's temporary folders, which go only with the keeper."""

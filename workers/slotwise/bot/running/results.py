@@ -73,9 +73,9 @@ def keeps_files(result: Attempt) -> bool:
 
 
 def keeps_checkpoint(attempt: ClaimedAttempt, result: Attempt) -> bool:
-    """In a gang, a member is also cancelled when another fails."""
+    """A gang's member may be cancelled because another failed, or succeed before another fails."""
     is_gang = len(attempt.placement.allocation.hosts) > 1
-    return result.state != Attempt.SUCCEEDED and (is_gang or result.state != Attempt.CANCELLED)
+    return is_gang or result.state not in (Attempt.SUCCEEDED, Attempt.CANCELLED)
 
 
 def _left_in_scratch(attempt: ClaimedAttempt, request: wire.RunCommand) -> list[str]:
