@@ -274,13 +274,14 @@ def test_an_array_passes_each_change_to_its_running_elements(desk):
     assert array_progress(client.get(array)) == "1 pending, 1 running, 1 suspended"
     suspended = client.list_tasks(task_filter(states="suspended", array=array))
     assert [task.id for task in suspended] == [other]
-    assert client.cancel_matching(task_filter(states="suspended")) == 0
 
     with pytest.raises(SlotwiseError, match="'short' allows 2h at most"):
         client.move(array, queue="default", time_limit="3h")
     client.move(array, time_limit="2h")
     elements = client.list_tasks(task_filter(array=array))
     assert [task.time_limit.seconds for task in elements] == [7200] * 3
+    assert client.cancel_matching(task_filter(states="suspended")) == 1
+    assert (client.wait(other).state, client.get(one).state) == (Task.CANCELLED, Task.RUNNING)
     assert not [one for one in client.admin.CheckState(Empty()).invariants if one.violations]
 
 

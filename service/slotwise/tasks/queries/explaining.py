@@ -204,12 +204,13 @@ def _add_own_part(explanation: pools_pb2.Explanation, task: Task) -> None:
         if span.start_time.ToMilliseconds() < queued.ToMilliseconds():
             waited -= seconds_of(span.duration)
     if waited > (0 if task.after or task.hold else _SHORTEST_HOLD_SECONDS):
-        ids = ", ".join(after.id for after in task.after[:_DEPENDENCIES_NAMED])
+        awaited = ", ".join(after.id for after in task.after[:_DEPENDENCIES_NAMED])
+        awaited = awaited or "earlier tasks of the same name" * task.singleton
         span = pools_pb2.Explanation.Span(
             start_time=task.create_time,
             duration=to_duration(waited),
-            reason="DEPENDENCY" if ids else "HELD",
-            message=f"waited for {ids}" if ids else "was held",
+            reason="DEPENDENCY" if awaited else "HELD",
+            message=f"waited for {awaited}" if awaited else "was held",
         )
         if all(waited >= seconds_of(other.duration) for other in explanation.timeline) and (
             task.state != Task.PENDING
