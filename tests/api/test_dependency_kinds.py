@@ -117,6 +117,56 @@ async def test_a_paired_arrays_retry_waits_for_the_latest_retry_of_each_partner(
     assert await service.states(f"{again}[3]") == ["PENDING"]
 
 
+async def test_a_retry_needs_no_partner_that_was_met_and_is_deleted(service):
+    first = await service.submit(array="1")
+    second = await service.submit(array="1", after=[{"id": first, "paired": True}])
+    await service.run(f"{first}[1]")
+    await service.run(f"{second}[1]", "FAILED")
+    await service.drain()
+    await service.DeleteTask(id=first)
+    (retry,) = (await service.RetryTask(id=second)).tasks
+    assert await service.states(retry.id) == ["PENDING"]
+
+
+async def test_an_array_counts_as_met_once_each_failed_element_has_succeeded_alone(service):
+    array = await service.submit(array="1-2")
+    last = await service.submit(after=[{"id": array}])
+    for index in 1, 2:
+        await service.run(f"{array}[{index}]", "FAILED")
+    assert await service.states(last) == ["SKIPPED"]
+    for index in 1, 2:
+        with refused("FAILED_PRECONDITION", saying="would be skipped again"):
+            await service.RetryTask(id=last)
+        (retry,) = (await service.RetryTask(id=f"{array}[{index}]")).tasks
+        await service.run(f"{retry.id}[{index}]")
+    (retry,) = (await service.RetryTask(id=last)).tasks
+    assert await service.states(retry.id) == ["PENDING"]
+
+
+async def test_the_retry_of_a_retry_takes_along_what_the_first_failure_skipped(service):
+    first = await service.submit()
+    skipped = await service.submit(after=[{"id": first}])
+    await service.run(first, "FAILED")
+    assert await service.states(skipped) == ["SKIPPED"]
+    (second,) = (await service.RetryTask(id=first)).tasks
+    await service.run(second.id, "FAILED")
+    third, dependant = (await service.RetryTask(id=second.id, with_dependants=True)).tasks
+    assert (dependant.retry_of, dependant.after[0].id) == (skipped, third.id)
+
+
+async def test_an_array_can_be_paired_by_name_within_a_batch(service):
+    def batch(indexes):
+        paired = task(array=indexes, after=[{"name": "first", "paired": True}])
+        return requests(paired, task(name="first", array="1-600"))
+
+    with refused("INVALID_ARGUMENT", "requests[0].task.after", "'first' has no element 601"):
+        await service.BatchEnqueueTasks(requests=batch("1,601"), atomic=True)
+    reply = await service.BatchEnqueueTasks(requests=batch("1,600"), atomic=True)
+    second, first = (one.id for one in reply.results)
+    await service.run(f"{first}[600]")
+    assert await service.states(f"{second}[1]", f"{second}[600]") == ["WAITING", "PENDING"]
+
+
 async def test_singletons_run_one_at_a_time_however_they_are_submitted(service):
     bob = await service.user("bob")
     await bob.EnqueueTask(task=task(name="nightly"))

@@ -70,16 +70,23 @@ _PAIRINGS = Query(
     f"""SELECT on_key, met FROM dependency
     WHERE task_key BETWEEN %(key)s::bigint AND %(last)s::bigint AND task_key & {INDEX_MASK} > 0""",
 )
+_RETRIED = Query(
+    int, "SELECT retry_of FROM task WHERE id = %(id)s::bigint AND retry_of IS NOT NULL"
+)
 _HAS_ENDED = Query(int, "SELECT key FROM task_result WHERE key = ANY(%(keys)s::bigint[])")
 
 
 async def skipped_dependants(database: Database, key: int) -> list[int]:
     """The tasks that were skipped because of this one, however far down, and not yet retried.
 
-    An array stands for its elements if they are all that kept it from succeeding.
+    That includes those skipped because of a task that it is the retry of. An array stands for its
+    elements if they are all that kept it from succeeding.
     """
     found: set[int] = set()
     newest = {key}
+    while retried := await database.fetch(_RETRIED, id=key >> INDEX_BITS):
+        key = retried[0] | key & INDEX_MASK
+        newest.add(key)
     while newest and len(found) < MAX_DEPENDANTS:
         newest = await _dependants(database, _SKIPPED_DEPENDANTS, newest) - found
         found |= newest

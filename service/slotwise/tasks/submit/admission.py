@@ -16,7 +16,7 @@ from slotwise.server.turns import aside, in_slices, turn
 from slotwise.tasks.checks import check_text
 from slotwise.tasks.files.inputs import check_inputs
 from slotwise.tasks.queries.finder import FEW_KEYS
-from slotwise.tasks.queries.views import View, read_views
+from slotwise.tasks.queries.views import read_views
 from slotwise.tasks.rules import PoolRules, RulesCache, check_caps
 from slotwise.tasks.store.specs import Spec
 from slotwise.tasks.store.tasks import TaskStore
@@ -133,23 +133,23 @@ class Admission:
                 if not caller.owns(owner := source.user):
                     raise denied(f"only {owner} or an admin may use the files of task {after.id}")
                 check_source(source, after.id, "task.after")
-        if paired := [views[parse_task_id(one.id)] for one in task.after if one.paired]:
-            _check_pairs(array, paired)
+        if paired := [one for one in task.after if one.paired]:
+            if not array:
+                raise invalid("task.after", "only an array can be paired with another")
+            if array.size * len(paired) > MAX_DEPENDENCIES:
+                raise invalid("task.after", f"it may pair at most {MAX_DEPENDENCIES:,} elements")
+            for other in (views[parse_task_id(one.id)] for one in paired if one.id):
+                theirs = other.spec.array if other.is_array else None
+                _check_pair(array, theirs, format_task_id(other.key), "task.after")
             task.after.sort(key=lambda one: not one.paired)
 
 
-def _check_pairs(array: ArraySpec | None, others: Sequence[View]) -> None:
-    if not array:
-        raise invalid("task.after", "only an array can be paired with another")
-    if array.size * len(others) > MAX_DEPENDENCIES:
-        raise invalid("task.after", f"it may pair at most {MAX_DEPENDENCIES:,} elements")
-    for other in others:
-        task_id, theirs = format_task_id(other.key), other.spec.array
-        if not (other.is_array and theirs):
-            raise invalid("task.after", f"task {task_id} is not an array, so it can't be paired")
-        for index in array.indices():
-            if index not in theirs:
-                raise invalid("task.after", f"array {task_id} has no element {index} to pair")
+def _check_pair(array: ArraySpec, theirs: ArraySpec | None, other: str, field: str) -> None:
+    if not theirs:
+        raise invalid(field, f"task {other} is not an array, so it can't be paired")
+    indices = set(array.indices())
+    if missing := indices - theirs.among(indices):
+        raise invalid(field, f"array {other} has no element {min(missing)} to pair")
 
 
 def _default_namespace(rules: PoolRules, queue: str, caller: Caller) -> str:
@@ -232,14 +232,14 @@ def link_names(batch: Sequence[NewTask]) -> None:
         for slot, after in enumerate(new.task.after):
             if not after.name:
                 continue
-            matches = positions[after.name]
+            matches, field = positions[after.name], f"requests[{position}].task.after"
             if len(matches) != 1:
                 count = "several tasks" if matches else "no task"
-                field = f"requests[{position}].task.after"
                 raise invalid(field, f"this batch has {count} named {quoted(after.name)}")
             if after.passes_files:
-                field = f"requests[{position}].task.after"
                 check_source(batch[matches[0]].task, quoted(after.name), field)
+            if after.paired and new.array:
+                _check_pair(new.array, batch[matches[0]].array, quoted(after.name), field)
             new.named.append((slot, batch[matches[0]]))
             graph.add(position, matches[0])
     try:

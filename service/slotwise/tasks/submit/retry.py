@@ -13,10 +13,13 @@ from slotwise.common.ids import (
 from slotwise.server.errors import failed_precondition
 from slotwise.tasks.queries.views import View, read_views
 from slotwise.tasks.store import retries
+from slotwise.tasks.store.rows import TaskState
 from slotwise.tasks.store.tasks import TaskStore
-from slotwise.v1.task_pb2 import Task
+from slotwise.v1.task_pb2 import Dependency, Task
 
 _MOVED_NAMED = 5
+_RETRIED_ONE_BY_ONE = 1000
+"""An array with more failed elements than this has to be retried as a whole."""
 
 
 async def task_to_repeat(store: TaskStore, view: View) -> Task:
@@ -39,19 +42,42 @@ async def task_to_repeat(store: TaskStore, view: View) -> Task:
 
     unmet = await retries.unmet_dependencies(store.database, view.key)
     latest = await latest_retries(store, unmet)
+    is_paired = any(one.paired for one in task.after)
+    pairings = await retries.pairings(store.database, view.key) if is_paired else {}
+    are_pairs_met = all(pairings.values())
     del task.after[:]
     for dependency in view.spec.task.after:
         if dependency.paired:
-            task.after.append(dependency)
+            if not are_pairs_met:
+                task.after.append(dependency)
         elif (on_key := parse_task_id(dependency.id)) in unmet:
-            task.after.append(dependency)
-            task.after[-1].id = format_task_id(latest[on_key])
+            if not await _is_met_by_retried_elements(store, dependency, latest[on_key]):
+                task.after.append(dependency)
+                task.after[-1].id = format_task_id(latest[on_key])
         elif dependency.passes_files:
             task.after.append(dependency)
     for dependency in task.after:
         # A stored dependency by name has gained its id, and the name held only within its batch.
         dependency.name = ""
     return task
+
+
+async def _is_met_by_retried_elements(store: TaskStore, dependency: Dependency, key: int) -> bool:
+    """Whether it needs an array's success, and each failed element's own retry has succeeded."""
+    is_plain = not (dependency.group or dependency.passes_files)
+    if dependency.condition != Dependency.SUCCESS or not is_plain or array_index(key) is not None:
+        return False
+    array = (await read_views(store, [key])).get(key)
+    counts = array.array_counts if array and not array.live else {}
+    if not 0 < sum(counts.values()) - counts.get(TaskState.SUCCEEDED, 0) <= _RETRIED_ONE_BY_ONE:
+        return False
+    latest = await latest_retries(store, await retries.failed_elements(store.database, key))
+    if any(failed == again for failed, again in latest.items()):
+        return False
+    views = await read_views(store, latest.values())
+    return all(
+        one in views and views[one].row.state == TaskState.SUCCEEDED for one in latest.values()
+    )
 
 
 async def notes_on_retry(store: TaskStore, retry: Task) -> list[str]:

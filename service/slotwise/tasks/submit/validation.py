@@ -205,8 +205,8 @@ def _dependencies(after: Sequence[Dependency]) -> None:
             raise InputError("the condition must be SUCCESS, ANY, FAILURE or STARTED")
         if dependency.group < 0:
             raise InputError("a group can't be negative")
-        if dependency.paired and (dependency.group or dependency.name):
-            raise InputError("a paired one needs an id, and can't be one of several alternatives")
+        if dependency.paired and dependency.group:
+            raise InputError("a paired one can't be one of several alternatives")
         check_text(dependency.name)
         if dependency.id:
             parse_task_id(dependency.id)
