@@ -44,11 +44,8 @@ def list_work(
     )
     work = state.core.work(wanted, start, count)
     has_more = start + count < work.running + work.pending
-    lost = {job_id for bot in state.bots.values() for job_id in bot.lost_leases}
     reply = ListWorkResponse(
-        items=[
-            _item(view, job.id in lost) for job in work.jobs if (view := state.core.job(job.id))
-        ],
+        items=[_item(state, view) for job in work.jobs if (view := state.core.job(job.id))],
         running=work.running,
         pending=work.pending,
         next_page_token=str(start + count) if has_more else "",
@@ -61,12 +58,13 @@ def _amounts(counts: Mapping[str, int]) -> dict[str, float]:
     return {name: from_count(name, count) for name, count in counts.items() if name != TASKS}
 
 
-def _item(view: JobView, bot_lost: bool) -> WorkItem:
+def _item(state: PoolState, view: JobView) -> WorkItem:
     job, run = view.job, view.running
     item = WorkItem(task_id=job.task or job.id, user=job.shape.user, queue=view.queue)
     item.since_time.FromMilliseconds(run.started_at_ms if run else job.queued_at_ms)
     if run:
-        item.bot_lost = bot_lost
+        bots = (state.bots.get(share.host) for share in run.allocation.hosts)
+        item.bot_lost = any(bot and job.id in bot.lost_leases for bot in bots)
         item.allocation.CopyFrom(wire.forms_of(run.allocation).placement.allocation)
         store_amounts(item, "held", _amounts(totals(run.allocation)))
     elif view.why:
