@@ -5,6 +5,7 @@ Users see a task as `12` and an array's element as `12[7]`. The tables hold both
 """
 
 import re
+from collections.abc import Sequence
 
 from slotwise.common.errors import InputError
 
@@ -45,6 +46,11 @@ def last_key(key: int) -> int:
 def format_task_id(key: int) -> str:
     low = key & INDEX_MASK
     return f"{key >> INDEX_BITS}[{low - 1}]" if low else str(key >> INDEX_BITS)
+
+
+def format_first_ids(keys: Sequence[int], most: int) -> str:
+    """Such as `3, 4[1] and more`."""
+    return ", ".join(map(format_task_id, keys[:most])) + " and more" * (len(keys) > most)
 
 
 def parse_task_id(text: str) -> int:

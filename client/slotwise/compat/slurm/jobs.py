@@ -303,11 +303,11 @@ def _lines(client: Client, task: Task, *, with_ended: bool, folds: bool) -> Iter
         where = task_filter(array=task.id, states=_STARTED if with_ended else ["RUNNING"])
         started = _by_index(client.list_tasks(where))
         elements = started | {i: one for i, one in elements.items() if i not in started}
-    yield from (Job(one) for one in elements.values() if not _is_pending(one))
+    yield from (Job(one) for one in elements.values() if not is_pending(one))
     yield from _pending_lines(elements, unread, task.queue, array.throttle)
 
 
-def _is_pending(task: Task) -> bool:
+def is_pending(task: Task) -> bool:
     return task.state < Task.RUNNING
 
 
@@ -323,7 +323,7 @@ def _first_unfinished(
     with closing(client.list_tasks(task_filter(array=task_id, states=UNFINISHED))) as elements:
         for one in elements:
             found.append(one)
-            if (pending := pending + _is_pending(one)) == _MOST_PENDING_READ:
+            if (pending := pending + is_pending(one)) == _MOST_PENDING_READ:
                 break
     read = _by_index(found)
     if pending < _MOST_PENDING_READ:
@@ -337,7 +337,7 @@ def _pending_lines(
     """One line for each partition. Elements start in order, so the unread are taken as pending."""
     by_queue: dict[str, list[int]] = {}
     for index, one in elements.items():
-        if _is_pending(one):
+        if is_pending(one):
             by_queue.setdefault(one.queue, []).append(index)
     if by_queue:
         usual = by_queue.get(usual_queue) or next(reversed(by_queue.values()))

@@ -63,7 +63,7 @@ def scancel(words: Sequence[str]) -> int:
 
 def _turn(task: Task) -> tuple[bool, int]:
     """Pending jobs and new ones go first, or the end of one would start another."""
-    return task.state < Task.RUNNING, task.create_time.ToMicroseconds()
+    return jobs.is_pending(task), task.create_time.ToMicroseconds()
 
 
 def _chosen(client: Client, options: Options, ids: list[str]) -> list[Task]:
@@ -77,9 +77,9 @@ def _chosen(client: Client, options: Options, ids: list[str]) -> list[Task]:
 def _cancel(client: Client, task: Task, options: Options, *, force: bool) -> None:
     """With `-t PENDING` the server checks the state again, as the job may just have started."""
     states = jobs.read_states(options, "--state")
-    if task.state < Task.RUNNING and states and "RUNNING" not in states:
+    if jobs.is_pending(task) and states and "RUNNING" not in states:
         is_cancelled = client.cancel_matching(task_filter(array=task.id, states=_QUEUED))
-        if is_cancelled or client.get(task.id).state >= Task.RUNNING:
+        if is_cancelled or not jobs.is_pending(client.get(task.id)):
             return
     # A filter passes over another user's job in silence, where this says why it is refused.
     client.cancel(task.id, force=force)

@@ -8,6 +8,7 @@ from slotwise.common.ids import INDEX_BITS, INDEX_MASK, head_key, last_key
 from slotwise.db.bulk import integers
 from slotwise.db.database import Database
 from slotwise.db.statements import Query
+from slotwise.tasks.store.tasks import TaskStore
 
 MAX_DEPENDANTS = 10_000
 
@@ -73,15 +74,15 @@ _PAIRINGS = Query(
 _RETRIED = Query(
     int, "SELECT retry_of FROM task WHERE id = %(id)s::bigint AND retry_of IS NOT NULL"
 )
-_HAS_ENDED = Query(int, "SELECT key FROM task_result WHERE key = ANY(%(keys)s::bigint[])")
 
 
-async def skipped_dependants(database: Database, key: int) -> list[int]:
+async def skipped_dependants(store: TaskStore, key: int) -> list[int]:
     """The tasks that were skipped because of this one, however far down, and not yet retried.
 
     That includes those skipped because of a task that it is the retry of. An array stands for its
     elements if they are all that kept it from succeeding.
     """
+    database = store.database
     found: set[int] = set()
     newest = {key}
     while retried := await database.fetch(_RETRIED, id=key >> INDEX_BITS):
@@ -91,7 +92,7 @@ async def skipped_dependants(database: Database, key: int) -> list[int]:
         newest = await _dependants(database, _SKIPPED_DEPENDANTS, newest) - found
         found |= newest
         arrays = {head_key(one) for one in newest} - found
-        for array in await database.fetch(_HAS_ENDED, keys=integers(arrays)) if arrays else ():
+        for array in await store.ended_among(arrays) if arrays else ():
             if found.issuperset(await failed_elements(database, array)):
                 newest.add(array)
         found |= newest

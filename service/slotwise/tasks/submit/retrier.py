@@ -40,9 +40,7 @@ class Retrier:
             await self._refuse_if_doomed(
                 await self._finder.in_detail(view, Detail.WHOLE, caller), first
             )
-        dependants = await self._owned_by(
-            await skipped_dependants(self._store.database, view.key), caller
-        )
+        dependants = await self._owned_by(await skipped_dependants(self._store, view.key), caller)
         batch = {view.key: first}
         room_bytes = _MAX_DEPENDANTS_BYTES
         async for other in in_slices(dependants if request.with_dependants else ()):

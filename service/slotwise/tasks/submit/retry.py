@@ -6,6 +6,7 @@ from slotwise.common.arrays import format_indices
 from slotwise.common.errors import quoted
 from slotwise.common.ids import (
     array_index,
+    format_first_ids,
     format_task_id,
     parse_task_id,
     task_key,
@@ -88,11 +89,10 @@ async def notes_on_retry(store: TaskStore, retry: Task) -> list[str]:
     moved = await retries.moved_elements(store.database, key, _MOVED_NAMED + 1)
     if not moved:
         return []
-    names = ", ".join(map(format_task_id, moved[:_MOVED_NAMED]))
-    more = " and more" if len(moved) > _MOVED_NAMED else ""
+    names = format_first_ids(moved, _MOVED_NAMED)
     return [
         f"every element of task {retry.id} has the queue {quoted(retry.queue)} and the priority "
-        f"{retry.priority}, unlike {names}{more}; an element retried by its own id keeps its own"
+        f"{retry.priority}, unlike {names}; an element retried by its own id keeps its own"
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from slotwise.common.ids import format_task_id, head_key
+from slotwise.common.ids import format_first_ids, format_task_id, head_key
 from slotwise.common.suspension import SUSPENDED
 from slotwise.server.errors import denied, failed_precondition, invalid, reading
 from slotwise.server.tokens import Caller, Role
@@ -171,11 +171,11 @@ class TaskControl:
         # Locking an element gives it its array's limit, if it can take it.
         async with change_tasks(self._store, keys) as change:
             kept = [
-                format_task_id(row.key)
+                row.key
                 for row in filter(None, map(change.to_run, keys))
                 if is_running(row) and row.time_limit_ms != array.time_limit.ToMilliseconds()
             ]
-        names = ", ".join(kept[:_ELEMENTS_NAMED]) + " and more" * (len(kept) > _ELEMENTS_NAMED)
+        names = format_first_ids(kept, _ELEMENTS_NAMED)
         note = f"array {array.id} has its new time limit, except where it has already passed"
         return [f"{note}: {names}"] if kept else []
 
